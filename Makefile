@@ -1,0 +1,29 @@
+# Every target builds the environment it needs. STACK names a file in constraints/.
+PYTHON ?= python3
+STACK ?= current
+VENV := $(if $(filter current,$(STACK)),.venv,.venv-$(STACK))
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: install demo test lint bench
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints/$(STACK).txt constraints/tools.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -c constraints/$(STACK).txt -e ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/fsdp_resume.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	set -e; for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark; done

@@ -1,0 +1,139 @@
+"""Restores an optimizer from a sharded FSDP checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from safe_modules.checkpoint._parameter_state import Misfit, ParameterState
+from safe_modules.checkpoint._rehearsal import rehearse
+from safe_modules.checkpoint._saved_optimizer import SavedOptimizer, assign, listing
+from safe_modules.checkpoint._shards import Part, parts_by_parameter
+from safe_modules.checkpoint._together import failing_together
+
+
+@torch.no_grad()
+def load_optimizer(
+    model: nn.Module,
+    optimizer: Optimizer,
+    path: str | os.PathLike[str],
+    *,
+    index: int = 0,
+    process_group: dist.ProcessGroup | None = None,
+) -> None:
+    """Restore an optimizer's state and settings from a sharded checkpoint, at any world size.
+
+    Call it on every rank. Each reads only its own shard from the files; no state is gathered. Like
+    `torch.distributed.checkpoint.load`, it unpickles the checkpoint, so load only what you trust.
+
+    Args:
+        model: The model as it trains: wrapped by FSDP1 or FSDP2, or not sharded at all.
+        optimizer: Fresh or not, and prepared by accelerate or not.
+        path: A folder written by `Accelerator.save_state` or Trainer with `SHARDED_STATE_DICT`, or any
+            distributed checkpoint that holds `get_optimizer_state_dict(...)` under the key `"optimizer"`.
+        index: Which optimizer, if accelerate saved several.
+        process_group: The ranks that make this call, by default all.
+
+    Raises:
+        ValueError: On every rank, naming the parameters, if the state does not fit the optimizer.
+        FileNotFoundError: On every rank, if any of them cannot find the checkpoint.
+    """
+    with failing_together(process_group):
+        saved = SavedOptimizer(Path(path), index)
+        parts = parts_by_parameter(model)
+        inner = _without_accelerate(optimizer)
+        settings = saved.settings_for(inner, parts)
+    with failing_together(process_group):
+        pending = _request_state(saved, inner, parts, settings)
+    with failing_together(process_group):
+        state = _read_state(saved, parts, pending)
+    with failing_together(process_group):
+        _install(inner, state, settings)
+
+
+def _without_accelerate(optimizer: Any) -> Optimizer:
+    while hasattr(optimizer, "accelerator_state"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+class _Misfits:
+    """Collects every parameter's problem, so that one error names them all."""
+
+    def __init__(self, saved: SavedOptimizer) -> None:
+        self._saved = saved
+        self._names_by_reason: dict[str, list[str]] = {}
+
+    @contextlib.contextmanager
+    def of(self, parts: list[Part]) -> Iterator[None]:
+        try:
+            yield
+        except Misfit as reason:
+            self._names_by_reason.setdefault(str(reason), []).extend(map(self._saved.name_of, parts))
+
+    def raise_any(self) -> None:
+        if self._names_by_reason:
+            raise self._saved.misfit(f"{listing(names)}: {why}" for why, names in self._names_by_reason.items())
+
+
+def _request_state(
+    saved: SavedOptimizer, optimizer: Optimizer, parts: dict[Tensor, list[Part]], settings: list[dict[str, Any]]
+) -> dict[Tensor, ParameterState]:
+    pending, misfits = {}, _Misfits(saved)
+    for group, group_settings in zip(optimizer.param_groups, settings, strict=True):
+        for parameter in group["params"]:
+            if not any(saved.name_of(part) in saved.keys_by_name for part in parts[parameter]):
+                continue  # It had had no gradient when the checkpoint was saved, so it starts afresh here too.
+            template = rehearse(optimizer, group_settings, parameter)
+            if parameter.numel() == 0:
+                continue  # FSDP1 gave all of it to other ranks.
+            # Loading into the state of an optimizer that has stepped avoids holding two.
+            existing = optimizer.state.get(parameter)
+            if existing and (template is None or template.keys() == existing.keys()):
+                template = existing
+            with misfits.of(parts[parameter]):
+                pending[parameter] = ParameterState(saved, parameter, parts[parameter], template)
+    misfits.raise_any()
+    return pending
+
+
+def _read_state(
+    saved: SavedOptimizer, parts: dict[Tensor, list[Part]], pending: dict[Tensor, ParameterState]
+) -> dict[Any, Any]:
+    unowned = [(name, *entry) for name in saved.unowned_names() for entry in saved.keys_by_name[name].items()]
+    for _, _, key in unowned:
+        saved.reader.request(key)
+    values = saved.reader.read()
+    state: dict[Any, Any] = {}
+    for name, location, key in unowned:
+        state[name] = assign(state.get(name), location, values[key])
+    misfits = _Misfits(saved)
+    for parameter, parameter_state in pending.items():
+        with misfits.of(parts[parameter]):
+            state[parameter] = parameter_state.finish(values)
+    misfits.raise_any()
+    return state
+
+
+def _install(optimizer: Optimizer, state: dict[Any, Any], settings: list[dict[str, Any]]) -> None:
+    numbers = {p: n for n, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
+    # Adagrad creates state when it is built, even for the empty shards that no checkpoint lists.
+    state = {p: optimizer.state[p] for p in numbers if p.numel() == 0 and p in optimizer.state} | state
+    groups = [
+        {**group_settings, "params": [numbers[parameter] for parameter in group["params"]]}
+        for group, group_settings in zip(optimizer.param_groups, settings, strict=True)
+    ]
+    optimizer.load_state_dict({"state": {numbers.get(p, p): value for p, value in state.items()}, "param_groups": groups})
+    # `load_state_dict` casts to each parameter's dtype and device, which would round float32 moments of bfloat16
+    # weights, and it rebuilds a string as the text of a generator.
+    for parameter in numbers.keys() & state.keys():
+        loaded = optimizer.state[parameter]
+        loaded.update({name: value for name, value in state[parameter].items() if name in loaded})

@@ -1,0 +1,48 @@
+"""Internal. The `safe-modules` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import safe_modules
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="safe-modules", description="Fixes for known faults of distributed training.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {safe_modules.__version__}")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+    reporting = argparse.ArgumentParser(add_help=False)
+    reporting.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+    commands.add_parser("list", parents=[reporting], help="show each fix, its symptom and its state here")
+    doctor = commands.add_parser("doctor", parents=[reporting], help="reproduce each fault, stock and then patched")
+    doctor.add_argument("ids", nargs="*", metavar="ID", help="a fix id or a library's name (default: all)")
+    run = commands.add_parser("run", help="run a command with every Python process under it patched")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    return parser
+
+
+class UsageError(Exception):
+    """The user's input is wrong. Printed without a traceback."""
+
+
+def select(names: str | Sequence[str], source: str) -> set[str]:
+    try:
+        return safe_modules._registry.select(names, source)
+    except ValueError as error:
+        raise UsageError(error) from None
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    command = importlib.import_module(f"safe_modules.cli.{arguments.name.replace('-', '_')}_command")
+    try:
+        return command.main(arguments)
+    except UsageError as error:
+        print(f"safe-modules {arguments.name}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,45 @@
+"""`safe-modules run` puts this folder on PYTHONPATH, so every Python process under it runs this file at start-up."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_OLDEST_PYTHON = (3, 10)
+
+
+def _execute(spec: importlib.machinery.ModuleSpec) -> None:
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)  # type: ignore[union-attr]
+
+
+def _patch() -> None:
+    if sys.version_info < _OLDEST_PYTHON:  # Such as a cluster's own tools, which must still run.
+        print("safe-modules run: not patching", sys.executable, "as it is older than Python 3.10", file=sys.stderr)
+        return
+    os.environ.setdefault("SAFE_MODULES_DISABLE", os.environ.get("PYTHON_SAFE_MODULES_DISABLE", ""))
+    try:
+        if importlib.util.find_spec("safe_modules") is None:  # This interpreter belongs to another environment.
+            site_packages = os.path.normpath(os.path.join(_HERE, "..", "..", ".."))
+            _execute(importlib.machinery.PathFinder.find_spec("safe_modules", [site_packages]))  # type: ignore[arg-type]
+        importlib.import_module("safe_modules").patch_all()
+    except Exception as error:
+        # Python would print a note and carry on, and the job would run unpatched.
+        print("safe-modules run:", error, file=sys.stderr, flush=True)
+        os._exit(2)
+
+
+def _run_shadowed_sitecustomize() -> None:
+    """Only those later on the path: an earlier one may be what chained to us."""
+    path = [os.path.abspath(folder) for folder in sys.path]
+    later = path[path.index(_HERE) :] if _HERE in path else []
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [folder for folder in later if folder != _HERE])
+    if spec is not None and spec.loader is not None:
+        _execute(spec)
+
+
+try:
+    _run_shadowed_sitecustomize()
+finally:
+    _patch()

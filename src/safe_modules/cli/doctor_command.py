@@ -1,0 +1,61 @@
+"""`safe-modules doctor`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.progress import track
+
+from safe_modules.cli import select
+from safe_modules.cli.output import print_table
+from safe_modules.engine.fix import Fix
+from safe_modules.fixes import CATALOGUE
+from safe_modules.repro._process import Report, run_repro
+
+FIX_FAILS = "FIX FAILS"
+
+
+class Diagnosis(NamedTuple):
+    id: str
+    result: str
+    stock: str = ""
+    patched: str = ""
+
+
+def main(arguments: argparse.Namespace) -> int:
+    selected = select(arguments.ids or "all", "the arguments")
+    disabled = select(os.environ.get("SAFE_MODULES_DISABLE", ""), "SAFE_MODULES_DISABLE")
+    fixes = [fix for fix in CATALOGUE if fix.id in selected]
+    console = Console(stderr=True)
+    progress = track(fixes, "Reproducing faults", console=console, transient=True, disable=not console.is_terminal)
+    diagnoses = [_diagnose(fix, fix.id in disabled) for fix in progress]
+    if arguments.json:
+        print(json.dumps([diagnosis._asdict() for diagnosis in diagnoses], indent=2))
+    else:
+        print_table(["Fix", "Result", "Stock", "Patched"], diagnoses, unbroken_columns=1)
+    return int(any(diagnosis.result == FIX_FAILS for diagnosis in diagnoses))
+
+
+def _diagnose(fix: Fix, disabled: bool) -> Diagnosis:
+    if disabled:
+        return Diagnosis(fix.id, "skipped: turned off by SAFE_MODULES_DISABLE")
+    for library in ("torch", fix.library):
+        if importlib.util.find_spec(library) is None:
+            return Diagnosis(fix.id, f"skipped: {library} is not installed")
+    with ThreadPoolExecutor(2) as pool:  # Most of each side's time goes on imports, on one core.
+        stock, patched = pool.map(lambda side: run_repro(fix.id, patched=side), (False, True))
+    return Diagnosis(fix.id, conclude(stock, patched), stock.figure, patched.figure)
+
+
+def conclude(stock: Report, patched: Report) -> str:
+    if stock.verdict == "error" and patched.verdict != "fault":
+        return f"skipped: the repro does not run here ({stock.figure})"
+    if patched.verdict != "right":
+        return FIX_FAILS
+    return "fault present, fixed" if stock.verdict == "fault" else "not affected"

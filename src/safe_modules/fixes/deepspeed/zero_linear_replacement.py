@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import fire
+
+ID = "deepspeed.zero-linear-replacement"
+
+
+def _linear(original: Callable[..., Any], /, input: Any, weight: Any, bias: Any = None) -> Any:
+    from safe_modules.nn._zero_linear import involves_zero_parameter, native_linear
+
+    if involves_zero_parameter(weight, bias, input) and weight.dim() != 1 and not weight.is_complex():
+        return original(input, weight, bias)
+    fire(ID, "gave a call of F.linear back to torch, as DeepSpeed's replacement is only for ZeRO-3's real matrices")
+    return native_linear(input, weight, bias)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="After zero.Init, F.linear fails or gives wrong gradients in models that have nothing to do with ZeRO.",
+    cause="zero.Init replaces F.linear in the whole process, for good, with a function that has no forward mode, "
+    "takes no vector weight, cannot be traced by fx and does not conjugate complex gradients.",
+    remedy="Use torch's own linear unless an operand is a ZeRO-3 parameter and the weight is a real matrix.",
+    affected="deepspeed 0.17.2 to 0.20.3, at least",
+    links=(
+        "https://github.com/deepspeedai/DeepSpeed/issues/7916",
+        "https://github.com/deepspeedai/DeepSpeed/issues/8023",
+        "https://github.com/deepspeedai/DeepSpeed/issues/8189",
+    ),
+    hooks=(Hook("deepspeed.runtime.zero.linear", "zero3_linear_wrap", _linear, parameters=("input", "weight", "bias")),),
+)

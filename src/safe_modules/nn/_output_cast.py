@@ -1,0 +1,139 @@
+"""Decides when a model prepared by accelerate may return half precision.
+
+torch records whether autocast is on, but not who turned it on. So the regions that accelerate and Trainer
+open are marked with their nesting depth, and any region deeper than the last mark is the caller's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _LibraryRegions(threading.local):
+    def __init__(self) -> None:
+        self.depth = 0
+
+
+_library = _LibraryRegions()
+
+
+def follow_caller_autocast(model: Model, accelerator: Any) -> Model:
+    """Let one prepared model return half precision inside a `torch.autocast` region that you opened.
+
+    Elsewhere, `accelerator.autocast()` included, its outputs stay float32. Changes `model` in place and
+    returns it; a model prepared without mixed precision is left as it is.
+
+    Args:
+        model: What `accelerator.prepare` returned.
+        accelerator: The one that prepared it. Its own autocast regions are told from yours from now on.
+    """
+    from accelerate.utils.operations import ConvertOutputsToFp32
+
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        cast = getattr(forward, "__wrapped__", None)
+        if isinstance(cast, ConvertOutputsToFp32):
+            following = _following(cast)
+            module.forward = MethodType(following, module) if isinstance(forward, MethodType) else following
+    if "autocast" not in vars(accelerator):
+        accelerator.autocast = MethodType(_accelerator_autocast, accelerator)
+    return model
+
+
+def _following(cast: Any) -> Callable[..., Any]:
+    @functools.wraps(cast)  # `unwrap_model` finds the original forward through `__wrapped__`.
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return run_prepared_forward(cast, type(cast).__call__, args, kwargs)[0]
+
+    return forward
+
+
+def _accelerator_autocast(accelerator: Any, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[Any]:
+    return library_region(type(accelerator).autocast(accelerator, *args, **kwargs))
+
+
+@contextlib.contextmanager
+def library_region(region: contextlib.AbstractContextManager[Any]) -> Iterator[Any]:
+    """Enter `region`, and mark the autocast region that it opens, if any, as not the caller's."""
+    outer_mark, outer_depth = _library.depth, _depth()
+    with region as value:
+        if torch.compiler.is_compiling() or _depth() > outer_depth:
+            _library.depth = _depth()
+        try:
+            yield value
+        finally:
+            _library.depth = outer_mark
+
+
+def run_prepared_forward(
+    cast: Any, stock_call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, bool]:
+    """Run accelerate's `ConvertOutputsToFp32` object. Returns the outputs, and whether any stayed in half precision."""
+    in_callers_region = _in_callers_region(cast)
+    outer_mark = _library.depth
+    _library.depth = _depth() + 1  # accelerate's region around the forward, in which other prepared models may run.
+    try:
+        if not in_callers_region:
+            return stock_call(cast, *args, **kwargs), False
+        outputs = cast.model_forward(*args, **kwargs)
+    finally:
+        _library.depth = outer_mark
+    return _upcast_unless_autocast(outputs)
+
+
+def _in_callers_region(cast: Any) -> bool:
+    if not (torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
+        return False
+    previous = getattr(cast, "_in_callers_region", False)
+    if _in_backward():
+        return previous  # Checkpointing has reopened the forward's region, and must get the forward's dtypes.
+    # Dynamo cannot guard on the depth, so compiled code keeps float32 anywhere inside a library's region.
+    answer = _library.depth == 0 if torch.compiler.is_compiling() else _depth() > _library.depth
+    if answer != previous:
+        cast._in_callers_region = answer
+    return answer
+
+
+def _upcast_unless_autocast(outputs: Any) -> tuple[Any, bool]:
+    from accelerate.utils import convert_to_fp32, recursively_apply
+
+    kept = []
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and _is_autocast_to(value.device.type, value.dtype):
+            kept.append(True)
+            return value
+        return convert_to_fp32(value)
+
+    return recursively_apply(convert, outputs, test_type=lambda value: hasattr(value, "dtype")), bool(kept)
+
+
+def _is_autocast_to(device: str, dtype: torch.dtype) -> bool:
+    return device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype
+
+
+def _depth() -> int:
+    if torch.compiler.is_compiling():
+        return sys.maxsize
+    depth = torch.autocast_increment_nesting() - 1  # torch has no getter.
+    torch.autocast_decrement_nesting()
+    return depth
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+# `torch.compiler.assume_constant_result`, without the second that importing dynamo takes.
+_in_backward._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,46 @@
+"""Runs a repro in a fresh Python process."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+TIMEOUT_SECONDS = 300
+
+
+class Report(NamedTuple):
+    verdict: Literal["right", "fault", "error"]
+    figure: str
+
+
+def run_repro(fix_id: str, patched: bool, device: str = "cpu", environment: Mapping[str, str] | None = None) -> Report:
+    variables = {**os.environ, "DS_ACCELERATOR": device, "OMP_NUM_THREADS": "1", **(environment or {})}
+    # A job's own launch settings would configure accelerate behind the repro's back.
+    job_settings = ("ACCELERATE_", "FSDP_", "TORCHELASTIC_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    variables = {name: value for name, value in variables.items() if not name.startswith(job_settings)}
+    if device == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    with tempfile.TemporaryDirectory(prefix="safe-modules-repro-") as folder:
+        report = Path(folder, "report.json")
+        command = [sys.executable, "-m", "safe_modules.repro", fix_id, "--device", device, "--report", str(report)]
+        try:
+            done = subprocess.run(
+                command + ["--patched"] * patched,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=TIMEOUT_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            return Report("error", f"did not finish in {TIMEOUT_SECONDS} s")
+        if report.exists():
+            return Report(**json.loads(report.read_text()))
+    last_line = done.stderr.strip().rpartition("\n")[2]
+    return Report("error", f"exit code {done.returncode}: {last_line}")
