@@ -131,7 +131,9 @@ def _install(optimizer: Optimizer, state: dict[Any, Any], settings: list[dict[st
         {**group_settings, "params": [numbers[parameter] for parameter in group["params"]]}
         for group, group_settings in zip(optimizer.param_groups, settings, strict=True)
     ]
-    optimizer.load_state_dict({"state": {numbers.get(p, p): value for p, value in state.items()}, "param_groups": groups})
+    optimizer.load_state_dict(
+        {"state": {numbers.get(p, p): value for p, value in state.items()}, "param_groups": groups}
+    )
     # `load_state_dict` casts to each parameter's dtype and device, which would round float32 moments of bfloat16
     # weights, and it rebuilds a string as the text of a generator.
     for parameter in numbers.keys() & state.keys():

@@ -96,7 +96,9 @@ def _leaves(tree: Any, location: Location = ()) -> Iterator[tuple[Location, Any]
 
 
 def _holds_more_than_plain_values(value: Any) -> bool:
-    return any(map(_holds_more_than_plain_values, value)) if isinstance(value, list) else isinstance(value, Tensor | dict)
+    return (
+        any(map(_holds_more_than_plain_values, value)) if isinstance(value, list) else isinstance(value, Tensor | dict)
+    )
 
 
 def _describe(locations: Any) -> str:

@@ -24,7 +24,7 @@ def rehearse(optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor) 
     if "param_groups" not in attributes or any(isinstance(value, Optimizer) for value in attributes.values()):
         return None  # It would pass the step on to the real optimizer inside it.
     stand_in = torch.zeros_like(parameter) if parameter.numel() else parameter.new_zeros(1)
-    stand_in.requires_grad_().grad = torch.zeros_like(stand_in)
+    stand_in.requires_grad_().grad = stand_in.detach()  # The values do not matter, so one buffer serves both.
     group = {name: copy.deepcopy(value) for name, value in settings.items() if name not in ("params", "param_names")}
     double = object.__new__(type(optimizer))
     vars(double).update(
@@ -36,7 +36,9 @@ def rehearse(optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor) 
     )
     vars(double).pop("step", None)  # A scheduler's wrapper, bound to the real optimizer.
     device = parameter.device
-    random_state = torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    random_state = (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
     try:
         with random_state:
             double.step()

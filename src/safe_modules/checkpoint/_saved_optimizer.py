@@ -68,7 +68,9 @@ class SavedOptimizer:
             unsaved = [k for k in optimizer.defaults if k not in saved and not isinstance(group.get(k), bool | None)]
             if unsaved:
                 kind = type(optimizer).__name__
-                raise self.misfit([f"{listing(names)}: saved by another optimizer, without {kind}'s {listing(unsaved)}"])
+                raise self.misfit(
+                    [f"{listing(names)}: saved by another optimizer, without {kind}'s {listing(unsaved)}"]
+                )
             settings.append({**group, **{name: _placed_like(group.get(name), value) for name, value in saved.items()}})
             if "param_names" in group:
                 settings[-1]["param_names"] = group["param_names"]

@@ -27,7 +27,9 @@ def failing_together(group: dist.ProcessGroup | None) -> Iterator[None]:
     if error is not None and len(set(reports)) == 1:
         raise error
     first_rank_by_message = {message: rank for rank, (_, message) in reversed(failures.items())}
-    lines = [f"on rank {rank}: {message}" for message, rank in sorted(first_rank_by_message.items(), key=lambda x: x[1])]
+    lines = [
+        f"on rank {rank}: {message}" for message, rank in sorted(first_rank_by_message.items(), key=lambda x: x[1])
+    ]
     raise failures[min(failures)][0]("\n".join(lines[:8])) from error
 
 

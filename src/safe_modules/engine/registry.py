@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from safe_modules.engine import interventions
+from safe_modules.engine import aliases, interventions
 from safe_modules.engine.fix import Fix
 from safe_modules.engine.imports import ImportWatcher
 from safe_modules.engine.installation import Installation
@@ -52,13 +52,17 @@ class Registry:
                     installation.turn_on(strict)
             except RuntimeError as error:  # A caller that catches it still gets the other fixes.
                 failures.append(error)
+        aliases.rebind()
         self._watcher.watch({name for each in self._installations.values() for name in each.watched_modules()})
         if failures:
             raise failures[0]
 
     def _on_import(self, module: str) -> None:
-        for installation in self._installations.values():
-            installation.on_import(module, self._strict)
+        try:
+            for installation in self._installations.values():
+                installation.on_import(module, self._strict)
+        finally:
+            aliases.rebind()
 
     def status(self) -> Status:
         entries = []

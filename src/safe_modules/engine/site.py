@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from safe_modules.engine import aliases
 from safe_modules.engine.fix import Hook
 
 
@@ -63,7 +64,7 @@ class Site:
         if vars(self._owner).get(self._name) is old:
             setattr(self._owner, self._name, new)
         if not self._is_method:
-            _rebind_aliases(old, new)
+            aliases.schedule(old, new)
 
     def is_live(self) -> bool:
         """Whether a call of the target still reaches our wrapper, as far as other patchers let that be seen."""
@@ -102,14 +103,3 @@ def _check_parameters(hook: Hook, original: Any) -> None:
             break
     if names[: len(hook.parameters)] != hook.parameters:
         raise TargetChanged(f"{hook.path} takes ({', '.join(names)}), not ({', '.join(hook.parameters)}, ...)")
-
-
-def _rebind_aliases(old: Any, new: Any) -> None:
-    """Follow `from x import y` into every module. Only `__dict__` is read: `getattr` makes a lazy module import."""
-    for module in list(sys.modules.values()):
-        try:
-            namespace = object.__getattribute__(module, "__dict__")
-        except AttributeError:
-            continue
-        if id(old) in map(id, namespace.values()) and isinstance(namespace, dict):
-            namespace.update({name: new for name, value in list(namespace.items()) if value is old})

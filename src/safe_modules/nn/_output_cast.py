@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import MethodType
@@ -26,6 +25,7 @@ class _LibraryRegions(threading.local):
 
 
 _library = _LibraryRegions()
+_UNKNOWN = 1 << 30  # The depth in compiled code: deeper than any region that the caller could open.
 
 
 def follow_caller_autocast(model: Model, accelerator: Any) -> Model:
@@ -68,8 +68,9 @@ def library_region(region: contextlib.AbstractContextManager[Any]) -> Iterator[A
     """Enter `region`, and mark the autocast region that it opens, if any, as not the caller's."""
     outer_mark, outer_depth = _library.depth, _depth()
     with region as value:
-        if torch.compiler.is_compiling() or _depth() > outer_depth:
-            _library.depth = _depth()
+        depth = _depth()
+        if depth == _UNKNOWN or depth != outer_depth:
+            _library.depth = depth
         try:
             yield value
         finally:
@@ -99,7 +100,7 @@ def _in_callers_region(cast: Any) -> bool:
     if _in_backward():
         return previous  # Checkpointing has reopened the forward's region, and must get the forward's dtypes.
     # Dynamo cannot guard on the depth, so compiled code keeps float32 anywhere inside a library's region.
-    answer = _library.depth == 0 if torch.compiler.is_compiling() else _depth() > _library.depth
+    answer = _library.depth == 0 or _library.depth < _depth() < _UNKNOWN
     if answer != previous:
         cast._in_callers_region = answer
     return answer
@@ -125,7 +126,7 @@ def _is_autocast_to(device: str, dtype: torch.dtype) -> bool:
 
 def _depth() -> int:
     if torch.compiler.is_compiling():
-        return sys.maxsize
+        return _UNKNOWN
     depth = torch.autocast_increment_nesting() - 1  # torch has no getter.
     torch.autocast_decrement_nesting()
     return depth

@@ -108,7 +108,9 @@ def train_zero3(device: str, job: Job) -> Tensor:
 
 def relative_error(job: Job, device: str) -> float:
     expected = on_ranks(train_plain, 1, device, job)[0]
-    return max(float((got - expected).norm() / expected.norm()) for got in on_ranks(train_zero3, WORLD_SIZE, device, job))
+    return max(
+        float((got - expected).norm() / expected.norm()) for got in on_ranks(train_zero3, WORLD_SIZE, device, job)
+    )
 
 
 def compare(job: Job, device: str, known_error: str) -> Outcome:

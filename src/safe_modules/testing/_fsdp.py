@@ -35,4 +35,4 @@ def enable_cpu_fsdp() -> None:
 
     unflatten_without_offload.__wrapped__ = unflatten  # type: ignore[attr-defined]
     _optim_utils._unflatten_orig_param_states = unflatten_without_offload
-    _flat_param.FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()  # type: ignore[method-assign, assignment, misc, return-value]
+    _flat_param.FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()  # type: ignore[method-assign, assignment, return-value]

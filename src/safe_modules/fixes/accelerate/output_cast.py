@@ -14,7 +14,9 @@ def _call(original: Callable[..., Any], cast: Any, /, *args: Any, **kwargs: Any)
 
     outputs, kept_half_precision = run_prepared_forward(cast, original, args, kwargs)
     if kept_half_precision:
-        fire(ID, "a prepared model returned half precision inside your torch.autocast region, as an unprepared one does")
+        fire(
+            ID, "a prepared model returned half precision inside your torch.autocast region, as an unprepared one does"
+        )
     return outputs
 
 

@@ -33,7 +33,7 @@ def _check_recomputed(original: Callable[..., None], frame: Any, /, *args: Any, 
 
 FIX = Fix(
     id=ID,
-    symptom="ZeRO-3 with frozen parameters and use_reentrant=False dies with 'Recomputed values ... different metadata'.",
+    symptom="ZeRO-3 with frozen parameters and use_reentrant=False dies with a CheckpointError about metadata.",
     cause="Checkpointing keeps a frozen parameter itself, and compares its shape after ZeRO-3 has emptied it again.",
     remedy="When that comparison fails, repeat it with each ZeRO-3 parameter's full shape.",
     affected="deepspeed 0.17.2 to 0.19.2, at least; not 0.20.3",

@@ -30,5 +30,7 @@ FIX = Fix(
         "https://github.com/deepspeedai/DeepSpeed/issues/8023",
         "https://github.com/deepspeedai/DeepSpeed/issues/8189",
     ),
-    hooks=(Hook("deepspeed.runtime.zero.linear", "zero3_linear_wrap", _linear, parameters=("input", "weight", "bias")),),
+    hooks=(
+        Hook("deepspeed.runtime.zero.linear", "zero3_linear_wrap", _linear, parameters=("input", "weight", "bias")),
+    ),
 )

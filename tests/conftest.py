@@ -1,0 +1,14 @@
+"""Scenarios run in forked ranks and patch there, so this process stays stock and its imports are shared."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.pop("SAFE_MODULES_DISABLE", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("scenarios")

@@ -1,0 +1,1 @@
+from scenarios.output_cast import TestOutputCast  # noqa: F401

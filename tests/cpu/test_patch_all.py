@@ -1,0 +1,113 @@
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+import safe_modules
+from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
+
+ROOT = Path(__file__).parents[2]
+IDS = {fix.id for fix in CATALOGUE}
+DEEPSPEED = {fix_id for fix_id in IDS if fix_id.startswith("deepspeed.")}
+
+
+@pytest.fixture(autouse=True)
+def stock_afterwards():
+    yield
+    safe_modules.unpatch_all()
+
+
+def turned_on(**selection):
+    return {entry.id for entry in safe_modules.patch_all(**selection) if entry.state != "disabled"}
+
+
+def test_selection(monkeypatch):
+    assert turned_on() == turned_on(only="ALL") == IDS
+    assert turned_on(only=[]) == turned_on(exclude="all") == set()
+    assert turned_on(only="DeepSpeed,  Accelerate.Output-Cast") == DEEPSPEED | {"accelerate.output-cast"}
+    assert turned_on(exclude=iter(["deepspeed"])) == IDS - DEEPSPEED
+    monkeypatch.setenv("SAFE_MODULES_DISABLE", "deepspeed accelerate.output-cast,\r\n")
+    assert turned_on() == IDS - DEEPSPEED - {"accelerate.output-cast"}
+    assert turned_on(only="deepspeed") == set()
+
+
+def test_an_unknown_name_suggests_the_nearest_and_changes_nothing(monkeypatch):
+    with pytest.raises(ValueError, match=r"in exclude; did you mean 'accelerate\.output-cast'"):
+        safe_modules.patch_all(exclude="acelerate.output_cast")
+    with pytest.raises(TypeError, match="only takes fix ids as strings, not True"):
+        safe_modules.patch_all(True)
+    monkeypatch.setenv("SAFE_MODULES_DISABLE", "deepsped")
+    with pytest.raises(ValueError, match="in SAFE_MODULES_DISABLE; did you mean 'deepspeed'"):
+        safe_modules.patch_all()
+    assert {entry.state for entry in safe_modules.status()} == {"disabled"}
+
+
+def test_importing_patch_all_patches_with_the_standard_library_alone(python):
+    done = python("""
+        import sys
+        before = set(sys.modules)
+        import safe_modules.patch_all
+        assert {entry.state for entry in safe_modules.status()} == {"pending"}
+        assert safe_modules.patch_all() == safe_modules.status()
+        from safe_modules import patch_all
+        assert callable(patch_all)
+        added = {name.partition(".")[0] for name in set(sys.modules) - before}
+        assert added - sys.stdlib_module_names == {"safe_modules"}, added
+        assert "importlib.metadata" not in set(sys.modules) - before
+    """)
+    assert done.stdout + done.stderr == ""
+
+
+def test_absent_libraries_stay_pending(python):
+    python("""
+        import sys
+        sys.modules.update(deepspeed=None, accelerate=None, transformers=None, peft=None)
+        import safe_modules.patch_all, safe_modules.checkpoint, safe_modules.testing, torch
+        from safe_modules.nn import ZeroLinear
+        ZeroLinear(2, 2)(torch.ones(2)).sum().backward()
+        assert {e.state for e in safe_modules.patch_all(strict=True) if not e.id.startswith("torch.")} == {"pending"}
+    """)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_real_libraries_in_either_order(python, patch_first):
+    python(f"""
+        import importlib, sys, safe_modules
+        from safe_modules.fixes import CATALOGUE
+        if {patch_first}:
+            safe_modules.patch_all(strict=True)
+        import accelerate, deepspeed, peft, transformers.trainer
+        for hook in (hook for fix in CATALOGUE for hook in fix.hooks):
+            try:
+                importlib.import_module(hook.module)
+            except ImportError:
+                assert hook.optional
+        if not {patch_first}:
+            safe_modules.patch_all(strict=True)
+        assert {{entry.state for entry in safe_modules.status()}} <= {{"active", "not needed"}}, safe_modules.status()
+        assert "untested" not in str(safe_modules.status())
+
+        def aliases():
+            modules = accelerate.utils, accelerate.utils.fsdp_utils, accelerate.accelerator, transformers.trainer
+            return {{module.load_fsdp_optimizer for module in modules}}
+
+        originals = {{wrapper.__wrapped__ for wrapper in aliases()}}
+        safe_modules.unpatch_all()
+        assert aliases() == originals and len(originals) == 1
+    """)
+
+
+@pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
+def test_a_fix_has_a_record_and_a_repro_under_its_name(fix):
+    name = fix.fault.replace("-", "_")
+    assert fix is importlib.import_module(f"safe_modules.fixes.{fix.library}.{name}").FIX
+    assert importlib.util.find_spec(f"safe_modules.repro.{name}")
+    assert all((fix.symptom, fix.cause, fix.remedy, fix.affected))
+    assert f"`{fix.id}`" in (ROOT / "docs" / "fixes.md").read_text()
+
+
+def test_tested_releases_are_the_pinned_ones():
+    pins = "".join((ROOT / "constraints" / name).read_text() for name in ("current.txt", "mid-2025.txt"))
+    tested = {(library, release) for library, releases in TESTED_RELEASES.items() for release in releases}
+    assert tested == set(re.findall(r"(\S+)==(\S+)", pins))

@@ -1,0 +1,1 @@
+from scenarios.zero_linear import TestZeroLinear  # noqa: F401

@@ -1,0 +1,1 @@
+from scenarios.fsdp_optimizer_resume import TestFsdpOptimizerResume  # noqa: F401

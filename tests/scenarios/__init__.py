@@ -1,0 +1,21 @@
+"""Tests in which the device matters. `tests/cpu` and `tests/gpu` both collect them, each with its own `device`."""
+
+import safe_modules
+from safe_modules.repro._ranks import on_ranks
+
+
+def stock(function, world_size, device, *args):
+    return on_ranks(function, world_size, device, *args)
+
+
+def patched(function, world_size, device, *args):
+    return on_ranks(_call_patched, world_size, device, function, *args)
+
+
+def _call_patched(device, function, *args):
+    safe_modules.patch_all(strict=True)
+    return function(device, *args)
+
+
+def fired():
+    return {entry.id: entry.fired for entry in safe_modules.status() if entry.fired}
