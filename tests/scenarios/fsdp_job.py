@@ -61,13 +61,13 @@ class Net(nn.Module):
 class Unusual(torch.optim.Optimizer):
     """Keeps plain Python values, a wider dtype than its parameters, and an entry that appears late."""
 
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 0.05, "steps": 0})
+    def __init__(self, parameters, defaults=None):
+        super().__init__(parameters, defaults or {"lr": 0.05, "steps": 0})
 
     @torch.no_grad()
     def step(self, closure=None):
         for group in self.param_groups:
-            group["steps"] += 1
+            group["steps"] = group.get("steps", 0) + 1
             for p in (p for p in group["params"] if p.grad is not None):
                 state = self.state[p]
                 state["count"], state["mode"] = state.get("count", 0) + 1, "plain"
@@ -109,6 +109,7 @@ OPTIMIZERS = {
     "adagrad": lambda model: torch.optim.Adagrad(model.parameters(), lr=0.02),
     "factored": lambda model: Factored(model.parameters(), {"lr": 0.01}),
     "unusual": lambda model: Unusual(model.parameters()),
+    "fewer settings": lambda model: Unusual(model.parameters(), defaults={"lr": 0.05}),
     "first only": lambda model: torch.optim.AdamW(_groups(model)[:1]),
 }
 

@@ -28,6 +28,8 @@ EXACT = [
 def _resumed_with_drop_in(device, job, folder):
     accelerator, model, optimizer = build(device, job)
     load_fsdp_model(accelerator.state.fsdp_plugin, accelerator, model, folder)
+    with torch.no_grad():
+        model(torch.ones(1, 7, device=device), 0)
     load_optimizer(model, optimizer, folder)
     return local_state(optimizer), train(device, model, optimizer, range(STOP, END))
 
@@ -76,6 +78,30 @@ def _hybrid(device, version, folder):
     new_model, new_optimizer = sharded()
     load_optimizer(new_model, new_optimizer, folder)
     assert local_state(new_optimizer) == local_state(optimizer)
+
+
+class Combined(torch.optim.Optimizer):
+    """Steps optimizers that it keeps in a list, which must not happen during a load."""
+
+    def __init__(self, parameters):
+        self.children = [torch.optim.AdamW(parameters, lr=0.1)]
+        super().__init__(self.children[0].param_groups, {})
+        self.state = self.children[0].state
+
+    def step(self, closure=None):
+        self.children[0].step()
+
+
+def _combined_under_ddp(device, folder):
+    model = torch.nn.parallel.DistributedDataParallel(Net("plain").to(device))
+    optimizer = Combined(model.parameters())
+    train(device, model, optimizer, range(STOP))
+    dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder)
+    model(torch.ones(1, 7, device=device), 0).sum().backward()
+    weights, fresh = torch.nn.utils.parameters_to_vector(model.parameters()), Combined(model.parameters())
+    load_optimizer(model, fresh, folder)
+    assert local_state(fresh) == local_state(optimizer)
+    assert torch.equal(weights, torch.nn.utils.parameters_to_vector(model.parameters()))
 
 
 def _trainer(device, version, folder, checkpoint):
@@ -142,6 +168,7 @@ class TestFsdpOptimizerResume:
             "groups": "in another group",
             "momentum": "without SGD's momentum",
             "adamax": "exp_inf",
+            "fewer settings": "with betas, eps",
         }
         for optimizer, reason in reasons.items():
             for message in stock(_failed_load, 2, device, Job(wrapping, optimizer), str(tmp_path)):
@@ -158,6 +185,9 @@ class TestFsdpOptimizerResume:
         with pytest.raises(RankFailure) as failure:
             patched(resumed, 2, device, job, str(tmp_path))
         assert all("optimizer_0" in failure.value.errors[rank] for rank in (0, 1))
+
+    def test_an_optimizer_of_optimizers_on_an_unsharded_model(self, device, tmp_path):
+        stock(_combined_under_ddp, 2, device, str(tmp_path))
 
     def test_full_state_dict_is_left_to_accelerate(self, device, tmp_path):
         job = Job("fsdp1", state_dict_type="FULL_STATE_DICT")

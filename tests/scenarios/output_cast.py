@@ -48,6 +48,8 @@ def _regions(device, precision, how):
     assert model(x).dtype == torch.float32
     with accelerator.autocast():
         assert model(x).dtype == torch.float32
+    decorated = accelerator.autocast()(lambda: model(x).dtype)
+    assert decorated() == decorated() == torch.float32
     with torch.autocast(device, other):
         assert model(x).dtype == torch.float32
     assert not fired()
@@ -116,6 +118,9 @@ def _compiled(device):
             return model(x)
 
     assert opens_its_own_region(x).dtype == torch.bfloat16
+    checkpointed = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), backend="eager", fullgraph=True)
+    with torch.autocast(device, torch.bfloat16):
+        assert checkpointed(x).dtype == torch.bfloat16
 
 
 def _compiled_step(device):
@@ -142,6 +147,8 @@ def _checkpointed_gradient(device, own, reentrant):
         x = x.detach().requires_grad_()
         with torch.autocast(device, torch.bfloat16) if own else accelerator.autocast():
             value = checkpoint(loss, x, use_reentrant=reentrant) if gradients else loss(x)
+        with torch.no_grad(), accelerator.autocast() if own else torch.autocast(device, torch.bfloat16):
+            model(x)
         value.backward()
         gradients.append(x.grad)
     assert torch.equal(*gradients)

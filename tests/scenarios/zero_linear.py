@@ -1,4 +1,5 @@
 import itertools
+import time
 import weakref
 
 import deepspeed
@@ -19,6 +20,11 @@ JOBS = [
     *(Job(trains, reentrant=reentrant, autocast=True) for trains in MIXES for reentrant in (None, True, False)),
     *(Job(trains, reentrant=reentrant) for trains in MIXES for reentrant in (True, False)),
 ]
+
+
+class CastingLinear(nn.Linear):
+    def forward(self, x):
+        return F.linear(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16()).float()
 
 
 def _errors(device, jobs):
@@ -46,6 +52,9 @@ def _backward_without_engine_hooks(device):
         expected = layer.weight.sum(0).expand(2, 4)
         gathered_storage = weakref.ref(layer.weight.untyped_storage())
         output = layer(x)
+    deadline = time.monotonic() + 10  # A gloo thread may hold the gather's buffer a moment longer.
+    while gathered_storage() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert gathered_storage() is None
     output.sum().backward()
     torch.testing.assert_close(x.grad, expected)
@@ -62,6 +71,7 @@ def _ordinary_layer(device, patch_first):
     safe_modules.patch_all()
     assert torch.equal(layer(x), expected)
     assert torch.equal(F.linear(input=x, weight=layer.weight, bias=layer.bias), expected)
+    assert torch.jit.script(layer)(x).shape == expected.shape
     compiled = torch.compile(lambda x: layer(x), backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(x), expected)
     assert "Zero" not in type(compiled(x).grad_fn).__name__
@@ -96,7 +106,12 @@ class TestZeroLinear:
                 assert error < (0.02 if job.autocast else 1e-5), job
 
     def test_healthy_run_is_unchanged(self, device):
-        jobs = [Job(), Job(autocast=True), Job(trains=("weight",), reentrant=True, autocast=True)]
+        jobs = [
+            Job(),
+            Job(autocast=True),
+            Job(linear=CastingLinear),
+            Job(trains=("weight",), reentrant=True, autocast=True),
+        ]
         (expected, _), (got, interventions) = (run(_updates, 2, device, jobs)[0] for run in (stock, patched))
         assert all(map(torch.equal, got, expected))
         assert not interventions

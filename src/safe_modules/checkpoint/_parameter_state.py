@@ -50,6 +50,10 @@ class ParameterState:
             per_element = template.dim() > 0 and template.shape == self._parameter.shape
         else:
             per_element = shapes == [part.shape for part in self._parts] and (any(shapes) or location != ("step",))
+        if not per_element and type(template) is Tensor and template.dim() > 0 and len(shapes) == 1:
+            template = template.new_empty(
+                shapes[0]
+            )  # Every rank has it whole, and it may have grown, as a history does.
         if per_element:
             wanted = [part.shape for part in self._parts]
         else:

@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict, defaultdict
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
+# `step` is a scheduler's wrapper, bound to the real optimizer.
+_REPLACED = ("state", "param_groups", "step", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
 def rehearse(optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor) -> dict[str, Any] | None:
@@ -20,9 +24,12 @@ def rehearse(optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor) 
 
     A step may communicate, so every rank must rehearse the same parameters in the same order.
     """
-    attributes = vars(optimizer)
-    if "param_groups" not in attributes or any(isinstance(value, Optimizer) for value in attributes.values()):
-        return None  # It would pass the step on to the real optimizer inside it.
+    try:
+        attributes = {name: _detached(value) for name, value in vars(optimizer).items() if name not in _REPLACED}
+    except _Entangled:
+        return None
+    if "param_groups" not in vars(optimizer):
+        return None
     stand_in = torch.zeros_like(parameter) if parameter.numel() else parameter.new_zeros(1)
     stand_in.requires_grad_().grad = stand_in.detach()  # The values do not matter, so one buffer serves both.
     group = {name: copy.deepcopy(value) for name, value in settings.items() if name not in ("params", "param_names")}
@@ -34,7 +41,6 @@ def rehearse(optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor) 
         _optimizer_step_pre_hooks=OrderedDict(),
         _optimizer_step_post_hooks=OrderedDict(),
     )
-    vars(double).pop("step", None)  # A scheduler's wrapper, bound to the real optimizer.
     device = parameter.device
     random_state = (
         torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
@@ -44,4 +50,21 @@ def rehearse(optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor) 
             double.step()
     except Exception:  # It wants a closure, a sparse gradient or a mode. The checkpoint's shapes must do.
         return None
-    return double.state[stand_in]
+    # Others may create their state only in the step that their saved settings say has passed.
+    return double.state[stand_in] or ({} if type(optimizer).__module__.startswith("torch.optim") else None)
+
+
+class _Entangled(Exception):
+    """The optimizer holds the model or another optimizer, so a step of its double could reach the real ones."""
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Optimizer | nn.Module | nn.Parameter | MethodType):
+        raise _Entangled
+    if isinstance(value, dict):
+        double = copy.copy(value)
+        double.update({key: _detached(item) for key, item in value.items()})
+        return double
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_detached, value))
+    return copy.deepcopy(value) if isinstance(value, torch.Generator) or type(value) is Tensor else value

@@ -15,6 +15,8 @@ from safe_modules.checkpoint._shards import Part, plain_name
 # Where a value lies inside one parameter's state or one group, such as ("exp_avg",).
 Location = tuple[str | int, ...]
 
+_ALGORITHM_SETTINGS = ("betas", "dampening", "eps", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho")
+
 
 class SavedOptimizer:
     def __init__(self, path: Path, index: int) -> None:
@@ -71,6 +73,9 @@ class SavedOptimizer:
                 raise self.misfit(
                     [f"{listing(names)}: saved by another optimizer, without {kind}'s {listing(unsaved)}"]
                 )
+            # An optimizer or a scheduler may add settings as it runs, but not those of torch's algorithms.
+            if foreign_settings := [name for name in _ALGORITHM_SETTINGS if name in saved and name not in group]:
+                raise self.misfit([f"{listing(names)}: saved by another optimizer, with {listing(foreign_settings)}"])
             settings.append({**group, **{name: _placed_like(group.get(name), value) for name, value in saved.items()}})
             if "param_names" in group:
                 settings[-1]["param_names"] = group["param_names"]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
 _WRAPPER_ATTRIBUTES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 
@@ -40,6 +41,12 @@ def plain_name(name: str) -> str:
 
 def parts_by_parameter(model: nn.Module) -> dict[Tensor, list[Part]]:
     """One part for each parameter, or many for the flat parameter of FSDP1 with `use_orig_params=False`."""
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, DistributedDataParallel):
+        model = model.module
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # After a forward with no backward, the root still shows its gathered parameters.
     names: dict[Tensor, tuple[str, ...]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter] = (*names.get(parameter, ()), plain_name(name))

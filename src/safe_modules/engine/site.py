@@ -49,7 +49,10 @@ class Site:
 
         # Dynamo caches and counts compilations per code object, so targets must not share one.
         patched.__code__ = patched.__code__.replace(co_name=f"patched_{self._name}")
-        return functools.wraps(original)(patched)
+        functools.update_wrapper(patched, original)
+        # TorchScript would read the original's source, and look its names up in this module.
+        patched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        return patched
 
     def install(self) -> None:
         self.enabled = True

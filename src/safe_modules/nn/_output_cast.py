@@ -25,6 +25,7 @@ class _LibraryRegions(threading.local):
 
 
 _library = _LibraryRegions()
+_last_answers: dict[int, bool] = {}
 _UNKNOWN = 1 << 30  # The depth in compiled code: deeper than any region that the caller could open.
 
 
@@ -60,14 +61,17 @@ def _following(cast: Any) -> Callable[..., Any]:
 
 
 def _accelerator_autocast(accelerator: Any, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[Any]:
-    return library_region(type(accelerator).autocast(accelerator, *args, **kwargs))
+    return library_region(lambda: type(accelerator).autocast(accelerator, *args, **kwargs))
 
 
 @contextlib.contextmanager
-def library_region(region: contextlib.AbstractContextManager[Any]) -> Iterator[Any]:
-    """Enter `region`, and mark the autocast region that it opens, if any, as not the caller's."""
+def library_region(make_region: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[Any]:
+    """Enter a context, and mark the autocast region that it opens, if any, as not the caller's.
+
+    It takes a factory because, used as a decorator, it needs a new context for every call.
+    """
     outer_mark, outer_depth = _library.depth, _depth()
-    with region as value:
+    with make_region() as value:
         depth = _depth()
         if depth == _UNKNOWN or depth != outer_depth:
             _library.depth = depth
@@ -96,14 +100,22 @@ def run_prepared_forward(
 def _in_callers_region(cast: Any) -> bool:
     if not (torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
         return False
-    previous = getattr(cast, "_in_callers_region", False)
-    if _in_backward():
-        return previous  # Checkpointing has reopened the forward's region, and must get the forward's dtypes.
     # Dynamo cannot guard on the depth, so compiled code keeps float32 anywhere inside a library's region.
-    answer = _library.depth == 0 or _library.depth < _depth() < _UNKNOWN
-    if answer != previous:
-        cast._in_callers_region = answer
+    return _same_when_recomputed(id(cast), _library.depth == 0 or _library.depth < _depth() < _UNKNOWN)
+
+
+def _same_when_recomputed(model_id: int, answer: bool) -> bool:
+    """In backward, checkpointing reopens the forward's region without its mark, and needs the forward's dtypes."""
+    if torch._C._current_graph_task_id() != -1:
+        return _last_answers.get(model_id, False)
+    # Reentrant checkpointing runs its forward inside an autograd function, where forward-mode gradients are off.
+    if torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        _last_answers[model_id] = answer
     return answer
+
+
+# `torch.compiler.assume_constant_result`, without the second that importing dynamo takes.
+_same_when_recomputed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _upcast_unless_autocast(outputs: Any) -> tuple[Any, bool]:
@@ -130,11 +142,3 @@ def _depth() -> int:
     depth = torch.autocast_increment_nesting() - 1  # torch has no getter.
     torch.autocast_decrement_nesting()
     return depth
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-# `torch.compiler.assume_constant_result`, without the second that importing dynamo takes.
-_in_backward._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -24,6 +24,8 @@ def run_repro(fix_id: str, patched: bool, device: str = "cpu", environment: Mapp
     # A job's own launch settings would configure accelerate behind the repro's back.
     job_settings = ("ACCELERATE_", "FSDP_", "TORCHELASTIC_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     variables = {name: value for name, value in variables.items() if not name.startswith(job_settings)}
+    if variables.get("PYTHONPATH"):
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, variables["PYTHONPATH"].split(os.pathsep)))
     if device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="safe-modules-repro-") as folder:
@@ -33,6 +35,7 @@ def run_repro(fix_id: str, patched: bool, device: str = "cpu", environment: Mapp
             done = subprocess.run(
                 command + ["--patched"] * patched,
                 env=variables,
+                cwd=folder,  # A script named accelerate.py in the user's folder would be imported in its place.
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 errors="replace",

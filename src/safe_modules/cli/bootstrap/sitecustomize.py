@@ -18,7 +18,8 @@ def _patch() -> None:
     if sys.version_info < _OLDEST_PYTHON:  # Such as a cluster's own tools, which must still run.
         print("safe-modules run: not patching", sys.executable, "as it is older than Python 3.10", file=sys.stderr)
         return
-    os.environ.setdefault("SAFE_MODULES_DISABLE", os.environ.get("PYTHON_SAFE_MODULES_DISABLE", ""))
+    if "PYTHON_SAFE_MODULES_DISABLE" in os.environ:
+        os.environ.setdefault("SAFE_MODULES_DISABLE", os.environ["PYTHON_SAFE_MODULES_DISABLE"])
     try:
         if importlib.util.find_spec("safe_modules") is None:  # This interpreter belongs to another environment.
             site_packages = os.path.normpath(os.path.join(_HERE, "..", "..", ".."))

@@ -23,7 +23,7 @@ def _call(original: Callable[..., Any], cast: Any, /, *args: Any, **kwargs: Any)
 def _accelerator_autocast(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules.nn._output_cast import library_region
 
-    return library_region(original(*args, **kwargs))
+    return library_region(lambda: original(*args, **kwargs))
 
 
 def _trainer_autocast(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +32,7 @@ def _trainer_autocast(original: Callable[..., Any], /, *args: Any, **kwargs: Any
     from safe_modules.nn._output_cast import library_region
 
     region = original(*args, **kwargs)
-    return library_region(region) if isinstance(region, torch.autocast) else region
+    return library_region(lambda: region) if isinstance(region, torch.autocast) else region
 
 
 FIX = Fix(

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,18 @@ ID = "deepspeed.zero-linear-replacement"
 def _linear(original: Callable[..., Any], /, input: Any, weight: Any, bias: Any = None) -> Any:
     from safe_modules.nn._zero_linear import involves_zero_parameter, native_linear
 
-    if involves_zero_parameter(weight, bias, input) and weight.dim() != 1 and not weight.is_complex():
+    is_zeros = involves_zero_parameter(weight, bias, input) or _in_zero_layer()
+    if is_zeros and weight.dim() != 1 and not weight.is_complex():
         return original(input, weight, bias)
     fire(ID, "gave a call of F.linear back to torch, as DeepSpeed's replacement is only for ZeRO-3's real matrices")
     return native_linear(input, weight, bias)
+
+
+def _in_zero_layer() -> bool:
+    """A layer may pass a copy of its ZeRO-3 weight, such as a cast, and must keep DeepSpeed's rounding."""
+    running = getattr(sys.modules.get("deepspeed.runtime.zero.parameter_offload"), "FWD_MODULE_STACK", None)
+    own = running[-1].parameters(recurse=False) if running else ()
+    return any(getattr(parameter, "ds_active_sub_modules", None) for parameter in own)
 
 
 FIX = Fix(
