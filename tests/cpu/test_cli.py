@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import signal
@@ -14,6 +15,17 @@ from safe_modules.repro._process import Report
 CLI = [sys.executable, "-m", "safe_modules"]
 BIN = Path(sys.executable).parent
 COUNT_PATCHED = "import safe_modules; print(sum(e.state != 'disabled' for e in safe_modules.status()))"
+NOT_AFFECTED = {
+    "4.55.2": {"transformers.tp-unit-heads"},
+    "5.27.1": {
+        "deepspeed.zero-frozen-recompute",
+        "deepspeed.zero-linear-dim",
+        "peft.tp-lora",
+        "transformers.tp-lost-bias",
+        "transformers.tp-tied-embeddings",
+        "transformers.tp-uneven-width",
+    },
+}
 
 
 def cli(*arguments, **environment):
@@ -38,11 +50,7 @@ def test_list_prints_ids_whole():
 
 @pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
 def test_doctor(fix):
-    import deepspeed
-
-    repaired = (
-        {"deepspeed.zero-linear-dim", "deepspeed.zero-frozen-recompute"} if deepspeed.__version__ != "0.17.2" else ()
-    )
+    repaired = NOT_AFFECTED[importlib.metadata.version("transformers")]
     done = cli("doctor", fix.id.upper(), "--json")
     (row,) = json.loads(done.stdout)
     assert row["result"] == ("not affected" if fix.id in repaired else "fault present, fixed"), row

@@ -43,7 +43,8 @@ def test_headers(fix_id):
     library, release = header(DIFFS[fix_id], "Applies-To").split()
     assert release in TESTED_RELEASES[library]
     assert header(DIFFS[fix_id], "Forwarded")
-    assert header(DIFFS[fix_id], "Bug") in next(fix.links for fix in CATALOGUE if fix.id == fix_id)
+    links = next(fix.links for fix in CATALOGUE if fix.id == fix_id)
+    assert header(DIFFS[fix_id], "Bug") in (links or ["none known"])
 
 
 @pytest.mark.parametrize("fix_id", [fix_id for fix_id, diff in DIFFS.items() if is_for_this_stack(diff)])

@@ -1,5 +1,9 @@
 """Tests in which the device matters. `tests/cpu` and `tests/gpu` both collect them, each with its own `device`."""
 
+import contextlib
+
+from torch.profiler import ProfilerActivity, profile
+
 import safe_modules
 from safe_modules.repro._ranks import on_ranks
 
@@ -19,3 +23,12 @@ def _call_patched(device, function, *args):
 
 def fired():
     return {entry.id: entry.fired for entry in safe_modules.status() if entry.fired}
+
+
+@contextlib.contextmanager
+def recorded_collectives():
+    """Once the block ends, the list holds the names of its collectives, including those that C++ made."""
+    names = []
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        yield names
+    names += [event.name for event in profiler.events() if event.name.startswith("c10d::")]

@@ -19,10 +19,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("give a command, as in: safe-modules run -- torchrun train.py")
     environment = dict(os.environ)
     disabled = select(environment.get("SAFE_MODULES_DISABLE", ""), "SAFE_MODULES_DISABLE")
-    # DeepSpeed's launcher forwards PYTHON* to other nodes, but not our own variable.
-    environment.pop("PYTHON_SAFE_MODULES_DISABLE", None)
-    if disabled:
-        environment["PYTHON_SAFE_MODULES_DISABLE"] = ",".join(sorted(disabled))
+    # DeepSpeed's launcher forwards PYTHON* to other nodes, but not our own variables.
+    environment = {name: value for name, value in environment.items() if not name.startswith("PYTHON_SAFE_MODULES_")}
+    ours = {name: value.strip() for name, value in environment.items() if name.startswith("SAFE_MODULES_")}
+    ours["SAFE_MODULES_DISABLE"] = ",".join(sorted(disabled))
+    environment.update({f"PYTHON_{name}": value for name, value in ours.items() if value})
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOTSTRAP), environment.get("PYTHONPATH")]))
 
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

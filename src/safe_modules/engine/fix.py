@@ -47,6 +47,9 @@ class Fix(NamedTuple):
     is_needed: Callable[[], bool] | None = None
     """Probes the stock library once the first hook's module is imported, with no RNG, device or collective."""
 
+    only_where_targets_exist: bool = False
+    """The fault came or went with its targets, so a release that lacks them is sound rather than incompatible."""
+
     no_diff_because: str | None = None
     """Why `patches/` has no diff for this fault."""
 

@@ -68,7 +68,9 @@ class Installation:
                 if hook not in self._sites and hook not in self._absent and self._needed is not False:
                     self._install(hook, just_imported)
             if len(self._absent) == len(self.fix.hooks):
-                raise TargetMissing("; ".join(self._absent.values()))
+                if not self.fix.only_where_targets_exist:
+                    raise TargetMissing("; ".join(self._absent.values()))
+                self._needed = False
         except Exception as error:
             self._drop(list(self._sites))
             expected = isinstance(error, (TargetMissing, TargetChanged))

@@ -3,15 +3,27 @@
 `patch_all()` imports every one of them, so they import torch and our own logic only inside their wrappers.
 """
 
-from safe_modules.fixes.accelerate import fsdp_optimizer_resume, output_cast
-from safe_modules.fixes.deepspeed import zero_frozen_recompute, zero_linear_dim, zero_linear_replacement
+import importlib
 
-CATALOGUE = (
-    fsdp_optimizer_resume.FIX,
-    output_cast.FIX,
-    zero_frozen_recompute.FIX,
-    zero_linear_dim.FIX,
-    zero_linear_replacement.FIX,
+from safe_modules.engine.fix import Fix
+
+_FAULTS = {
+    "accelerate": ["fsdp_optimizer_resume", "output_cast"],
+    "deepspeed": ["zero_frozen_recompute", "zero_linear_dim", "zero_linear_replacement"],
+    "peft": ["tp_lora"],
+    "torch": ["clip_mixed_gradients", "parallelize_heads", "parallelize_norm_gradients", "rowwise_uneven_width"],
+    "transformers": [
+        "tp_head_split",
+        "tp_lost_bias",
+        "tp_norm_gradients",
+        "tp_tied_embeddings",
+        "tp_uneven_width",
+        "tp_unit_heads",
+    ],
+}
+
+CATALOGUE: tuple[Fix, ...] = tuple(
+    importlib.import_module(f"{__name__}.{library}.{fault}").FIX for library in _FAULTS for fault in _FAULTS[library]
 )
 
 # The releases in `constraints/`. Any other is labelled "untested", and patched all the same.

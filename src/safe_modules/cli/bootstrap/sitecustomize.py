@@ -18,8 +18,9 @@ def _patch() -> None:
     if sys.version_info < _OLDEST_PYTHON:  # Such as a cluster's own tools, which must still run.
         print("safe-modules run: not patching", sys.executable, "as it is older than Python 3.10", file=sys.stderr)
         return
-    if "PYTHON_SAFE_MODULES_DISABLE" in os.environ:
-        os.environ.setdefault("SAFE_MODULES_DISABLE", os.environ["PYTHON_SAFE_MODULES_DISABLE"])
+    for name, value in list(os.environ.items()):
+        if name.startswith("PYTHON_SAFE_MODULES_"):
+            os.environ.setdefault(name.removeprefix("PYTHON_"), value)
     try:
         if importlib.util.find_spec("safe_modules") is None:  # This interpreter belongs to another environment.
             site_packages = os.path.normpath(os.path.join(_HERE, "..", "..", ".."))

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import fire
+from safe_modules.fixes._ranks import announce
+
+ID = "peft.tp-lora"
+PARAMETERS = ("self", "lora_config", "adapter_name", "target", "target_name", "parent")
+
+
+def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    call = dict(zip(PARAMETERS, args, strict=False)) | kwargs
+    layer, name = getattr(call["parent"], call["target_name"]), call["adapter_name"]
+    base = layer.get_base_layer()
+    style = vars(base).get("_hf_tp_plan")
+    if style not in ("colwise", "rowwise") or name not in layer.lora_A:
+        return
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    base_is_sharded, *adapter_is_sharded = (
+        hasattr(getattr(m, "weight", None), "device_mesh") for m in (base, down, up)
+    )
+    if not base_is_sharded or any(adapter_is_sharded) or base.weight.shape != (up.out_features, down.in_features):
+        return
+
+    from safe_modules.nn._tp.adapters import fit_adapter
+
+    mesh = base.weight.device_mesh
+    fit_adapter(down, up, mesh, style == "rowwise", announce(ID, mesh.get_group(mesh.ndim - 1)))
+    fire(ID, "fitted LoRA adapters to tensor-parallel layers")
+
+
+FIX = Fix(
+    id=ID,
+    symptom='LoRA on a model loaded with tp_plan="auto" raises a size mismatch in its first forward.',
+    cause="The adapter has the layer's full width, while the layer takes or gives only this rank's slice.",
+    remedy="Keep the adapter whole on every rank, and gather its input or slice its output.",
+    affected="peft 0.16.0, at least; not 0.22.0",
+    links=(),
+    hooks=(Hook("peft.tuners.lora.model", "LoraModel._create_and_replace", _create_and_replace, PARAMETERS),),
+    no_diff_because="Current peft shards its adapters itself.",
+)

@@ -1,0 +1,215 @@
+"""Grouped-query attention over any number of ranks."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from safe_modules.nn._tp.alignment import align
+from safe_modules.nn._tp.by_hand import process_group
+from safe_modules.nn._tp.exchange import Team
+from safe_modules.nn._tp.llama_style import apply_rotary, check_same_function, read_settings, rotary_angles
+from safe_modules.nn._tp.plan import Uneven, plan_heads
+from safe_modules.nn._tp.rowwise import accept_uneven_input
+from safe_modules.nn._tp.shared_gradients import sum_gradients
+from safe_modules.nn._tp.splits import split_by_style
+from safe_modules.nn._tp.survey import Attention
+
+
+class KVCache:
+    """This rank's keys and values for one generation, by layer. A transformers `Cache` serves as well."""
+
+    def __init__(self) -> None:
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._layers[layer_idx][0].shape[2] if layer_idx in self._layers else 0
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any) -> tuple[Tensor, Tensor]:
+        """Append, and return all the keys and values so far."""
+        if layer_idx in self._layers:
+            old_keys, old_values = self._layers[layer_idx]
+            keys, values = torch.cat([old_keys, keys], dim=2), torch.cat([old_values, values], dim=2)
+        self._layers[layer_idx] = keys, values
+        return keys, values
+
+
+class TensorParallelAttention(nn.Module):
+    """Llama-style attention whose heads are split over ranks, evenly or not.
+
+    Input and output are the same on every rank. The projections' weights are DTensors of the ordinary, unpadded
+    shapes, so `load_state_dict` takes a plain attention's weights, or `full_state_dict()` from any rank count.
+    Build it on every rank of `group`; all take the first rank's initial weights.
+
+    Args:
+        num_kv_heads: By default `num_heads`.
+        head_dim: By default `hidden_size // num_heads`.
+        group: A process group or a mesh of one dimension, by default the world.
+        uneven: As for :func:`plan_heads`.
+        bias: For the query, key and value projections. `output_bias` is for the fourth.
+        rope_theta: The base of rotary embeddings, for calls that pass no `position_embeddings`.
+        layer_idx: This layer's place in a cache.
+
+    Attributes:
+        heads: This rank's entry of :func:`plan_heads`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        *,
+        group: dist.ProcessGroup | DeviceMesh | None = None,
+        uneven: Uneven = "pad",
+        bias: bool = False,
+        output_bias: bool = False,
+        dropout: float = 0.0,
+        scale: float | None = None,
+        is_causal: bool = True,
+        rope_theta: float | None = None,
+        layer_idx: int = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self._team = Team(process_group(group))
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        self.heads = plan_heads(num_heads, kv_heads, self._team.size, uneven)[self._team.rank]
+        if head_dim is None and hidden_size % num_heads:
+            raise ValueError(f"hidden_size {hidden_size} is not a multiple of {num_heads} heads: give head_dim")
+        self.head_dim = head_dim or hidden_size // num_heads
+        self.dropout, self.scale, self.is_causal = dropout, scale, is_causal
+        self.rope_theta, self.layer_idx = rope_theta, layer_idx
+        self._rotate: Callable[..., tuple[Tensor, Tensor]] = apply_rotary
+        if isinstance(group, DeviceMesh):
+            self.mesh = group
+        else:
+            device_type = torch.empty(0, device=device).device.type
+            only_gpus = dist.get_backend(self._team.group) == "nccl"
+            self.mesh = DeviceMesh.from_group(
+                self._team.group, "cuda" if only_gpus else device_type.replace("meta", "cpu")
+            )
+
+        self.q_proj = nn.Linear(hidden_size, num_heads * self.head_dim, bias, device, dtype)
+        self.k_proj = nn.Linear(hidden_size, kv_heads * self.head_dim, bias, device, dtype)
+        self.v_proj = nn.Linear(hidden_size, kv_heads * self.head_dim, bias, device, dtype)
+        self.o_proj = nn.Linear(num_heads * self.head_dim, hidden_size, output_bias, device, dtype)
+        splits: dict[str, Any] = {}
+        for name, projection in self.named_children():
+            style = RowwiseParallel() if name == "o_proj" else ColwiseParallel()
+            parallelize_module(projection, self.mesh, style)
+            splits[name] = split_by_style(style, projection, self._team.size)
+        accept_uneven_input(self.o_proj, splits["o_proj"], self.mesh)
+        align([Attention("attention", self, splits, num_heads, kv_heads, self.head_dim)], self._team, uneven)
+        self.q_norm: nn.Module = nn.Identity()
+        self.k_norm: nn.Module = nn.Identity()
+        self.register_load_state_dict_pre_hook(_shard_plain_weights)
+
+    @classmethod
+    def from_attention(
+        cls, attention: nn.Module, group: dist.ProcessGroup | DeviceMesh | None = None, uneven: Uneven = "pad"
+    ) -> TensorParallelAttention:
+        """Shard a copy of an unsharded Llama-style attention, which it can replace in a transformers model.
+
+        Raises:
+            HeadSplitError: `attention` computes something else, such as capped logits.
+        """
+        layer = cls(**read_settings(attention), group=group, uneven=uneven)
+        layer._rotate = getattr(sys.modules[type(attention).__module__], "apply_rotary_pos_emb", apply_rotary)
+        for name in ("q_norm", "k_norm"):
+            if isinstance(getattr(attention, name, None), nn.Module):
+                setattr(layer, name, copy.deepcopy(getattr(attention, name)))
+                sum_gradients(getattr(layer, name), layer._team)
+        layer.load_state_dict(attention.state_dict())
+        for name, parameter in attention.named_parameters():
+            layer.get_parameter(name).requires_grad_(parameter.requires_grad)
+        check_same_function(attention, layer)
+        return layer.train(attention.training)
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """The weights as plain, whole tensors, on every rank. A collective."""
+        return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in self.state_dict().items()}
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor] | None = None,
+        attention_mask: Tensor | None = None,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        """Returns `(output, None)`, as a transformers attention does when it gives no weights.
+
+        Args:
+            hidden_states: `(batch, tokens, hidden_size)`.
+            position_embeddings: Rotary `(cos, sin)`, each `(batch or 1, tokens, rotary_dim)`.
+            attention_mask: `(batch, keys)` with 0 for padding, which is combined with the causal mask; or the whole
+                mask, `(batch, 1 or num_heads, tokens, keys)`, additive or `True` where attention is allowed.
+            cache: A :class:`KVCache` or a transformers cache. `past_key_value(s)` mean the same.
+            kwargs: `position_ids` is used with `rope_theta`. The rest of what transformers passes is ignored.
+        """
+        if cache is None:
+            cache = kwargs.get("past_key_values", kwargs.get("past_key_value"))
+        batch, tokens, _ = hidden_states.shape
+        if torch.is_grad_enabled():  # One DTensor for all three, so that backward sums the input's gradient once.
+            hidden_states = DTensor.from_local(hidden_states, self.mesh, [Replicate()])
+        shape = (batch, tokens, -1, self.head_dim)
+        queries = self.q_norm(self.q_proj(hidden_states).view(shape)).transpose(1, 2)
+        keys = self.k_norm(self.k_proj(hidden_states).view(shape)).transpose(1, 2)
+        values = self.v_proj(hidden_states).view(shape).transpose(1, 2)
+
+        past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
+        positions = torch.arange(tokens, device=queries.device) + past
+        if position_embeddings is None and self.rope_theta is not None:
+            position_ids = kwargs.get("position_ids")
+            position_ids = positions[None] if position_ids is None else position_ids
+            position_embeddings = rotary_angles(position_ids, self.head_dim, self.rope_theta, queries.dtype)
+        if position_embeddings is not None:
+            queries, keys = self._rotate(queries, keys, *position_embeddings)
+        if cache is not None:
+            keys, values = cache.update(keys, values, self.layer_idx, {"cache_position": positions})
+
+        only_causal = self.is_causal and attention_mask is None and keys.shape[2] == tokens
+        attended = F.scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            attn_mask=None if only_causal else self._mask(attention_mask, positions, keys.shape[2]),
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=only_causal,
+            scale=self.scale,
+            enable_gqa=self.heads.queries_per_kv_head > 1,
+        )
+        return self.o_proj(attended.transpose(1, 2).reshape(batch, tokens, -1)), None
+
+    def _mask(self, mask: Tensor | None, positions: Tensor, keys: int) -> Tensor | None:
+        if mask is not None and mask.dim() == 4:
+            heads = self.heads.query_heads or range(1)
+            return mask[..., :keys] if mask.shape[1] == 1 else mask[:, heads.start : heads.stop, :, :keys]
+        if mask is not None and mask.dim() != 2:
+            raise ValueError(f"attention_mask must have 2 or 4 dimensions, not shape {tuple(mask.shape)}")
+        allowed = None if mask is None else mask.bool()[:, None, None, :]
+        if not self.is_causal:
+            return allowed
+        causal = torch.arange(keys, device=positions.device) <= positions[:, None]
+        return causal if allowed is None else allowed & causal
+
+
+def _shard_plain_weights(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, parameter in module.named_parameters():
+        value = state_dict.get(prefix + name)
+        if isinstance(parameter, DTensor) and isinstance(value, Tensor) and not isinstance(value, DTensor):
+            mesh, placements = parameter.device_mesh, parameter.placements
+            state_dict[prefix + name] = distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)

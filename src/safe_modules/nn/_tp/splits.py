@@ -1,0 +1,60 @@
+"""How a parallel style divides a layer's activations among the ranks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+from torch.distributed.tensor import Shard
+
+
+class Split(NamedTuple):
+    side: Literal["output", "input", "unknown"]
+    """Which activation is a local slice of the features: a column-wise layer's output, or a row-wise layer's input."""
+
+    held: tuple[range, ...] = ()
+    """Each rank's features."""
+
+    by_unit: bool = False
+    """Split into whole heads, each possibly on several ranks, as transformers' `unit_*` styles do."""
+
+    @property
+    def width(self) -> int:
+        return self.held[-1].stop
+
+
+def consecutive(widths: Iterable[int]) -> tuple[range, ...]:
+    return tuple(itertools.starmap(range, itertools.pairwise(itertools.accumulate(widths, initial=0))))
+
+
+def chunks(width: int, ranks: int) -> tuple[range, ...]:
+    """As DTensor shards: all of one size, rounded up, until the features run out."""
+    size = -(-width // ranks)
+    return tuple(range(min(rank * size, width), min((rank + 1) * size, width)) for rank in range(ranks))
+
+
+def split_by_style(style: Any, module: nn.Module, ranks: int) -> Split | None:
+    """Reads a style of torch's or of transformers', which share their names. `None` if no activation is a slice."""
+    kind = type(style).__name__
+    if kind in ("ColwiseParallel", "UnitColwiseParallel") and hasattr(module, "out_features"):
+        if not (style.use_local_output and _shards_features(style.output_layouts)):
+            return None
+        split = Split("output", chunks(module.out_features, ranks))  # type: ignore[arg-type]
+    elif kind in ("RowwiseParallel", "UnitRowwiseParallel") and hasattr(module, "in_features"):
+        if not _shards_features(style.input_layouts):
+            return None
+        split = Split("input", chunks(module.in_features, ranks))  # type: ignore[arg-type]
+    else:
+        return Split("unknown") if hasattr(module, "out_features") and "Packed" in kind else None
+    if kind.startswith("Unit"):
+        units = module._unit_mesh.size(0)  # type: ignore[operator]
+        per_unit = chunks(split.width, units)
+        return split._replace(held=tuple(per_unit[rank * units // ranks] for rank in range(ranks)), by_unit=True)
+    return split
+
+
+def _shards_features(layouts: Any) -> bool:
+    layout = layouts[0] if isinstance(layouts, tuple) else layouts
+    return isinstance(layout, Shard) and layout.dim in (-1, 2)

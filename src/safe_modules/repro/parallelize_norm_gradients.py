@@ -1,0 +1,11 @@
+"""A per-head norm's gradient on two ranks equals that of one process."""
+
+import functools
+
+from safe_modules.repro import Outcome
+from safe_modules.repro._tp import compare
+from safe_modules.repro._tp_torch import run_block
+
+
+def check(device: str) -> Outcome:
+    return compare(functools.partial(run_block, head_norms=True), device, None)

@@ -1,0 +1,11 @@
+"""An MLP of odd width on two ranks computes what one process does."""
+
+import functools
+
+from safe_modules.repro import Outcome
+from safe_modules.repro._tp import compare
+from safe_modules.repro._tp_torch import run_block
+
+
+def check(device: str) -> Outcome:
+    return compare(functools.partial(run_block, mlp_width=11), device, "same reduction dim")

@@ -1,0 +1,20 @@
+"""LoRA's gradients on an even split equal those of one process."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+
+from safe_modules.repro import Outcome
+from safe_modules.repro._tp_transformers import accumulated_gradients, compare_loaded
+
+
+def lora_gradients(model: Any, device: str) -> dict[str, Tensor]:
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    return accumulated_gradients(get_peft_model(model, config), device)
+
+
+def check(device: str) -> Outcome:
+    return compare_loaded(device, lora_gradients, "must match the size of tensor")

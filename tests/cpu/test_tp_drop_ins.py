@@ -1,0 +1,1 @@
+from scenarios.tp_drop_ins import TestTensorParallelDropIns  # noqa: F401

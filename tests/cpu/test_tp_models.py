@@ -1,0 +1,1 @@
+from scenarios.tp_models import TestTensorParallelModels  # noqa: F401
