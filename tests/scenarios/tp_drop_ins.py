@@ -85,6 +85,35 @@ def _refusals(device):
         align_heads(without_rotation)
     with pytest.raises(HeadSplitError, match="no module with all of"):
         align_heads(nn.Linear(2, 2))
+    layer, x = TensorParallelAttention(8, 2, device=device), torch.zeros(3, 3, 8, device=device)
+    with pytest.raises(TypeError, match="kv_cache="):
+        layer(x, kv_cache=KVCache())
+    with pytest.raises(ValueError, match="additive"):
+        layer(x, attention_mask=torch.full((3, 3), -1e9, device=device).triu(1))
+
+
+class _OwnAttention(nn.Module):
+    def __init__(self, theta):
+        super().__init__()
+        self.head_dim, self.rope_theta = 4, theta
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(10, width) for width in (12, 4, 4))
+        self.o_proj = nn.Linear(12, 10, bias=False)
+
+    def forward(self, x):
+        causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
+        return _by_formula(dict(self.named_parameters()), x, causal, 3, 1)
+
+
+def _own_attentions(device):
+    torch.manual_seed(0)
+    with pytest.raises(HeadSplitError, match="something other"):
+        TensorParallelAttention.from_attention(_OwnAttention(None).to(device))
+    originals = [_OwnAttention(100.0).to(device) for _ in range(2)]
+    first, second = map(TensorParallelAttention.from_attention, originals)
+    x, cache = random_tensor(2, 5, 10, seed=0, device=device), KVCache()
+    with torch.no_grad():
+        pieces = [second(first(piece, cache=cache)[0], cache=cache)[0] for piece in x.split([3, 1, 1], dim=1)]
+        torch.testing.assert_close(torch.cat(pieces, 1), nn.Sequential(*originals)(x))
 
 
 class _SumInBackward(torch.autograd.Function):
@@ -167,6 +196,9 @@ class TestTensorParallelDropIns:
         weights = None
         for ranks in (2, 1, 4, 7):
             weights = stock(_fresh, ranks, device, 6, 3, weights)[0]
+
+    def test_layers_with_their_own_rotation_share_a_cache(self, device):
+        stock(_own_attentions, 2, device)
 
     def test_what_cannot_be_exact_is_refused(self, device):
         stock(_refusals, 2, device)

@@ -30,8 +30,24 @@ def _parallelize(model, mesh):
     return parallelize_module(model, mesh, plan)
 
 
+class _OwnColwise(ColwiseParallel):
+    pass
+
+
+def _parallelize_one_by_one(model, mesh):
+    for layer in model.model.layers:
+        for name in ("q_proj", "o_proj", "k_proj", "v_proj"):
+            parallelize_module(
+                getattr(layer.self_attn, name), mesh, RowwiseParallel() if "o_" in name else _OwnColwise()
+            )
+    return model
+
+
 def _load(device, folder, how="auto", **options):
     ranks = dist.get_world_size()
+    if ranks > 1 and how == "one by one":
+        model = AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
+        return _parallelize_one_by_one(model, init_device_mesh(device, (ranks,)))
     if ranks == 1 or how == "torch":
         model = AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
         return model if ranks == 1 else _parallelize(model, init_device_mesh(device, (ranks,)))
@@ -58,7 +74,7 @@ def _whole_life(device, folder, how="auto"):
     model = _load(device, folder, how)
     seen = observe(model, device) | _train(model, TOKENS.to(device))
     seen["generation after training"] = observe(model.eval(), device)["generation"]
-    if how != "torch":
+    if how not in ("torch", "one by one"):
         model.save_pretrained(saved := os.path.join(folder, f"saved by {dist.get_world_size()}"))
         dist.barrier()
         seen |= {f"saved {name}": t for name, t in load_file(os.path.join(saved, "model.safetensors")).items()}
@@ -71,8 +87,8 @@ def _checkpointed(device, folder, reentrant):
     return _train(model, TOKENS.to(device))
 
 
-def _lora(device, folder):
-    model = _load(device, folder)
+def _lora(device, folder, how):
+    model = _load(device, folder, how)
     model(TOKENS[0].to(device))  # The adapters arrive after the projections have been used.
     return lora_gradients(model, device) | {"generation": observe(model, device)["generation"]}
 
@@ -101,8 +117,8 @@ def _with_fsdp(device, folder, how):
     return _train(model, TOKENS.to(device)[:, dist.get_rank() // 2, None])
 
 
-def _static_cache(device, folder):
-    model, prompt = _load(device, folder), TOKENS[0].to(device)
+def _static_cache(device, folder, how):
+    model, prompt = _load(device, folder, how), TOKENS[0].to(device)
     options = {"cache_implementation": "static", "disable_compile": True, "max_new_tokens": 4, "do_sample": False}
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).tolist()
 
@@ -133,6 +149,42 @@ def _weights_changed_between_generations(device, folder):
         "before": torch.stack(kept.logits).cpu(),
         "after": torch.stack(model.generate(prompt, **options).logits).cpu(),
     }
+
+
+def _norm_weights(model):
+    return [parameter for name, parameter in model.named_parameters() if "q_norm" in name or "k_norm" in name]
+
+
+def _watched_norms(device, folder, how, hook):
+    model = _load(device, folder, how)
+    for weight in _norm_weights(model):
+        getattr(weight, hook)(lambda _: None)
+    return observe(model, device)
+
+
+def _own_sums(device, folder, where):
+    def summed(gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient
+
+    model = _load(device, folder, "torch")
+    for weight in _norm_weights(model):
+        if where == "before accumulation":
+            weight.register_hook(summed)
+        else:
+            weight.register_post_accumulate_grad_hook(lambda weight: dist.all_reduce(weight.grad))
+    for batch in TOKENS.to(device):
+        model.zero_grad()
+        model(batch, labels=batch).loss.backward()
+    return [weight.grad.tolist() for weight in _norm_weights(model)], fired()
+
+
+def _steered(device, folder):
+    model = AutoModelForCausalLM.from_pretrained(folder).to(device)
+    model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda module, args, output: output * 2)
+    if dist.get_world_size() > 1:
+        _parallelize(model, init_device_mesh(device, (2,)))
+    return observe(model, device)
 
 
 def _healthy(device, folder, how):
@@ -170,6 +222,7 @@ LAYOUTS = {
     "uneven queries, biases": (4, 14, 2, "qwen2", {}),
     "more ranks than queries, norms": (3, 2, 1, "qwen3", {}),
     "odd widths": (3, 4, 2, "llama", {"intermediate_size": 23, "attention_bias": True, "mlp_bias": True}),
+    "an empty chunk": (5, 4, 1, "llama", {}),
     "Llama-70B's heads": (16, 64, 8, "llama", {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}),
 }
 
@@ -210,8 +263,9 @@ class TestTensorParallelModels:
     def test_gradient_checkpointing(self, device, model_folder, reentrant):
         assert_equals_one_process(_checkpointed, 2, device, model_folder(9, 3, "qwen3", attention_bias=True), reentrant)
 
-    def test_lora(self, device, model_folder):
-        assert_equals_one_process(_lora, 2, device, model_folder(9, 3, intermediate_size=23))
+    @pytest.mark.parametrize("how", ["auto", "torch"])
+    def test_lora(self, device, model_folder, how):
+        assert_equals_one_process(_lora, 2, device, model_folder(9, 3, intermediate_size=23), how)
 
     def test_bfloat16(self, device, model_folder):
         folder = model_folder(9, 3, initializer_range=0.05)
@@ -226,9 +280,27 @@ class TestTensorParallelModels:
             pytest.skip("given a device_mesh, stock transformers 4 loads only onto accelerators")
         assert_equals_one_process(_with_fsdp, 4, device, model_folder(9, 3, "qwen3"), how)
 
-    def test_static_cache(self, device, model_folder):
-        folder = model_folder(9, 3)
-        assert patched(_static_cache, 2, device, folder) == stock(_static_cache, 1, device, folder) * 2
+    @pytest.mark.parametrize(("how", "heads", "kv_heads"), [("auto", 9, 3), ("torch", 9, 3), ("torch", 4, 2)])
+    def test_static_cache(self, device, model_folder, how, heads, kv_heads):
+        folder = model_folder(heads, kv_heads)
+        assert patched(_static_cache, 2, device, folder, how) == stock(_static_cache, 1, device, folder, how) * 2
+
+    @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 2), (9, 3)])
+    def test_projections_sharded_one_by_one(self, device, model_folder, heads, kv_heads):
+        assert_equals_one_process(_whole_life, 2, device, model_folder(heads, kv_heads, "qwen3"), "one by one")
+
+    @pytest.mark.parametrize("how", ["auto", "torch"])
+    @pytest.mark.parametrize("hook", ["register_hook", "register_post_accumulate_grad_hook"])
+    def test_a_hook_that_only_watches_a_norm(self, device, model_folder, how, hook):
+        assert_equals_one_process(_watched_norms, 2, device, model_folder(4, 2, "qwen3"), how, hook)
+
+    @pytest.mark.parametrize("where", ["before accumulation", "after accumulation"])
+    def test_a_script_that_sums_norm_gradients_keeps_its_bits(self, device, model_folder, where):
+        folder = model_folder(4, 2, "qwen3")
+        assert patched(_own_sums, 2, device, folder, where) == stock(_own_sums, 2, device, folder, where)
+
+    def test_decoding_calls_a_hook_from_before_the_sharding(self, device, model_folder):
+        assert_equals_one_process(_steered, 2, device, model_folder(4, 1))
 
     def test_compiles_whole(self, device, model_folder):
         assert_equals_one_process(_compiled, 2, device, model_folder(9, 3, num_hidden_layers=1))

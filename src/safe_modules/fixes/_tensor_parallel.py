@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +22,9 @@ class Sharded(NamedTuple):
     mesh: Any
     styles: Any
     """Maps modules to their styles."""
+
+    may_be_unfinished: bool = False
+    """The script shards layer by layer, and may yet come to the rest."""
 
     def splits(self) -> dict[Any, Any]:
         from safe_modules.nn._tp.splits import split_by_style
@@ -74,7 +76,6 @@ def after_transformers_4(repair: Repair) -> Hook:
 
 def after_parallelize_module(repair: Repair) -> Hook:
     """`parallelize_module` calls itself down to each layer. The repair runs when the outermost call returns."""
-    styles: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
     calls: list[Any] = []
 
     def wrapper(
@@ -85,17 +86,24 @@ def after_parallelize_module(repair: Repair) -> Hook:
         parallelize_plan: Any = None,
         **kwargs: Any,
     ) -> Any:
+        from safe_modules.nn._tp.parents import parent_of
+        from safe_modules.nn._tp.splits import note_style, noted_style, style_kind
+
         calls.append(module)
         try:
             result = original(module, device_mesh, parallelize_plan, **kwargs)
         finally:
             calls.pop()
-        if type(parallelize_plan).__name__ in ("ColwiseParallel", "RowwiseParallel"):
-            styles[module] = parallelize_plan
+        is_one_layer = style_kind(parallelize_plan) in ("ColwiseParallel", "RowwiseParallel")
+        if is_one_layer:
+            note_style(module, parallelize_plan)
         mesh = device_mesh or sys.modules["torch.distributed.device_mesh"]._mesh_resources.get_current_mesh()
         if not calls and mesh.ndim == 1 and mesh.get_coordinate() is not None:
-            on_mesh = (m for m in module.modules() if m in styles and getattr(m.weight, "device_mesh", None) == mesh)
-            repair(Sharded(module, mesh, {layer: styles[layer] for layer in on_mesh}))
+            parent = parent_of(module) if is_one_layer else None
+            model = module if parent is None else parent
+            on_mesh = (m for m in model.modules() if noted_style(m) and getattr(m.weight, "device_mesh", None) == mesh)
+            styles = {layer: noted_style(layer) for layer in on_mesh}
+            repair(Sharded(model, mesh, styles, may_be_unfinished=any(m in styles for m in model.children())))
         return result
 
     parameters = ("module", "device_mesh", "parallelize_plan")

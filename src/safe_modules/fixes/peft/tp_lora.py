@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,18 @@ ID = "peft.tp-lora"
 PARAMETERS = ("self", "lora_config", "adapter_name", "target", "target_name", "parent")
 
 
+def _torch_style(layer: Any) -> str | None:
+    splits = sys.modules.get("safe_modules.nn._tp.splits")  # Not imported unless something has been sharded.
+    split = splits.noted_split(layer) if splits else None
+    return {"output": "colwise", "input": "rowwise"}[split.side] if split else None
+
+
 def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     call = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     layer, name = getattr(call["parent"], call["target_name"]), call["adapter_name"]
     base = layer.get_base_layer()
-    style = vars(base).get("_hf_tp_plan")
+    style = vars(base).get("_hf_tp_plan") or _torch_style(base)
     if style not in ("colwise", "rowwise") or name not in layer.lora_A:
         return
     down, up = layer.lora_A[name], layer.lora_B[name]
@@ -35,11 +42,11 @@ def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: 
 
 FIX = Fix(
     id=ID,
-    symptom='LoRA on a model loaded with tp_plan="auto" raises a size mismatch in its first forward.',
+    symptom="LoRA on a model loaded with a tensor-parallel plan raises a size mismatch in its first forward.",
     cause="The adapter has the layer's full width, while the layer takes or gives only this rank's slice.",
     remedy="Keep the adapter whole on every rank, and gather its input or slice its output.",
-    affected="peft 0.16.0, at least; not 0.22.0",
+    affected="peft 0.16.0, at least; 0.22.0 only after torch's parallelize_module",
     links=(),
     hooks=(Hook("peft.tuners.lora.model", "LoraModel._create_and_replace", _create_and_replace, PARAMETERS),),
-    no_diff_because="Current peft shards its adapters itself.",
+    no_diff_because="Current peft shards its adapters for transformers' plans, and torch keeps no record of its own.",
 )

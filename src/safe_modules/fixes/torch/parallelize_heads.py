@@ -1,15 +1,32 @@
 from __future__ import annotations
 
+import functools
+
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes._tensor_parallel import Sharded, after_parallelize_module, align_attentions
 
 ID = "torch.parallelize-heads"
+_REFUSAL = "_safe_modules_refusal"
 
 
 def _align(sharded: Sharded) -> None:
+    from safe_modules.nn import HeadSplitError
+
     # A layer with no row-wise projection may get one from a later call.
     complete = [a for a in sharded.attentions() if any(split.side == "input" for split in a.splits.values())]
-    align_attentions(ID, sharded, complete)
+    for attention in complete:
+        if refusal := vars(attention.module).pop(_REFUSAL, None):
+            refusal.remove()
+    try:
+        align_attentions(ID, sharded, complete)
+    except HeadSplitError as error:
+        if not (sharded.may_be_unfinished and any(a.lacks_keys_or_values() for a in complete)):
+            raise
+        vars(sharded.model)[_REFUSAL] = sharded.model.register_forward_pre_hook(functools.partial(_refuse, error))
+
+
+def _refuse(error: Exception, *_: object) -> None:
+    raise error
 
 
 FIX = Fix(

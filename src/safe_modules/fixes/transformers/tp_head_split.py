@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,23 +16,38 @@ def _align(sharded: Sharded) -> None:
 
 
 def _get_cache(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers 4 sizes a static cache by dividing the key heads by the ranks, so show it ones that divide."""
-    if not getattr(model, "_tp_size", None):
+    """transformers 4 sizes a static cache by dividing the key heads by the ranks it knows of, so show it ours."""
+    if "safe_modules.nn._tp.splits" not in sys.modules:  # Nothing has been sharded.
         return original(model, *args, **kwargs)
 
-    from safe_modules.nn._tp.alignment import alignment_of
+    from safe_modules.nn._tp.alignment import local_kv_heads
 
     config = model.config.get_text_config(decoder=True)
-    own_layers = (module for module in model.modules() if getattr(module, "config", None) is config)
-    alignment = next(filter(None, map(alignment_of, own_layers)), None)
-    if alignment is None or not hasattr(config, "num_key_value_heads"):
+    own_layers = (module for module in model.modules() if getattr(module, "config", config) is config)
+    local_heads = next(filter(None, map(local_kv_heads, own_layers)), None)
+    if local_heads is None or not hasattr(config, "num_key_value_heads"):
         return original(model, *args, **kwargs)
     kv_heads = config.num_key_value_heads
-    config.num_key_value_heads = (len(alignment.heads.kv_heads) or 1) * model._tp_size
+    config.num_key_value_heads = local_heads * (getattr(model, "_tp_size", None) or 1)
     try:
         return original(model, *args, **kwargs)
     finally:
         config.num_key_value_heads = kv_heads
+
+
+def _convert(original: Callable[..., Any], converter: Any, /, layer_name: str, model: Any = None, **kwargs: Any) -> Any:
+    """transformers 5 slices a fused weight for this rank before it splits it, which mixes up its parts."""
+    if model is not None and [type(operation).__name__ for operation in converter.operations] == ["Chunk"]:
+        weight: Any = dict(model.named_parameters()).get(layer_name)
+        for dim, place in enumerate(getattr(weight, "placements", ())):
+            is_sliced = type(place).__name__ == "Shard" and weight.device_mesh.size(dim) > 1
+            if is_sliced and (place.dim - converter.operations[0].dim) % weight.dim() == 0:
+                from safe_modules.nn import HeadSplitError
+
+                raise HeadSplitError(
+                    f"{layer_name}: the checkpoint fuses it with other weights, which sharding mixes up"
+                )
+    return original(converter, layer_name, model, **kwargs)
 
 
 def _gather_for_save(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,6 +77,13 @@ FIX = Fix(
         after_transformers_5(_align),
         after_transformers_4(_align),
         Hook("transformers.generation.utils", "GenerationMixin._get_cache", _get_cache, optional=True),
+        Hook(
+            "transformers.core_model_loading",
+            "WeightConverter.convert",
+            _convert,
+            parameters=("self", "layer_name", "model"),
+            optional=True,
+        ),
         Hook(
             "transformers.distributed.mixin",
             "DistributedMixin.gather_sharded_state_dict_for_save",

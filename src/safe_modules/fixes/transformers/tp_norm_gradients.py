@@ -18,7 +18,7 @@ def _install_forward(original: Callable[..., Any], style: Any, /, module: Any, m
     from safe_modules.nn._tp.exchange import Team
     from safe_modules.nn._tp.shared_gradients import sum_gradients
 
-    sum_gradients(module, Team(mesh.get_group()), on_sum=_note_accumulation)
+    sum_gradients(module, Team(mesh.get_group()), on_sum=_note_accumulation, surely_partial=True)
     return module
 
 

@@ -1,11 +1,26 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import fire
 from safe_modules.fixes._tensor_parallel import accept_uneven_widths, after_transformers_4
 
 ID = "transformers.tp-uneven-width"
+
+
+def _get_tensor_shard(
+    original: Callable[..., Any], /, param: Any, empty_param: Any, device_mesh: Any, rank: int, dim: int
+) -> Any:
+    """For a rank whose chunk is empty, stock asks a lazily read weight for a `shape` that it does not have."""
+    width = empty_param.shape[dim]
+    if hasattr(param, "shape") or rank * -(-width // device_mesh.size()) < width:
+        return original(param, empty_param, device_mesh, rank, dim)
+    fire(ID, f"gave rank {rank} an empty chunk of a weight of width {width}")
+    return empty_param.new_empty(empty_param.narrow(dim, 0, 0).shape, device="cpu")
+
 
 FIX = Fix(
     id=ID,
@@ -14,7 +29,16 @@ FIX = Fix(
     remedy="Wrap the input as a DTensor of the layer's own width first.",
     affected="transformers 4.55.2, at least; not 5.27.1",
     links=(),
-    hooks=(after_transformers_4(functools.partial(accept_uneven_widths, ID)),),
+    hooks=(
+        after_transformers_4(functools.partial(accept_uneven_widths, ID)),
+        Hook(
+            "transformers.integrations.tensor_parallel",
+            "get_tensor_shard",
+            _get_tensor_shard,
+            ("param", "empty_param", "device_mesh", "rank", "dim"),
+            optional=True,
+        ),
+    ),
     only_where_targets_exist=True,
     no_diff_because="transformers 5 has replaced this code.",
 )

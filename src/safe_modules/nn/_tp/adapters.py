@@ -22,6 +22,7 @@ def fit_adapter(
     if is_rowwise:
         down.register_forward_pre_hook(adapter.gather_input)
     else:
+        down.register_forward_pre_hook(adapter.unwrap_input)
         up.register_forward_hook(adapter.slice_output)
 
 
@@ -37,6 +38,9 @@ class _Adapter:
             self._before_first_use()
             for parameter in self._unsynchronised.pop().parameters():
                 dist.broadcast(parameter.data, group=self._mesh.get_group(), group_src=0)
+
+    def unwrap_input(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor]:
+        return (args[0].full_tensor() if isinstance(args[0], DTensor) else args[0],)
 
     def gather_input(self, module: nn.Linear, args: tuple[Any, ...]) -> tuple[Tensor]:
         return (from_local_features(args[0], module.in_features, self._mesh).full_tensor(),)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from safe_modules.nn._tp.decoding import ReplicatedWeights
 from safe_modules.nn._tp.exchange import Route, Team, exchange, plan_route
 from safe_modules.nn._tp.plan import HeadSplitError, RankHeads, Uneven, describe_split, plan_heads
+from safe_modules.nn._tp.splits import noted_split
 from safe_modules.nn._tp.survey import KEYS, OUTPUTS, VALUES, Attention
 
 _ATTRIBUTE = "_safe_modules_alignment"
@@ -37,6 +38,14 @@ def align(
 
 def alignment_of(module: nn.Module) -> Alignment | None:
     return vars(module).get(_ATTRIBUTE)
+
+
+def local_kv_heads(module: Any) -> int | None:
+    """How many key heads this rank computes, for an attention that we aligned or that torch split evenly."""
+    if alignment := alignment_of(module):
+        return len(alignment.heads.kv_heads) or 1
+    split = noted_split(module.k_proj) if "k_proj" in module._modules and hasattr(module, "head_dim") else None
+    return None if split is None else len(split.held[0]) // module.head_dim
 
 
 def _plan(attention: Attention, ranks: int, uneven: Uneven) -> list[RankHeads] | None:
@@ -88,7 +97,7 @@ class Alignment:
         self._sends_kv = len(self._kv_names) == 2 and not any(
             name not in self._routes or self._routes[name].is_local for name in self._kv_names
         )
-        self._replicas = ReplicatedWeights([attention.module._modules[name] for name in self._kv_names])
+        self._replicas = ReplicatedWeights()
         self._output_width = next(attention.splits[name].width for name in attention.named(OUTPUTS))
         self._output_head_dim = self._output_width // attention.num_heads
         self._cache: Any = None
@@ -100,7 +109,9 @@ class Alignment:
         module.register_forward_hook(self._exit, always_call=True)
         queries, per_slot = len(self.heads.query_heads) or 1, self.heads.queries_per_kv_head
         counts = dict.fromkeys(("num_heads", "num_attention_heads", "n_heads", "n_local_heads"), queries)
-        counts |= dict.fromkeys(("num_key_value_heads", "num_kv_heads", "n_kv_heads"), len(self._slots))
+        counts |= dict.fromkeys(
+            ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_local_kv_heads"), len(self._slots)
+        )
         if self._kv_names:
             counts |= dict.fromkeys(("num_key_value_groups", "n_rep"), per_slot)
         if vars(module).get("hidden_size") in (self._output_width, self._output_width // self._team.size):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +23,10 @@ from safe_modules.nn._tp.llama_style import apply_rotary, check_same_function, r
 from safe_modules.nn._tp.plan import Uneven, plan_heads
 from safe_modules.nn._tp.rowwise import accept_uneven_input
 from safe_modules.nn._tp.shared_gradients import sum_gradients
-from safe_modules.nn._tp.splits import split_by_style
+from safe_modules.nn._tp.splits import note_style, split_by_style
 from safe_modules.nn._tp.survey import Attention
+
+_MISNAMED = ("mask", "attn_mask", "key_padding_mask", "kv_cache", "freqs_cis", "rope", "cos", "sin")
 
 
 class KVCache:
@@ -31,6 +34,10 @@ class KVCache:
 
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._unnumbered: dict[nn.Module, int] = {}
+
+    def _place_of(self, layer: nn.Module) -> int:
+        return self._unnumbered.setdefault(layer, len(self._unnumbered))
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._layers[layer_idx][0].shape[2] if layer_idx in self._layers else 0
@@ -58,7 +65,7 @@ class TensorParallelAttention(nn.Module):
         uneven: As for :func:`plan_heads`.
         bias: For the query, key and value projections. `output_bias` is for the fourth.
         rope_theta: The base of rotary embeddings, for calls that pass no `position_embeddings`.
-        layer_idx: This layer's place in a cache.
+        layer_idx: This layer's place in a cache. Without it, a :class:`KVCache` numbers layers as they come.
 
     Attributes:
         heads: This rank's entry of :func:`plan_heads`.
@@ -79,7 +86,7 @@ class TensorParallelAttention(nn.Module):
         scale: float | None = None,
         is_causal: bool = True,
         rope_theta: float | None = None,
-        layer_idx: int = 0,
+        layer_idx: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -109,7 +116,8 @@ class TensorParallelAttention(nn.Module):
         splits: dict[str, Any] = {}
         for name, projection in self.named_children():
             style = RowwiseParallel() if name == "o_proj" else ColwiseParallel()
-            parallelize_module(projection, self.mesh, style)
+            inspect.unwrap(parallelize_module)(projection, self.mesh, style)  # Unpatched: we align it ourselves.
+            note_style(projection, style)
             splits[name] = split_by_style(style, projection, self._team.size)
         accept_uneven_input(self.o_proj, splits["o_proj"], self.mesh)
         align([Attention("attention", self, splits, num_heads, kv_heads, self.head_dim)], self._team, uneven)
@@ -124,14 +132,14 @@ class TensorParallelAttention(nn.Module):
         """Shard a copy of an unsharded Llama-style attention, which it can replace in a transformers model.
 
         Raises:
-            HeadSplitError: `attention` computes something else, such as capped logits.
+            HeadSplitError: `attention` computes something else, such as capped logits, or cannot be tried.
         """
         layer = cls(**read_settings(attention), group=group, uneven=uneven)
         layer._rotate = getattr(sys.modules[type(attention).__module__], "apply_rotary_pos_emb", apply_rotary)
         for name in ("q_norm", "k_norm"):
             if isinstance(getattr(attention, name, None), nn.Module):
                 setattr(layer, name, copy.deepcopy(getattr(attention, name)))
-                sum_gradients(getattr(layer, name), layer._team)
+                sum_gradients(getattr(layer, name), layer._team, surely_partial=True)
         layer.load_state_dict(attention.state_dict())
         for name, parameter in attention.named_parameters():
             layer.get_parameter(name).requires_grad_(parameter.requires_grad)
@@ -160,6 +168,9 @@ class TensorParallelAttention(nn.Module):
             cache: A :class:`KVCache` or a transformers cache. `past_key_value(s)` mean the same.
             kwargs: `position_ids` is used with `rope_theta`. The rest of what transformers passes is ignored.
         """
+        for name in _MISNAMED:
+            if kwargs.get(name) is not None:
+                raise TypeError(f"{name}= would be ignored: pass attention_mask, cache or position_embeddings")
         if cache is None:
             cache = kwargs.get("past_key_values", kwargs.get("past_key_value"))
         batch, tokens, _ = hidden_states.shape
@@ -170,7 +181,8 @@ class TensorParallelAttention(nn.Module):
         keys = self.k_norm(self.k_proj(hidden_states).view(shape)).transpose(1, 2)
         values = self.v_proj(hidden_states).view(shape).transpose(1, 2)
 
-        past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
+        place = self._place_in(cache)
+        past = 0 if cache is None else cache.get_seq_length(place)
         positions = torch.arange(tokens, device=queries.device) + past
         if position_embeddings is None and self.rope_theta is not None:
             position_ids = kwargs.get("position_ids")
@@ -179,7 +191,7 @@ class TensorParallelAttention(nn.Module):
         if position_embeddings is not None:
             queries, keys = self._rotate(queries, keys, *position_embeddings)
         if cache is not None:
-            keys, values = cache.update(keys, values, self.layer_idx, {"cache_position": positions})
+            keys, values = cache.update(keys, values, place, {"cache_position": positions})
 
         only_causal = self.is_causal and attention_mask is None and keys.shape[2] == tokens
         attended = F.scaled_dot_product_attention(
@@ -194,12 +206,23 @@ class TensorParallelAttention(nn.Module):
         )
         return self.o_proj(attended.transpose(1, 2).reshape(batch, tokens, -1)), None
 
+    def _place_in(self, cache: Any) -> int | None:
+        if cache is None or self.layer_idx is not None:
+            return self.layer_idx
+        if not isinstance(cache, KVCache):
+            raise ValueError(f"a {type(cache).__name__} needs the attention to be built with layer_idx")
+        return cache._place_of(self)
+
     def _mask(self, mask: Tensor | None, positions: Tensor, keys: int) -> Tensor | None:
         if mask is not None and mask.dim() == 4:
             heads = self.heads.query_heads or range(1)
             return mask[..., :keys] if mask.shape[1] == 1 else mask[:, heads.start : heads.stop, :, :keys]
         if mask is not None and mask.dim() != 2:
             raise ValueError(f"attention_mask must have 2 or 4 dimensions, not shape {tuple(mask.shape)}")
+        if mask is not None and mask.is_floating_point() and not mask.max() > 0:
+            raise ValueError(
+                "a mask of 2 dimensions is 1 for tokens and 0 for padding; give an additive one 4 dimensions"
+            )
         allowed = None if mask is None else mask.bool()[:, None, None, :]
         if not self.is_causal:
             return allowed

@@ -32,7 +32,7 @@ def align_heads(
     Each attention needs a `head_dim`, and `q_proj`, `k_proj`, `v_proj` and `o_proj` of your own, whose `weight`
     is this rank's consecutive chunk in `nn.Linear`'s layout: of the rows for the first three, and of the columns
     for `o_proj`. Weights are not touched, and an even split gets no exchange. The gradients of per-head
-    `q_norm` and `k_norm` are summed over the ranks, unless their parameters have hooks of yours.
+    `q_norm` and `k_norm` are summed over the ranks, unless your code has done so by then.
 
     Call it on every rank of `group`, which is by default the world.
 

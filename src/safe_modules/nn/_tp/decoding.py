@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+_STYLE_MODULES = ("torch.distributed.tensor.", "transformers.distributed.", "transformers.integrations.tensor_parallel")
+
 
 class ReplicatedWeights:
     """The key and value weights of this rank's whole heads, kept for one generation.
@@ -19,8 +21,7 @@ class ReplicatedWeights:
     it is dropped by any call that is not a decoding step on the same cache, and when that cache is freed.
     """
 
-    def __init__(self, projections: Sequence[Any]) -> None:
-        self._plain = [_fingerprint(projection) for projection in projections]
+    def __init__(self) -> None:
         self._input_is_whole = False
         self._owner: weakref.ref[Any] | None = None
         self._versions: list[int] = []
@@ -40,7 +41,7 @@ class ReplicatedWeights:
         # An adapter, a quantised layer or somebody's hook would be bypassed.
         if any(type(p) is not nn.Linear or p.in_features != input.shape[-1] for p in projections):
             return None
-        if [_fingerprint(projection) for projection in projections] != self._plain:
+        if not all(map(_has_only_its_styles_hooks, projections)):
             return None
         versions = [0 if p.weight.is_inference() else p.weight._version for p in projections]
         if self._owner is None or self._owner() is not cache or versions != self._versions:
@@ -57,8 +58,10 @@ class ReplicatedWeights:
         return {**vars(self), "_owner": None, "_weights": ()}
 
 
-def _fingerprint(projection: nn.Module) -> tuple[object, ...]:
-    return len(projection._forward_pre_hooks), len(projection._forward_hooks), vars(projection).get("forward")
+def _has_only_its_styles_hooks(projection: nn.Module) -> bool:
+    hooks = [*projection._forward_pre_hooks.values(), *projection._forward_hooks.values()]
+    hooks += [vars(projection)["forward"]] if "forward" in vars(projection) else []
+    return all(getattr(hook, "__globals__", {}).get("__name__", "").startswith(_STYLE_MODULES) for hook in hooks)
 
 
 def _as_rows(parameter: Tensor) -> Tensor:

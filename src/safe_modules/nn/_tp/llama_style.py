@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 from typing import Any
 
 import torch
@@ -57,36 +57,51 @@ def read_settings(attention: Any) -> dict[str, Any]:
         "bias": attention.q_proj.bias is not None,
         "output_bias": attention.o_proj.bias is not None,
         "dropout": getattr(attention, "attention_dropout", 0.0),
-        "scale": getattr(attention, "scaling", None),
+        "scale": getattr(attention, "scaling", None) or getattr(attention, "scale", None),
+        "rope_theta": None if "position_embeddings" in _arguments(attention) else _rope_theta(attention),
         "is_causal": getattr(attention, "is_causal", True),
-        "layer_idx": getattr(attention, "layer_idx", None) or 0,
+        "layer_idx": getattr(attention, "layer_idx", None),
         "device": attention.q_proj.weight.device,
         "dtype": attention.q_proj.weight.dtype,
     }
 
 
+def _arguments(attention: nn.Module) -> set[str]:
+    return set(inspect.signature(attention.forward).parameters)
+
+
+def _rope_theta(attention: Any) -> float | None:
+    """The base, for a layer that works out its own angles."""
+    owners = attention, getattr(attention, "rotary_emb", None), getattr(attention, "config", None)
+    values = (getattr(owner, name, None) for owner in owners for name in ("rope_theta", "theta", "base"))
+    return next((value for value in values if isinstance(value, (int, float))), None)
+
+
 @torch.no_grad()
 def check_same_function(original: Any, sharded: nn.Module) -> None:
     """Try both on a few tokens: layers that look alike differ in their code, some skipping the rotation."""
-    weight, tokens = original.q_proj.weight, 4
+    weight, kind = original.q_proj.weight, type(original).__name__
     if weight.is_meta:
         return
-    inputs = torch.randn(1, tokens, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(
-        weight
-    )
+    tokens = 4 if "position_embeddings" in _arguments(original) else 64  # Its own slow angles need room to show.
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(1, tokens, weight.shape[1], generator=generator, device="cpu").to(weight)
     inputs /= original.q_proj(inputs).std().clamp(min=1e-3)  # Sharp enough attention for a difference to show.
-    call = {
-        "position_embeddings": rotary_angles(torch.arange(tokens).to(weight)[None], original.head_dim, 2, weight.dtype),
+    positions = torch.arange(tokens, device=weight.device)[None]
+    offered = {
+        "position_embeddings": rotary_angles(positions, original.head_dim, 2, weight.dtype),
+        "position_ids": positions,
         "attention_mask": weight.new_full((1, 1, tokens, tokens), torch.finfo(weight.dtype).min).triu(1),
     }
-    was_training, expected = original.training, None
-    with contextlib.suppress(TypeError, RuntimeError, ValueError):  # It takes other arguments than transformers' do.
+    call = {name: value for name, value in offered.items() if name in _arguments(original)}
+    was_training = original.training
+    try:
         expected = original.eval()(inputs, **call)
-    original.train(was_training)
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise HeadSplitError(f"{kind} cannot be called as a Llama-style attention is: {error}") from error
+    finally:
+        original.train(was_training)
     got = sharded.eval()(inputs, **call)[0]
     expected = expected[0] if isinstance(expected, tuple) else expected
-    if (
-        expected is not None
-        and (got - expected).norm() > max(1e-2, 8 * torch.finfo(weight.dtype).eps) * expected.norm()
-    ):
-        raise HeadSplitError(f"{type(original).__name__} computes something other than Llama-style attention")
+    if (got - expected).norm() > max(1e-2, 8 * torch.finfo(weight.dtype).eps) * expected.norm():
+        raise HeadSplitError(f"{kind} computes something other than Llama-style attention")

@@ -9,6 +9,9 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 from torch.distributed.tensor import Shard
 
+_STYLE_ATTRIBUTE = "_safe_modules_style"
+_LAYOUT_METHODS = {"_prepare_input_fn", "_prepare_output_fn"}
+
 
 class Split(NamedTuple):
     side: Literal["output", "input", "unknown"]
@@ -35,9 +38,31 @@ def chunks(width: int, ranks: int) -> tuple[range, ...]:
     return tuple(range(min(rank * size, width), min((rank + 1) * size, width)) for rank in range(ranks))
 
 
+def style_kind(style: Any) -> str:
+    """The name of the library's class whose inputs and outputs `style` has."""
+    for kind in type(style).__mro__:
+        if kind.__module__.startswith(("torch.", "transformers.")) or vars(kind).keys() & _LAYOUT_METHODS:
+            return kind.__name__
+    return ""
+
+
+def note_style(layer: nn.Module, style: Any) -> None:
+    """torch keeps no record of the style that it gave a layer."""
+    vars(layer)[_STYLE_ATTRIBUTE] = style
+
+
+def noted_style(layer: nn.Module) -> Any:
+    return vars(layer).get(_STYLE_ATTRIBUTE)
+
+
+def noted_split(layer: Any) -> Split | None:
+    style = noted_style(layer)
+    return style and split_by_style(style, layer, layer.weight.device_mesh.shape[-1])
+
+
 def split_by_style(style: Any, module: nn.Module, ranks: int) -> Split | None:
     """Reads a style of torch's or of transformers', which share their names. `None` if no activation is a slice."""
-    kind = type(style).__name__
+    kind = style_kind(style)
     if kind in ("ColwiseParallel", "UnitColwiseParallel") and hasattr(module, "out_features"):
         if not (style.use_local_output and _shards_features(style.output_layouts)):
             return None

@@ -32,6 +32,9 @@ class Attention(NamedTuple):
     def named(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in self.splits if name in names]
 
+    def lacks_keys_or_values(self) -> bool:
+        return any(name in KEYS + VALUES and name not in self.splits for name in self.module._modules)
+
     def per_head_norms(self) -> Iterator[nn.Module]:
         """Norms that all heads share, so that a rank sees only its own heads' part of their gradient."""
         for name, child in self.module.named_children():
@@ -83,7 +86,11 @@ def shared_modules(model: nn.Module, splits: Mapping[nn.Module, Split]) -> Itera
 def find_attentions(model: nn.Module, splits: Mapping[nn.Module, Split]) -> Iterator[Attention]:
     """Layers whose queries are local slices. One that gathers them is right already, whatever its names."""
     for name, module in model.named_modules():
-        own = {child_name: splits[child] for child_name, child in module.named_children() if child in splits}
+        # An adapter that came before the sharding holds the projection as its `base_layer`.
+        layers = {
+            child_name: child._modules.get("base_layer") or child for child_name, child in module.named_children()
+        }
+        own = {child_name: splits[layer] for child_name, layer in layers.items() if layer in splits}
         sliced = [child_name for child_name, split in own.items() if split.side != "input"]
         if not any(child_name in QUERIES or "qkv" in child_name for child_name in sliced):
             continue
