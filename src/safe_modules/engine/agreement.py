@@ -12,6 +12,7 @@ from typing import Any
 
 TIMEOUT_VARIABLE = "SAFE_MODULES_AGREEMENT_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 60.0
+TIMEOUT_AFTER_A_COLLECTIVE_SECONDS = 15.0
 
 
 class Agreement:
@@ -29,19 +30,23 @@ class Agreement:
             if store.add(f"{self._key}/count", 1) >= len(ranks):
                 store.set(f"{self._key}/complete", "1")
 
-    def __call__(self) -> None:
+    def __call__(self, just_synchronised: bool = False) -> None:
+        """Ranks that have just left a collective together cannot be far apart, and are given less time."""
         import datetime
 
         if self._reached:
             return
+        timeout = self._timeout or (
+            TIMEOUT_AFTER_A_COLLECTIVE_SECONDS if just_synchronised else DEFAULT_TIMEOUT_SECONDS
+        )
         try:
-            self._store.wait([f"{self._key}/complete"], datetime.timedelta(seconds=self._timeout))
+            self._store.wait([f"{self._key}/complete"], datetime.timedelta(seconds=timeout))
         except RuntimeError:
             present = set(map(int, self._store.get(f"{self._key}/present").split()))
             if absent := [rank for rank in self._ranks if rank not in present]:
                 raise RuntimeError(
                     f"safe_modules: [{self._fix_id}] communicates, so every rank needs it, but after "
-                    f"{self._timeout:g} s it is not on in rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}. "
+                    f"{timeout:g} s it is not on in rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}. "
                     f"Call patch_all() alike on every rank, or raise {TIMEOUT_VARIABLE} if they are only slow."
                 ) from None
         self._reached = True
@@ -50,10 +55,12 @@ class Agreement:
         return self
 
 
-def _timeout() -> float:
+def _timeout() -> float | None:
     text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
+    if not text:
+        return None
     try:
-        seconds = float(text or DEFAULT_TIMEOUT_SECONDS)
+        seconds = float(text)
     except ValueError:
         seconds = math.nan
     if not 0 < seconds < math.inf:

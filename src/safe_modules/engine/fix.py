@@ -24,6 +24,9 @@ class Hook(NamedTuple):
     optional: bool = False
     """Only some releases have this target. A fix needs all of its other hooks, and at least one."""
 
+    prepare: Callable[[Callable[..., Any]], object] | None = None
+    """Called with `wrapper`, and with the function that takes the target's place, before they are installed."""
+
     @property
     def path(self) -> str:
         return f"{self.module}.{self.target}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 _counts: dict[str, int] = {}
+_logged: set[str] = set()
 
 
 def warn(message: str) -> None:
@@ -12,13 +13,20 @@ def warn(message: str) -> None:
     logging.getLogger("safe_modules").warning("safe_modules: %s", message)
 
 
-def fire(fix_id: str, message: str) -> bool:
-    """Count one intervention and log the first. Returns whether it was the first."""
-    _counts[fix_id] = _counts.get(fix_id, 0) + 1
-    if _counts[fix_id] > 1:
-        return False
-    warn(f"[{fix_id}] {message}")
-    return True
+def tally(fix_id: str, interventions: int) -> None:
+    _counts[fix_id] = _counts.get(fix_id, 0) + interventions
+
+
+def log_first(fix_id: str, message: str) -> None:
+    if fix_id not in _logged:
+        _logged.add(fix_id)
+        warn(f"[{fix_id}] {message}")
+
+
+def fire(fix_id: str, message: str) -> None:
+    """Count one intervention, and log it if it is the first."""
+    tally(fix_id, 1)
+    log_first(fix_id, message)
 
 
 # What `torch.compiler.assume_constant_result` sets. Dynamo then calls `fire` once, while it traces. Tracing into

@@ -55,6 +55,9 @@ class Site:
         return patched
 
     def install(self) -> None:
+        if self.hook.prepare is not None:
+            self.hook.prepare(self.hook.wrapper)
+            self.hook.prepare(self._function)
         self.enabled = True
         self._replace(self._stock, self._patched)
 

@@ -11,7 +11,14 @@ _FAULTS = {
     "accelerate": ["fsdp_optimizer_resume", "output_cast"],
     "deepspeed": ["zero_frozen_recompute", "zero_linear_dim", "zero_linear_replacement"],
     "peft": ["tp_lora"],
-    "torch": ["clip_mixed_gradients", "parallelize_heads", "parallelize_norm_gradients", "rowwise_uneven_width"],
+    "torch": [
+        "clip_mixed_gradients",
+        "ddp_static_graph_no_sync",
+        "ddp_unused_parameters",
+        "parallelize_heads",
+        "parallelize_norm_gradients",
+        "rowwise_uneven_width",
+    ],
     "transformers": [
         "tp_head_split",
         "tp_lost_bias",

@@ -19,7 +19,7 @@ def _load_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs:
     if call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT" or not call.get("use_dcp", True):
         return original(*args, **kwargs)
     call["accelerator"].wait_for_everyone()
-    announce(ID)()
+    announce(ID)(just_synchronised=True)
     load_optimizer(call["model"], call["optimizer"], call["input_dir"], index=call.get("optimizer_index", 0))
     fire(ID, f"restored the optimizer's state from the sharded checkpoint {call['input_dir']}")
 

@@ -1,0 +1,57 @@
+"""Switches one DDP module over."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn.parallel.distributed import DistributedDataParallel
+
+from safe_modules.ddp import _reducer, _steps
+from safe_modules.ddp._report import Listener
+from safe_modules.ddp._untraced import untraced_itself
+
+
+def allow_unused_parameters(model: DistributedDataParallel) -> DistributedDataParallel:
+    """Let any rank skip any parameters in any step, as `patch_all()` does. Changes `model` in place and returns it.
+
+    Call it on every rank, before the first forward. It also wraps the function through which every backward pass
+    of this process starts, for good; that changes nothing for other models.
+    """
+    if type(model) not in (DistributedDataParallel, _Tolerant):
+        raise TypeError(f"expected a DistributedDataParallel, not {type(model).__name__}")
+    _reducer.check_available()
+    if not _steps.is_tracked(model):
+        _steps.track(model, *_reducer.list_parameters(model), Listener())
+    _wrap_backward()
+    model.__class__ = _Tolerant
+    return model
+
+
+class _Tolerant(DistributedDataParallel):
+    """A subclass, so that copies and unpickled models stay tolerant."""
+
+    def _ddp_init_helper(self, parameters: Any, expect_sparse_gradient: Any, *args: Any, **kwargs: Any) -> None:
+        super()._ddp_init_helper(parameters, expect_sparse_gradient, *args, **kwargs)
+        allow_unused_parameters(self)
+
+    @untraced_itself
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return _steps.pre_forward(DistributedDataParallel._pre_forward, self, *inputs, **kwargs)
+
+    @untraced_itself
+    def _post_forward(self, output: Any) -> Any:
+        return _steps.post_forward(DistributedDataParallel._post_forward, self, output)
+
+
+@functools.cache
+def _wrap_backward() -> None:
+    original = torch.autograd._engine_run_backward
+
+    @functools.wraps(original)
+    @untraced_itself
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        return _steps.run_backward(original, *args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_backward

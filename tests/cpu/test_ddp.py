@@ -1,0 +1,2 @@
+from scenarios.ddp_no_harm import TestDdpNoHarm  # noqa: F401
+from scenarios.ddp_patterns import TestDdpPatterns  # noqa: F401

@@ -1,0 +1,1 @@
+from scenarios.ddp_frameworks import TestDdpFrameworks  # noqa: F401
