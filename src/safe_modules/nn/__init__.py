@@ -1,8 +1,8 @@
 """Drop-ins that work without `patch_all()`."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from safe_modules import _lazy
 from safe_modules.nn._output_cast import follow_caller_autocast
 from safe_modules.nn._tp.plan import HeadSplitError, RankHeads, plan_heads
 from safe_modules.nn._zero_linear import ZeroLinear
@@ -23,10 +23,6 @@ __all__ = [
 ]
 
 # These import DTensor, which is slow and which a job on one device never needs.
-_LAZY = {"KVCache": "attention", "TensorParallelAttention": "attention", "align_heads": "by_hand"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}._tp.{_LAZY[name]}"), name)
+__getattr__ = _lazy.exports(
+    __name__, KVCache="_tp.attention", TensorParallelAttention="_tp.attention", align_heads="_tp.by_hand"
+)

@@ -50,6 +50,13 @@ def _convert(original: Callable[..., Any], converter: Any, /, layer_name: str, m
     return original(converter, layer_name, model, **kwargs)
 
 
+def _storage_id(original: Callable[..., Any], /, tensor: Any) -> Any:
+    """Empty chunks all lie at address 0, so saving would take them for tied weights."""
+    if hasattr(tensor, "device_mesh") and tensor.numel() and not tensor.to_local().numel():
+        return tensor.device, id(tensor), tensor.nbytes
+    return original(tensor)
+
+
 def _gather_for_save(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Gathering unties tied weights. Tie them again, so that the saved file is the one that one process writes."""
     from safe_modules.nn._tp.alignment import alignment_of
@@ -77,6 +84,7 @@ FIX = Fix(
         after_transformers_5(_align),
         after_transformers_4(_align),
         Hook("transformers.generation.utils", "GenerationMixin._get_cache", _get_cache, optional=True),
+        Hook("transformers.pytorch_utils", "id_tensor_storage", _storage_id, ("tensor",), optional=True),
         Hook(
             "transformers.core_model_loading",
             "WeightConverter.convert",
