@@ -18,11 +18,11 @@ import safe_modules
 from safe_modules.testing import run_ranks
 
 FIX = "torch.ddp-unused-parameters"
-BUILDS, ROUNDS = 16, 10
+BUILDS, ROUNDS = 8, 4
 MODELS = {
     "transformer": (
-        lambda: [nn.TransformerEncoderLayer(128, 4, 512, 0, batch_first=True) for _ in range(4)],
-        (4, 64, 128),
+        lambda: [nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True) for _ in range(4)],
+        (4, 128, 256),
     ),
     "800 small tensors": (lambda: [nn.Linear(16, 16) for _ in range(400)], (4, 16)),
 }

@@ -1,4 +1,3 @@
-import importlib.metadata
 import json
 import os
 import signal
@@ -15,17 +14,6 @@ from safe_modules.repro._process import Report
 CLI = [sys.executable, "-m", "safe_modules"]
 BIN = Path(sys.executable).parent
 COUNT_PATCHED = "import safe_modules; print(sum(e.state != 'disabled' for e in safe_modules.status()))"
-NOT_AFFECTED = {
-    "4.55.2": {"transformers.tp-unit-heads"},
-    "5.27.1": {
-        "deepspeed.zero-frozen-recompute",
-        "deepspeed.zero-linear-dim",
-        "peft.tp-lora",
-        "transformers.tp-lost-bias",
-        "transformers.tp-tied-embeddings",
-        "transformers.tp-uneven-width",
-    },
-}
 
 
 def cli(*arguments, **environment):
@@ -48,12 +36,10 @@ def test_list_prints_ids_whole():
     assert all(fix.id in table for fix in CATALOGUE)
 
 
-@pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
-def test_doctor(fix):
-    repaired = NOT_AFFECTED[importlib.metadata.version("transformers")]
-    done = cli("doctor", fix.id.upper(), "--json")
+def test_doctor():
+    done = cli("doctor", "TORCH.DDP-unused-parameters", "--json")
     (row,) = json.loads(done.stdout)
-    assert row["result"] == ("not affected" if fix.id in repaired else "fault present, fixed"), row
+    assert row["result"] == "fault present, fixed", row
     assert row["stock"] and row["patched"]
     assert done.returncode == 0
 

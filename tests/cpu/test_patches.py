@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
-from safe_modules.repro._process import run_repro
 
 PATCHES = Path(__file__).parents[2] / "patches"
 DIFFS = {f"{path.parent.name}.{path.stem}": path for path in sorted(PATCHES.glob("*/*.patch"))}
@@ -48,7 +47,7 @@ def test_headers(fix_id):
 
 
 @pytest.mark.parametrize("fix_id", [fix_id for fix_id, diff in DIFFS.items() if is_for_this_stack(diff)])
-def test_four_states(fix_id, tmp_path):
+def test_the_diff_passes_alone_and_with_the_runtime_fix(fix_id, tmp_path, python):
     diff = DIFFS[fix_id]
     library = header(diff, "Applies-To").split()[0]
     changed = re.findall(r"^--- a/(\S+)", diff.read_text(), re.MULTILINE)
@@ -61,12 +60,13 @@ def test_four_states(fix_id, tmp_path):
     subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
     subprocess.run(["git", "apply", diff], cwd=tmp_path, check=True)
 
-    with_diff = {"PYTHONPATH": str(root)}
-    reports = {
-        "stock": run_repro(fix_id, patched=False),
-        "runtime fix": run_repro(fix_id, patched=True),
-        "diff": run_repro(fix_id, patched=False, environment=with_diff),
-        "both": run_repro(fix_id, patched=True, environment=with_diff),
-    }
-    assert [report.verdict for report in reports.values()] == ["fault", "right", "right", "right"], reports
+    program = f"""
+        from safe_modules.repro._process import load_repro, run_forked
+        load_repro({fix_id!r})
+        import {library}
+        assert {library}.__file__.startswith({str(root)!r})
+        reports = [run_forked({fix_id!r}, patched) for patched in (False, True)]
+        assert [report.verdict for report in reports] == ["right", "right"], reports
+    """
+    python(program, PYTHONPATH=str(root))
     shutil.rmtree(root / library)

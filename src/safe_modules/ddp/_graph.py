@@ -40,23 +40,29 @@ class Arrivals:
 
         @untraced
         def hook(index: int, _: Any) -> None:
-            if call := method():
+            if (call := method()) and _is_accumulating():
                 call(index)
 
-        self._handles = [
-            _accumulator(parameter).register_prehook(functools.partial(hook, index))
-            for index, parameter in enumerate(parameters)
-        ]
+        self._hooked = []
+        for index, parameter in enumerate(parameters):
+            was_trainable = parameter.requires_grad  # A GAN may have frozen it for the moment.
+            self._hooked.append((parameter, parameter.requires_grad_().register_hook(functools.partial(hook, index))))
+            parameter.requires_grad_(was_trainable)
 
     def remove(self) -> None:
-        for handle in self._handles:
+        for parameter, handle in self._hooked:
             handle.remove()
+            if not parameter._backward_hooks:
+                parameter._backward_hooks = None  # Else autograd would still enter Python for each, in every step.
+        self._hooked = []
+
+    __del__ = remove
 
 
-def _accumulator(parameter: Tensor) -> Any:
-    """The node that the reducer hooks and keeps alive. A GAN may have frozen the parameter for the moment."""
-    was_trainable = parameter.requires_grad
-    with torch.inference_mode(False), torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
-    parameter.requires_grad_(was_trainable)
-    return node
+def _is_accumulating() -> bool:
+    """A parameter's hooks are also called by `torch.autograd.grad`, which accumulates nothing."""
+    try:
+        torch._C._will_engine_execute_node(torch._C._current_autograd_node())  # type: ignore[attr-defined]
+    except RuntimeError:  # torch refuses the question for a leaf there, and only there.
+        return False
+    return True

@@ -4,34 +4,9 @@
 """
 
 import importlib
+import os
 
 from safe_modules.engine.fix import Fix
-
-_FAULTS = {
-    "accelerate": ["fsdp_optimizer_resume", "output_cast"],
-    "deepspeed": ["zero_frozen_recompute", "zero_linear_dim", "zero_linear_replacement"],
-    "peft": ["tp_lora"],
-    "torch": [
-        "clip_mixed_gradients",
-        "ddp_static_graph_no_sync",
-        "ddp_unused_parameters",
-        "parallelize_heads",
-        "parallelize_norm_gradients",
-        "rowwise_uneven_width",
-    ],
-    "transformers": [
-        "tp_head_split",
-        "tp_lost_bias",
-        "tp_norm_gradients",
-        "tp_tied_embeddings",
-        "tp_uneven_width",
-        "tp_unit_heads",
-    ],
-}
-
-CATALOGUE: tuple[Fix, ...] = tuple(
-    importlib.import_module(f"{__name__}.{library}.{fault}").FIX for library in _FAULTS for fault in _FAULTS[library]
-)
 
 # The releases in `constraints/`. Any other is labelled "untested", and patched all the same.
 TESTED_RELEASES = {
@@ -41,3 +16,16 @@ TESTED_RELEASES = {
     "torch": ("2.13.0",),
     "transformers": ("4.55.2", "5.27.1"),
 }
+
+
+def _faults(library: str) -> list[str]:
+    names = sorted(os.listdir(os.path.join(os.path.dirname(__file__), library)))  # pkgutil is slow to import.
+    return [name.removesuffix(".py") for name in names if name.endswith(".py") and name[0].isalpha()]
+
+
+# Where two fixes wrap one target, the later one is outermost.
+CATALOGUE: tuple[Fix, ...] = tuple(
+    importlib.import_module(f"{__name__}.{library}.{fault}").FIX
+    for library in TESTED_RELEASES
+    for fault in _faults(library)
+)

@@ -1,12 +1,11 @@
 """`python -m safe_modules.repro ID [--patched]` runs one repro in this process."""
 
 import argparse
-import importlib
 import json
-import traceback
 from pathlib import Path
 
 import safe_modules
+from safe_modules.repro._process import run_here
 
 
 def main() -> int:
@@ -16,14 +15,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--report", type=Path, help="also write the result here, clear of the libraries' output")
     arguments = parser.parse_args()
-    try:
-        safe_modules.patch_all(only=arguments.id if arguments.patched else ())
-        name = arguments.id.partition(".")[2].replace("-", "_")
-        right, figure = importlib.import_module(f"safe_modules.repro.{name}").check(arguments.device)
-        verdict = "right" if right else "fault"
-    except Exception as error:
-        traceback.print_exc()
-        verdict, figure = "error", f"{type(error).__name__}: {error}".splitlines()[0]
+    verdict, figure = run_here(arguments.id, arguments.patched, arguments.device)
     print(f"{verdict}: {figure}")
     if arguments.report:
         arguments.report.write_text(json.dumps({"verdict": verdict, "figure": figure}))

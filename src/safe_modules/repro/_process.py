@@ -1,15 +1,20 @@
-"""Runs a repro in a fresh Python process."""
+"""Runs a repro: in this process, in a fork of it, or in a fresh one."""
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import safe_modules
+from safe_modules.testing import run_ranks
 
 TIMEOUT_SECONDS = 300
 
@@ -17,6 +22,24 @@ TIMEOUT_SECONDS = 300
 class Report(NamedTuple):
     verdict: Literal["right", "fault", "error"]
     figure: str
+
+
+def load_repro(fix_id: str) -> Any:
+    return importlib.import_module(f"safe_modules.repro.{fix_id.partition('.')[2].replace('-', '_')}")
+
+
+def run_here(fix_id: str, patched: bool, device: str = "cpu") -> Report:
+    try:
+        safe_modules.patch_all(only=fix_id if patched else ())
+        right, figure = load_repro(fix_id).check(device)
+    except Exception as error:
+        traceback.print_exc()
+        return Report("error", f"{type(error).__name__}: {error}".splitlines()[0])
+    return Report("right" if right else "fault", figure)
+
+
+def run_forked(fix_id: str, patched: bool) -> Report:
+    return run_ranks(run_here, 1, fix_id, patched, backend=None, timeout=TIMEOUT_SECONDS)[0]
 
 
 def run_repro(fix_id: str, patched: bool, device: str = "cpu", environment: Mapping[str, str] | None = None) -> Report:

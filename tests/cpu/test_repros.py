@@ -1,0 +1,28 @@
+"""Each repro, stock and with its fix alone. They are forked from this process, which spares them the imports."""
+
+import importlib.metadata
+
+import pytest
+
+from safe_modules.fixes import CATALOGUE
+from safe_modules.repro._process import load_repro, run_forked
+
+NOT_AFFECTED = {
+    "4.55.2": {"transformers.tp-unit-heads"},
+    "5.27.1": {
+        "deepspeed.zero-frozen-recompute",
+        "deepspeed.zero-linear-dim",
+        "peft.tp-lora",
+        "transformers.tp-lost-bias",
+        "transformers.tp-tied-embeddings",
+        "transformers.tp-uneven-width",
+    },
+}
+
+
+@pytest.mark.parametrize("fix_id", [fix.id for fix in CATALOGUE])
+def test_fails_on_stock_and_passes_patched(fix_id):
+    load_repro(fix_id)
+    is_affected = fix_id not in NOT_AFFECTED[importlib.metadata.version("transformers")]
+    stock, patched = (run_forked(fix_id, patched) for patched in (False, True))
+    assert (stock.verdict, patched.verdict) == ("fault" if is_affected else "right", "right"), (stock, patched)
