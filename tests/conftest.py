@@ -12,3 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("scenarios")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="try every accident to a checkpoint, not a seeded share")

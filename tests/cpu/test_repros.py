@@ -8,8 +8,9 @@ from safe_modules.fixes import CATALOGUE
 from safe_modules.repro._process import load_repro, run_forked
 
 NOT_AFFECTED = {
-    "4.55.2": {"transformers.tp-unit-heads"},
+    "4.55.2": {"accelerate.fsdp-rank-files", "peft.fsdp-adapter-load", "transformers.tp-unit-heads"},
     "5.27.1": {
+        "accelerate.fsdp2-full-load",
         "deepspeed.zero-frozen-recompute",
         "deepspeed.zero-linear-dim",
         "peft.tp-lora",

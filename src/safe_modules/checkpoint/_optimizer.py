@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from safe_modules.checkpoint._dummy_step import without_accelerate
 from safe_modules.checkpoint._parameter_state import Misfit, ParameterState
 from safe_modules.checkpoint._rehearsal import rehearse
 from safe_modules.checkpoint._saved_optimizer import SavedOptimizer, assign, listing
@@ -49,7 +50,7 @@ def load_optimizer(
     with failing_together(process_group):
         saved = SavedOptimizer(Path(path), index)
         parts = parts_by_parameter(model)
-        inner = _without_accelerate(optimizer)
+        inner = without_accelerate(optimizer)
         settings = saved.settings_for(inner, parts)
     with failing_together(process_group):
         pending = _request_state(saved, inner, parts, settings)
@@ -57,12 +58,6 @@ def load_optimizer(
         state = _read_state(saved, parts, pending)
     with failing_together(process_group):
         _install(inner, state, settings)
-
-
-def _without_accelerate(optimizer: Any) -> Optimizer:
-    while hasattr(optimizer, "accelerator_state"):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 class _Misfits:

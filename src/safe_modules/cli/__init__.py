@@ -22,6 +22,8 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("ids", nargs="*", metavar="ID", help="a fix id or a library's name (default: all)")
     run = commands.add_parser("run", help="run a command with every Python process under it patched")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    verify = commands.add_parser("verify", parents=[reporting], help="check a checkpoint, or all those of a run")
+    verify.add_argument("path", metavar="PATH")
     return parser
 
 

@@ -4,9 +4,34 @@ Each has `check(device) -> Outcome`, which compares a run with an independent or
 for the reason that the record states; any other error propagates.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
+
+from safe_modules.testing import RankFailure
 
 
 class Outcome(NamedTuple):
     right: bool
     figure: str
+
+
+Check = Callable[[str], Outcome]
+
+
+def fault_if_raises(known_error: str) -> Callable[[Check], Check]:
+    """For a fault that is loud: a rank's error with these words in it is the fault."""
+
+    def decorate(check: Check) -> Check:
+        @functools.wraps(check)
+        def checked(device: str) -> Outcome:
+            try:
+                return check(device)
+            except RankFailure as failure:
+                if not any(known_error in message for message in failure.errors.values()):
+                    raise
+                return Outcome(False, f'a rank stops with "{known_error}"')
+
+        return checked
+
+    return decorate

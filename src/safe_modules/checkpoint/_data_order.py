@@ -1,0 +1,127 @@
+"""Saves and restores where accelerate's loaders stand, in one small file for each rank."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safe_modules.checkpoint import _randomness as randomness
+from safe_modules.checkpoint._files import integrity
+from safe_modules.checkpoint._files import manifest as manifests
+from safe_modules.checkpoint._passes import Pass, is_prepared, progress_of
+
+VERSION = 1
+Folder = str | os.PathLike[str]
+
+
+def _file(folder: Folder, rank: int) -> Path:
+    return Path(folder, f"data_order_{rank}.pt")
+
+
+def _dataset_length(loader: Any) -> int | None:
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return None  # A rank's share of one depends on the number of ranks.
+    return len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+
+
+def _describe(loader: Any) -> dict[str, Any]:
+    progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
+    current, epoch = progress.current, loader.iteration
+    unfinished = None
+    if current is not None:
+        unfinished = {
+            **vars(current),
+            "random_at_start": randomness.storable(current.random_at_start),
+            "random_at_last_batch": randomness.storable(current.random_at_last_batch),
+        }
+        # accelerate counts an epoch only when the loop asks for a batch after the last.
+        if current.is_on_last_batch and not current.was_left and epoch == current.epoch:
+            epoch += 1
+    return {
+        "length": _dataset_length(loader),
+        "epoch": int(epoch),
+        "passes": progress.passes,
+        "seed": None if sampler is None else int(sampler.initial_seed),
+        "generators": randomness.generator_states(loader),
+        "unfinished": unfinished and {**unfinished, "epoch": int(unfinished["epoch"])},
+    }
+
+
+def save(loaders: Sequence[Any], folder: Folder, rank: int) -> None:
+    if loaders:
+        described = [_describe(loader) if is_prepared(loader) else None for loader in loaders]
+        torch.save({"version": VERSION, "loaders": described}, _file(folder, rank))
+
+
+def _read(folder: Folder, rank: int) -> list[Any] | None:
+    path = _file(folder, rank)
+    if not path.is_file():
+        return None
+    content = torch.load(path, map_location="cpu", weights_only=True)
+    if content["version"] > VERSION:
+        raise ValueError(f"{path} has format {content['version']}, and this safe_modules reads up to {VERSION}")
+    return content["loaders"]
+
+
+def _was_left_behind(folder: Folder) -> bool:
+    """Whether an unpatched job has saved over the checkpoint that these files were part of."""
+    manifest, path = manifests.read_if_sound(Path(folder, manifests.NAME)), _file(folder, 0)
+    if manifest is None or not path.is_file() or path.stat().st_mtime_ns > manifest.last_modified():
+        return False
+    return integrity.was_overwritten(Path(folder), manifest)
+
+
+def _place(saved: dict[str, Any] | None) -> Any:
+    return saved and (saved["epoch"], saved["unfinished"] and saved["unfinished"]["batches"])
+
+
+def _shared_part(saved: dict[str, Any]) -> dict[str, Any]:
+    """What another rank can use of rank 0's record: the order, but not the draws that each rank makes for itself."""
+
+    def shared(generators: dict[str, Any]) -> dict[str, Any]:
+        return {name: state for name, state in generators.items() if name != "loader"}
+
+    unfinished = saved["unfinished"] and {
+        **saved["unfinished"],
+        "generators": shared(saved["unfinished"]["generators"]),
+        "random_at_start": None,
+        "random_at_last_batch": None,
+    }
+    return {**saved, "generators": shared(saved["generators"]), "unfinished": unfinished}
+
+
+def read(folder: Folder, rank: int) -> list[Any] | None:
+    """This rank's records. A save by the main rank alone leaves the others none, or those of an earlier save."""
+    if _was_left_behind(folder):
+        return None
+    own, main = _read(folder, rank), _read(folder, 0) if rank else None
+    if main is None or (own is not None and _place(own[0]) == _place(main[0]) and _agree(own, main)):
+        return own
+    return [saved and _shared_part(saved) for saved in main]
+
+
+def _agree(own: list[Any], main: list[Any]) -> bool:
+    """Loaders that only one rank has, or runs, say nothing about the age of the file."""
+    pairs = zip(own, main, strict=False)
+    return all(_place(a) == _place(b) for a, b in pairs if a and b and a["passes"] and b["passes"])
+
+
+def fits(loader: Any, saved: dict[str, Any]) -> bool:
+    return saved["length"] == _dataset_length(loader)
+
+
+def restore(loader: Any, saved: dict[str, Any]) -> bool:
+    """Returns whether that changes the batches to come."""
+    progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
+    changes = bool(saved["passes"] or progress.passes) and randomness.order_can_vary(loader)
+    loader.iteration = progress.restored_epoch = saved["epoch"]
+    progress.passes, progress.was_restored = saved["passes"], True
+    progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
+    randomness.set_generator_states(loader, saved["generators"])
+    if sampler is not None and saved["seed"] is not None:
+        sampler.initial_seed = saved["seed"]
+    return changes

@@ -1,0 +1,90 @@
+"""The commit of a distributed checkpoint: new shards get new names, and `.metadata` is replaced in one step.
+
+Nothing here communicates. The checksums travel with the write results that DCP gathers anyway.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from safe_modules.checkpoint._files import disk, formats, integrity
+from safe_modules.checkpoint._files import manifest as manifests
+from safe_modules.checkpoint._files.integrity import Finding
+from safe_modules.checkpoint._files.manifest import Manifest
+
+METADATA = ".metadata"
+MANIFEST = f"{disk.OUR_PREFIX}dcp_manifest.json"
+_NEXT_MANIFEST = f"{disk.OUR_PREFIX}dcp_manifest.next.json"
+_SHARD = re.compile(r"__(\d+)_(\w+_)?\d+\.distcp")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def begin(folder: Path) -> str:
+    """What to add to the shards' names. Until there is a `.metadata`, its absence marks the save as unfinished."""
+    if not (folder / METADATA).exists():
+        return ""
+    manifest, findings = current_manifest(folder)
+    if manifest is not None and not findings:
+        remove_shards(folder, keep=manifest.files)  # Those of saves that were killed.
+        if manifests.read_if_sound(folder / _NEXT_MANIFEST) == manifest:
+            (folder / _NEXT_MANIFEST).replace(folder / MANIFEST)
+    return f"{uuid.uuid4().hex[:8]}_"
+
+
+def commit(new_metadata: Path, manifest: Manifest) -> None:
+    """For a moment there are two manifests, and a load takes the one that matches `.metadata`."""
+    folder = new_metadata.parent
+    manifest.files[METADATA] = manifests.describe(folder, [new_metadata.name])[new_metadata.name]
+    manifests.write(manifest, folder / _NEXT_MANIFEST)
+    new_metadata.replace(folder / METADATA)
+    (folder / _NEXT_MANIFEST).replace(folder / MANIFEST)
+    disk.sync([folder])
+
+
+def remove_shards(folder: Path, keep: Iterable[str], rank: int | None = None) -> None:
+    kept = set(keep)
+    for path in folder.iterdir():
+        match = _SHARD.fullmatch(path.name)
+        if match and path.name not in kept and rank in (None, int(match[1])):
+            with contextlib.suppress(OSError):  # The save has succeeded all the same.
+                path.unlink()
+
+
+def current_manifest(folder: Path) -> tuple[Manifest | None, list[Finding]]:
+    """The manifest of the `.metadata` in `folder`, if it has one, and what is wrong with either."""
+    upcoming = manifests.read_if_sound(folder / _NEXT_MANIFEST)
+    if upcoming is not None and not integrity.compare(folder, upcoming, {METADATA: None}):
+        return upcoming, []
+    try:
+        manifest = manifests.read(folder / MANIFEST)
+    except manifests.Unreadable as error:
+        return None, [Finding(MANIFEST, str(error))]
+    except manifests.TooNew:
+        return None, [Finding(MANIFEST, "is from a later safe_modules, so nothing is checked", is_damage=False)]
+    findings = [] if manifest is None else integrity.compare(folder, manifest, {METADATA: None})
+    if manifest is not None and findings and _is_another_saves(folder / METADATA, manifest.id):
+        return None, [Finding("its manifest", "is stale, as an unpatched job has saved here since", is_damage=False)]
+    return manifest, findings
+
+
+def _is_another_saves(metadata: Path, save_id: str) -> bool:
+    """Each save puts a random id in its metadata. Damage changes few of its characters, and another save most."""
+    if not formats.is_well_formed(metadata):
+        return False
+    ids = [text for text in formats.strings_in_pickle(metadata) if _UUID.fullmatch(text)]
+    return bool(ids) and all(sum(a != b for a, b in zip(found, save_id, strict=False)) > 8 for found in ids)
+
+
+def check_ranges(folder: Path, manifest: Manifest, ranges: Mapping[str, list[tuple[int, int]]]) -> list[Finding]:
+    """Check the blocks that cover each file's (offset, length) pairs."""
+    size = manifest.block_size
+    wanted = {
+        name: sorted({n for offset, length in spans for n in range(offset // size, -(-(offset + length) // size))})
+        for name, spans in ranges.items()
+        if name in manifest.files
+    }
+    return integrity.compare(folder, manifest, wanted)

@@ -1,0 +1,47 @@
+"""What a file in a checkpoint is, by the name that the libraries give it."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+Kind = Literal["weights", "optimizer", "scheduler", "scaler", "random", "data order", "custom", "progress"]
+
+_DEEPSPEED_FOLDER = r"(pytorch_model(_\d+)?|global_step\d+)/"
+_PATTERNS: dict[Kind, str] = {
+    "optimizer": rf"optimizer(_\d+)?(_rank\d+)?\.(bin|pt)|optimizer_\d+/.+|{_DEEPSPEED_FOLDER}(.*optim_states|offl).*",
+    "weights": r"(pytorch_model(_fsdp)?|model)(_\d+)?(_rank\d+|-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?"
+    rf"|([^/]+/)?adapter_model\.(bin|safetensors)|pytorch_model_fsdp_\d+/.+|{_DEEPSPEED_FOLDER}.+",
+    "scheduler": r"scheduler(_\d+)?\.(bin|pt)",
+    "scaler": r"scaler\.pt",
+    "random": r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth",
+    "data order": r"(sampler|dl_state_dict)(_\d+)?\.bin|data_order_\d+\.pt",
+    "custom": r"custom_checkpoint_\d+\.pkl",
+    "progress": r"trainer_state\.json|latest",
+}
+_OWNER = re.compile(r"^(?:random_states_|rng_state_|data_order_|__)(\d+)[._]|(?<!mp_)rank[_-]?(\d+)")
+_TENSOR_SUFFIXES = (".bin", ".ckpt", ".distcp", ".metadata", ".pkl", ".pt", ".pth", ".safetensors")
+
+# The libraries resume without these, or raise an error of their own.
+OPTIONAL: tuple[Kind, ...] = ("optimizer", "scheduler", "scaler", "random", "data order")
+
+
+def kind_of(name: str) -> Kind | None:
+    """`None` for a file that a load does not need, or that a hook of the user's wrote. `name` is relative."""
+    return next((kind for kind, pattern in _PATTERNS.items() if re.fullmatch(pattern, name)), None)
+
+
+def owner_of(name: str) -> int | None:
+    """The rank that a file is named after."""
+    match = _OWNER.search(name.rpartition("/")[2])
+    return int(match[1] or match[2]) if match else None
+
+
+def is_state(name: str) -> bool:
+    """Whether a save writes this file from its start, and never reads or appends to the old one."""
+    return kind_of(name) is not None or name.endswith(_TENSOR_SUFFIXES)
+
+
+def is_engine_file(name: str) -> bool:
+    """Whether FSDP or DeepSpeed reads it. Beside theirs, Trainer saves weights that only `from_pretrained` reads."""
+    return re.match(rf"pytorch_model_fsdp|{_DEEPSPEED_FOLDER}", name) is not None

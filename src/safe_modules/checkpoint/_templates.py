@@ -1,0 +1,183 @@
+"""Makes an optimizer's state dict ask a distributed checkpoint for what the checkpoint holds.
+
+`dcp.load` fills the entries that it is handed. A new optimizer's state dict has too few, or, after torch's dummy
+step, too many. A state dict does not say how its parameters are sharded, so each is noted when it is handed out.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+Path = tuple[Any, ...]
+
+
+class _Handout(NamedTuple):
+    groups: list[dict[str, Any]]
+    """Recognises the state dict. Holding its `state` would keep tensors alive."""
+
+    state_id: int
+    had_state: frozenset[Any]
+    had_settings: list[frozenset[str]]
+    """What the caller has removed from these two since is left out on purpose."""
+
+    parameters: dict[Any, Tensor | None]
+    """By their keys in the state dict. `None` where the state is wanted whole, for FSDP1 to shard."""
+
+
+_handouts: WeakKeyDictionary[Optimizer, deque[_Handout]] = WeakKeyDictionary()
+
+
+def note_handout(optimizer: Optimizer, state_dict: Any, parameters: Mapping[Any, Tensor]) -> None:
+    if not _is_optimizers(state_dict) or type(optimizer).__hash__ is None:
+        return
+    state, groups = state_dict["state"], state_dict["param_groups"]
+    by_key = {key: parameters.get(key) for group in groups for key in group.get("params", ())}
+    had_state = frozenset(key for key, entries in state.items() if not isinstance(entries, dict) or entries)
+    handout = _Handout(groups, id(state), had_state, list(map(frozenset, groups)), by_key)
+    _handouts.setdefault(optimizer, deque(maxlen=8)).append(handout)
+
+
+def note_numbered_handout(optimizer: Optimizer, state_dict: Any) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    # FSDP1's shards pass for whole tensors, so a checkpoint of this state dict holds only one rank's.
+    if not any(getattr(p, "_fsdp_flattened", False) or getattr(p, "_is_flat_param", False) for p in parameters):
+        note_handout(optimizer, state_dict, dict(enumerate(parameters)))
+
+
+def _is_optimizers(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and isinstance(value.get("state"), dict)
+        and isinstance(value.get("param_groups"), list)
+    )
+
+
+def _find(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if _is_optimizers(value):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _find(item, (*path, str(key)))
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield from _find(item, (*path, position))
+
+
+class Completion:
+    """Creating one adapts, in place, every optimizer's state dict within `state_dict` to the checkpoint."""
+
+    def __init__(self, state_dict: Any, metadata: Any, *, keep_unsaved: bool) -> None:
+        self.changed: list[str] = []
+        self.unknown: list[str] = []
+        """State dicts that will stay without the saved state, because no optimizer is known to have made them."""
+        self.paths: dict[str, Path] = {}
+        """Where values belong. The planner would file those that are not tensors under "0" rather than 0."""
+        self._metadata = metadata
+        self._keep_unsaved = keep_unsaved
+        for prefix, template in _find(state_dict):
+            saved = {
+                tuple(path[len(prefix) :]): key
+                for key, path in (metadata.planner_data or {}).items()
+                if tuple(path[: len(prefix)]) == prefix
+            }
+            if any(path[:1] == ("param_groups",) for path in saved):
+                self._complete(prefix, template, saved)
+
+    def _complete(self, prefix: Path, template: Any, saved: dict[Path, str]) -> None:
+        label = ".".join(map(str, prefix)) or "the state dict"
+        state, groups = template["state"], template["param_groups"]
+        saved_state: dict[str, dict[Path, str]] = {}
+        for path, key in saved.items():
+            if path[0] == "state" and len(path) > 1:
+                saved_state.setdefault(path[1], {})[path[2:]] = key
+        known = ((o, h) for o, handouts in list(_handouts.items()) for h in handouts if h.groups is groups)
+        optimizer, handout = next(known, (None, None))
+        if optimizer is None or handout is None:
+            if saved_state and not state:
+                self.unknown.append(label)
+            return
+        if id(state) != handout.state_id or len(groups) != len(handout.had_settings):
+            return
+        changed = self._add_settings(handout, saved)
+        keys = {str(key): key for key in handout.parameters}
+        if keys and not keys.keys() & saved_state.keys() and any(() not in s for s in saved_state.values()):
+            raise ValueError(
+                f"the checkpoint has the state of {label} under keys such as {next(iter(saved_state))!r}, but the "
+                f"state dict to fill has keys such as {next(iter(keys.values()))!r}. Make it with the function that "
+                "made the saved one: optimizer.state_dict() or get_optimizer_state_dict()."
+            )
+        for name, key in keys.items():
+            if name in saved_state:
+                if key in state or key not in handout.had_state:
+                    changed |= self._add_state(optimizer, handout, state, key, saved_state[name])
+                    self.paths |= {k: (*prefix, "state", key, *place) for place, k in saved_state[name].items()}
+            elif state.get(key) and not self._keep_unsaved:
+                del state[key]  # It had had no gradient when the checkpoint was saved.
+                changed = True
+        for name, entries in saved_state.items():
+            if () in entries and name not in state and name not in handout.had_state:
+                state[name] = self._placeholder(entries[()])  # Such as a step count for the whole optimizer.
+                changed = True
+        if changed:
+            self.changed.append(label)
+
+    def _add_settings(self, handout: _Handout, saved: dict[Path, str]) -> bool:
+        from safe_modules.checkpoint._saved_optimizer import assign
+
+        changed = False
+        for number, (group, had) in enumerate(zip(handout.groups, handout.had_settings, strict=True)):
+            known = had | group.keys()
+            for path, key in saved.items():
+                if path[:2] == ("param_groups", number) and len(path) > 2 and path[2] not in known:
+                    assign(group, path[2:], self._placeholder(key))
+                    changed = True
+        return changed
+
+    def _add_state(
+        self, optimizer: Optimizer, handout: _Handout, state: dict[Any, Any], key: Any, saved: dict[Path, str]
+    ) -> bool:
+        from torch.distributed.tensor import DTensor
+
+        from safe_modules.checkpoint._rehearsal import rehearse
+        from safe_modules.checkpoint._saved_optimizer import assign
+
+        if key in handout.had_state:
+            return False
+        parameter, entries = handout.parameters[key], {}
+        shapes = {getattr(self._metadata.state_dict_metadata[k], "size", ()) for k in saved.values()}
+        rehearsed: Any = None
+        if isinstance(parameter, DTensor) and not shapes <= {(), parameter.shape}:
+            # Only the optimizer knows how it shards a factored moment.
+            group = next((g for g in optimizer.param_groups if any(p is parameter for p in g["params"])), None)
+            rehearsed = group and rehearse(optimizer, group, parameter)
+        for place, saved_key in saved.items():
+            like = None if place == ("step",) else parameter
+            entries = assign(entries, place, self._placeholder(saved_key, lookup(rehearsed, place), like))
+        state[key] = entries
+        return True
+
+    def _placeholder(self, key: str, *layouts: Any) -> Tensor | None:
+        saved = self._metadata.state_dict_metadata[key]
+        if not hasattr(saved, "size"):
+            return None
+        for layout in layouts:
+            if isinstance(layout, Tensor) and layout.shape == saved.size:
+                return torch.empty_like(layout, dtype=saved.properties.dtype, requires_grad=False)
+        return torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
+
+
+def lookup(tree: Any, place: Path) -> Any:
+    """The value at `place` in nested dicts and lists, or `None`."""
+    try:
+        for step in place:
+            tree = tree[step]
+    except (LookupError, TypeError):
+        return None
+    return tree

@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import fire
+
+ID = "accelerate.fsdp2-full-load"
+_MODULE = "accelerate.utils.fsdp_utils"
+
+
+def _load_fsdp_model(
+    original: Callable[..., Any], /, fsdp_plugin: Any, accelerator: Any, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    import inspect
+
+    result = original(fsdp_plugin, accelerator, model, *args, **kwargs)
+    is_full_fsdp2 = fsdp_plugin.fsdp_version == 2 and fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT"
+    if result is not None or not is_full_fsdp2 or accelerator.process_index == 0:
+        return result
+    utils = sys.modules[_MODULE]
+    call = inspect.signature(original).bind(fsdp_plugin, accelerator, model, *args, **kwargs).arguments
+    if call.get("adapter_only") and utils.is_peft_model(model):
+        raise RuntimeError(
+            f"safe_modules: [{ID}] this accelerate restores an adapter under FSDP2 from FULL_STATE_DICT on rank 0 "
+            "only. Use SHARDED_STATE_DICT or a newer accelerate."
+        )
+    fire(ID, "received the weights that rank 0 broadcasts")
+    return utils._set_model_state_dict(model, {}, sd_options=utils._prepare_sd_options(fsdp_plugin))
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Resuming FSDP2 from FULL_STATE_DICT hangs or crashes in a collective.",
+    cause="load_fsdp_model returns early on every rank but the first, which broadcasts the weights to nobody.",
+    remedy="Let the ranks that returned early receive the broadcast.",
+    affected="accelerate 1.7.0",
+    links=(),
+    hooks=(Hook(_MODULE, "load_fsdp_model", _load_fsdp_model, parameters=("fsdp_plugin", "accelerator", "model")),),
+    no_diff_because="accelerate 1.16.0 does not have the fault.",
+)

@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.fixes._checkpoints import active_fixes, leave_to_stock, warner
+
+ID = "torch.dcp-torn-overwrite"
+MODULE = "torch.distributed.checkpoint.filesystem"
+_CHECKSUMS = "safe_modules_checksums"
+
+
+def _is_local(storage: Any) -> bool:
+    return isinstance(storage.fs, sys.modules[MODULE].FileSystem)
+
+
+def _can_commit(writer: Any) -> bool:
+    return _is_local(writer) and getattr(writer, "use_collectives", True)
+
+
+def _prepare_global_plan(original: Callable[..., Any], writer: Any, /, plans: Any) -> Any:
+    import dataclasses
+
+    from safe_modules.checkpoint._files import dcp
+
+    plans = original(writer, plans)
+    if not _can_commit(writer):
+        leave_to_stock(ID, "a distributed checkpoint through fsspec or with use_collectives=False")
+        return plans
+    suffix = dcp.begin(writer.path)
+    prefixes = (dataclasses.replace(plan.storage_data, prefix=plan.storage_data.prefix + suffix) for plan in plans)
+    return [dataclasses.replace(plan, storage_data=prefix) for plan, prefix in zip(plans, prefixes, strict=True)]
+
+
+def _write_data(original: Callable[..., Any], writer: Any, /, plan: Any, planner: Any) -> Any:
+    from safe_modules.checkpoint._files.manifest import describe
+
+    future = original(writer, plan, planner)
+    if _can_commit(writer):
+        results = future.wait()
+        if len(results) < len(plan.items):  # Stock loses the error of a writer thread, and commits what is left.
+            raise OSError(f"only {len(results)} of {len(plan.items)} items were written to {writer.path}")
+        if results:
+            files = describe(writer.path, {result.storage_data.relative_path for result in results})
+            setattr(results[0].storage_data, _CHECKSUMS, files)
+    return future
+
+
+def _finish(original: Callable[..., None], writer: Any, /, metadata: Any, results: Any) -> None:
+    import copy
+
+    from safe_modules.checkpoint._files import dcp, manifest
+
+    places = [result.storage_data for ranks_results in results for result in ranks_results]
+    files = {name: entry for place in places for name, entry in vars(place).pop(_CHECKSUMS, {}).items()}
+    if not _can_commit(writer):
+        return original(writer, metadata, results)
+    listing = manifest.new(writer.save_id, "dcp", 0, len(results), active_fixes(), files)
+    stock_files, writer.fs = writer.fs, copy.copy(writer.fs)
+    writer.fs.rm_file = lambda path: None  # Stock deletes the old metadata before it renames the new.
+    writer.fs.rename = lambda new, path: dcp.commit(new, listing)
+    try:
+        original(writer, metadata, results)
+    finally:
+        writer.fs = stock_files
+    dcp.remove_shards(writer.path, keep=(place.relative_path for place in places))
+
+
+def _save(original: Callable[..., Any], /, state_dict: Any, storage_writer: Any, *args: Any, **kwargs: Any) -> Any:
+    """The coordinator has removed the old shards on its own disk. On any other, each rank removes its own."""
+    from safe_modules.checkpoint._files import dcp
+
+    metadata = original(state_dict, storage_writer, *args, **kwargs)
+    rank = getattr(storage_writer, "rank", None)
+    is_ours = rank and isinstance(storage_writer, sys.modules[MODULE].FileSystemWriter) and _can_commit(storage_writer)
+    if is_ours and not (storage_writer.path / dcp.METADATA).exists():
+        kept = (getattr(place, "relative_path", "") for place in metadata.storage_data.values())
+        dcp.remove_shards(storage_writer.path, kept, rank)
+    return metadata
+
+
+def _read_metadata(original: Callable[..., Any], reader: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules.checkpoint._files import dcp, integrity
+
+    vars(reader)[_CHECKSUMS] = None
+    if _is_local(reader) and kwargs.get("rank") is None:
+        vars(reader)[_CHECKSUMS], findings = dcp.current_manifest(reader.path)
+        integrity.settle(reader.path, findings, warner(ID))
+    return original(reader, *args, **kwargs)
+
+
+def _read_data(original: Callable[..., Any], reader: Any, /, plan: Any, planner: Any) -> Any:
+    from safe_modules.checkpoint._files import dcp, integrity
+
+    if (manifest := vars(reader).get(_CHECKSUMS)) is not None:
+        ranges: dict[str, list[tuple[int, int]]] = {}
+        for place in (reader.storage_data[item.storage_index] for item in plan.items):
+            ranges.setdefault(place.relative_path, []).append((place.offset, place.length))
+        integrity.settle(reader.path, dcp.check_ranges(reader.path, manifest, ranges), warner(ID))
+    return original(reader, plan, planner)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="A dcp.save over an existing checkpoint that is killed or fills the disk leaves a mixture of two steps, or "
+    "nothing. A damaged shard loads with no error.",
+    cause="Shards are rewritten under the names that the old .metadata lists, and it is deleted before its successor.",
+    remedy="Give new shards new names, replace .metadata in one step, then remove the old shards. Check on load.",
+    affected="torch 2.7.1 to 2.16.0, at least",
+    links=(),
+    hooks=(
+        Hook(MODULE, "_FileSystemWriter.prepare_global_plan", _prepare_global_plan, ("self", "plans")),
+        Hook(MODULE, "_FileSystemWriter.write_data", _write_data, ("self", "plan", "planner")),
+        Hook(MODULE, "_FileSystemWriter.finish", _finish, ("self", "metadata", "results")),
+        Hook(MODULE, "FileSystemReader.read_metadata", _read_metadata),
+        Hook(MODULE, "FileSystemReader.read_data", _read_data, ("self", "plan", "planner")),
+        Hook(
+            "torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", _save, ("state_dict", "storage_writer")
+        ),
+    ),
+)

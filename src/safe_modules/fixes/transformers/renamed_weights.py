@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import fire
+
+ID = "transformers.renamed-weights"
+
+
+@contextlib.contextmanager
+def _translating(trainer: Any, model: Any, folder: str) -> Iterator[None]:
+    # These three save and load in ways of their own, under the names that are in memory.
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or hasattr(model, "peft_config"):
+        yield
+        return
+    from safe_modules.checkpoint._hub_names import WeightLoader
+    from safe_modules.checkpoint._shadow import shadowed
+
+    loader, issue_warnings = WeightLoader(model, folder), trainer._issue_warnings_after_load
+
+    def warn_of_what_is_left(result: Any) -> None:
+        issue_warnings(loader.result() if loader.translates else result)
+
+    with (
+        shadowed(model, "load_state_dict", loader.load_state_dict),
+        shadowed(trainer, "_issue_warnings_after_load", warn_of_what_is_left),
+    ):
+        yield
+    loader.check()
+    if loader.translates:
+        fire(ID, f"restored the weights that {folder} holds under other names than the model's")
+
+
+def _load_from_checkpoint(
+    original: Callable[..., Any], /, self: Any, resume_from_checkpoint: str, model: Any = None, **kwargs: Any
+) -> Any:
+    with _translating(self, self.model if model is None else model, resume_from_checkpoint):
+        return original(self, resume_from_checkpoint, model, **kwargs)
+
+
+def _load_best_model(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
+    with _translating(self, self.model, self.state.best_model_checkpoint):
+        return original(self, *args, **kwargs)
+
+
+FIX = Fix(
+    id=ID,
+    symptom=(
+        'Trainer logs "There were missing keys in the checkpoint model loaded" and resumes, or loads its best model, '
+        "without the experts of an MoE or most of a vision model."
+    ),
+    cause="It saves weights in the hub's layout, and reads them back with a non-strict load_state_dict.",
+    remedy="Pass the weights through transformers' own conversion mapping, and raise if some still find no place.",
+    affected="transformers 4.55.2 (vision-language models) to 5.27.1",
+    links=(
+        "https://github.com/huggingface/transformers/issues/48805",
+        "https://github.com/huggingface/transformers/issues/43701",
+    ),
+    hooks=(
+        Hook(
+            "transformers.trainer",
+            "Trainer._load_from_checkpoint",
+            _load_from_checkpoint,
+            parameters=("self", "resume_from_checkpoint", "model"),
+        ),
+        Hook("transformers.trainer", "Trainer._load_best_model", _load_best_model, parameters=("self",)),
+    ),
+    no_diff_because="Converting into a model that is already built, from sharded files too, takes some 160 lines.",
+)

@@ -1,0 +1,25 @@
+"""Stops a job in the middle of a save."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.repro._ranks import on_ranks
+from safe_modules.testing import RankFailure
+
+
+def die(*_: object) -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_until_killed(job: Callable[..., object], world_size: int, device: str, *args: Any) -> None:
+    try:
+        on_ranks(job, world_size, device, *args)
+    except RankFailure as failure:
+        if f"died with exit code -{signal.SIGKILL:d}" not in failure.errors.values():
+            raise
+    else:
+        raise RuntimeError("the job was meant to be killed, and was not")

@@ -1,0 +1,3 @@
+from scenarios.resume_data import TestResumeData  # noqa: F401
+from scenarios.resume_optimizer import TestResumeOptimizer  # noqa: F401
+from scenarios.resume_weights import TestResumeWeights  # noqa: F401

@@ -1,0 +1,1 @@
+from scenarios.saving import TestSaving  # noqa: F401

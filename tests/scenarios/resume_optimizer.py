@@ -1,0 +1,111 @@
+"""Optimizer state in the forms that `scenarios.fsdp_optimizer_resume` leaves out."""
+
+import functools
+import pickle
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+from safe_modules.checkpoint._rank_files import sharded_tensors_allowed
+from safe_modules.repro import _dcp
+from safe_modules.repro._dcp import Job
+from scenarios import fired, fsdp_job, patched, stock
+
+BARE = {
+    "idle": Job(second_layer="idle"),
+    "idle, by number": Job(second_layer="idle", by_name=False),
+    "frozen": Job(second_layer="frozen"),
+    "frozen, by number": Job(second_layer="frozen", by_name=False),
+    "coupled decay, before the first step": Job(0, optimizer=functools.partial(torch.optim.Adam, weight_decay=0.1)),
+    "nadam, before the first step": Job(0, optimizer=torch.optim.NAdam),
+    "momentum, by number": Job(by_name=False, optimizer=functools.partial(torch.optim.SGD, momentum=0.9)),
+    "hsdp": Job(by_name=False, mesh=(2, 2)),
+}
+
+
+def _with_schedule(device, by_name, folder, load):
+    model, optimizer = _dcp.build(device, Job())
+    if not load:
+        torch.optim.lr_scheduler.ConstantLR(optimizer)
+        _dcp.take_step(device, Job(), model, optimizer, 0)
+    _dcp._save_or_load(Job(by_name=by_name), model, optimizer, folder, load)
+    return optimizer.param_groups[0].get("initial_lr")
+
+
+def _partial_loads(device, folder):
+    model, optimizer = _dcp.build(device, Job())
+    dcp.load(weights_only := {"model": model.state_dict()}, checkpoint_id=folder)
+    settings_only = {"optimizer": {"param_groups": optimizer.state_dict()["param_groups"]}}
+    dcp.load(settings_only, checkpoint_id=folder)
+    return list(weights_only), list(settings_only["optimizer"]), fired()
+
+
+def _load_with_gradients(device, folder):
+    model, optimizer = _dcp.build(device, Job())
+    model(torch.ones(5, device=device)).sum().backward()
+    _dcp._save_or_load(Job(), model, optimizer, folder, True)
+    return [float(state["step"]) for state in optimizer.state.values()]
+
+
+def _other_kind_of_state_dict(device, folder):
+    model, optimizer = _dcp.build(device, Job())
+    with pytest.raises(BaseException, match="Make it with the function that made the saved one"):
+        dcp.load({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder)
+
+
+def _resumed_and_fired(device, folder):
+    return _dcp.train(device, Job(), folder, True).tolist(), fired()
+
+
+class _Gadget:
+    def __reduce__(self):
+        return getattr, (torch.Tensor, "__class__")
+
+
+class TestResumeOptimizer:
+    @pytest.mark.parametrize("job", BARE.values(), ids=BARE)
+    def test_bare_dcp(self, device, tmp_path, job):
+        ranks = torch.Size(job.mesh).numel()
+        unbroken = stock(_dcp.train, ranks, device, job)[0]
+        for resume in (False, True):
+            assert torch.equal(patched(_dcp.train, ranks, device, job, tmp_path, resume)[0], unbroken)
+
+    @pytest.mark.parametrize("by_name", [False, True])
+    def test_initial_lr(self, device, tmp_path, by_name):
+        stock(_with_schedule, 2, device, by_name, tmp_path, False)
+        assert patched(_with_schedule, 2, device, by_name, tmp_path, True) == [0.05, 0.05]
+
+    def test_a_load_with_gradients_present(self, device, tmp_path):
+        stock(_dcp.train, 2, device, Job(), tmp_path)
+        assert patched(_load_with_gradients, 2, device, tmp_path)[0] == [3] * 4
+
+    def test_loads_that_are_partial_on_purpose_and_ones_that_do_not_fit(self, device, tmp_path):
+        stock(_dcp.train, 2, device, Job(by_name=False), tmp_path)
+        assert patched(_partial_loads, 2, device, tmp_path)[0] == (["model"], ["param_groups"], {})
+        patched(_other_kind_of_state_dict, 2, device, tmp_path)
+
+    def test_a_healthy_resume_is_unchanged(self, device, tmp_path):
+        unbroken = stock(_dcp.train, 2, device, Job(), tmp_path)[0]
+        weights, interventions = patched(_resumed_and_fired, 2, device, tmp_path)[0]
+        assert weights == unbroken.tolist()
+        assert interventions.keys() <= {"torch.optimizer-dummy-step"}  # The load then overwrites that state.
+
+    def test_stock_loads_a_save_from_before_the_first_step(self, device, tmp_path):
+        unbroken = patched(_dcp.train, 2, device, Job(0), tmp_path)[0]
+        assert torch.equal(stock(_dcp.train, 2, device, Job(0), tmp_path, True)[0], unbroken)
+
+    @pytest.mark.parametrize("wrapping", ["fsdp1", "fsdp2"])
+    @pytest.mark.parametrize(("optimizer", "model"), [("sgd", "plain"), ("adamw", "idle"), ("groups", "frozen")])
+    def test_full_state_dict(self, device, tmp_path, wrapping, optimizer, model):
+        job = fsdp_job.Job(wrapping, optimizer, model, "FULL_STATE_DICT")
+        _, losses = stock(fsdp_job.unbroken, 2, device, job, tmp_path)[0]
+        assert patched(fsdp_job.resumed, 2, device, job, tmp_path)[0][1] == losses
+
+    def test_rank_files_get_no_other_attribute(self, tmp_path):
+        torch.save(_Gadget(), tmp_path / "file")
+        before = set(torch.serialization.get_safe_globals())
+        with sharded_tensors_allowed(torch.nn.Identity(), lambda: None), pytest.raises(pickle.UnpicklingError):
+            torch.load(tmp_path / "file", weights_only=True)
+        assert set(torch.serialization.get_safe_globals()) == before
