@@ -5,7 +5,7 @@ VENV := $(if $(filter current,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-accidents lint docs bench
 
 install: $(READY)
 
@@ -20,10 +20,16 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
+test-accidents: $(READY)
+	$(BIN)/python -m pytest -n 2 tests/cpu/test_saving.py --exhaustive $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(READY)
+	$(BIN)/python tools/catalogue.py
+
 bench: $(READY)
-	set -e; for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark; done
+	$(BIN)/python benchmarks/_table.py $(ARGS)

@@ -5,11 +5,11 @@ layer unused no longer than with `find_unused_parameters=True`.
 """
 
 import random
-import statistics
 import time
 
 import torch
 import torch.distributed as dist
+from _table import report
 from _timing import ratio
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -61,8 +61,7 @@ if __name__ == "__main__":
     for name in MODELS:
         healthy = run_ranks(measure, 2, name, ["stock", "patched", "finding"], False, timeout=900)[0]
         unused = run_ranks(measure, 2, name, ["patched", "finding"], True, timeout=900)[0]
-        print(
-            f"{name} ({statistics.median(healthy['stock']) * 1e3:.0f} ms): {ratio(healthy, 'patched', 'stock'):.3f} "
-            f"times stock, against {ratio(healthy, 'finding', 'stock'):.3f} for find_unused_parameters; "
-            f"with a layer unused {ratio(unused, 'patched', 'finding'):.3f} times find_unused_parameters"
-        )
+        target = 1.02 if name == "transformer" else 1.05
+        report(f"{name}: healthy step, over stock", ratio(healthy, "patched", "stock"), target)
+        report(f"{name}: the same for `find_unused_parameters`", ratio(healthy, "finding", "stock"))
+        report(f"{name}: a layer unused, over `find_unused_parameters`", ratio(unused, "patched", "finding"), 1)

@@ -1,13 +1,12 @@
 """A rank's peak memory in `load_optimizer`, beside its shard plus one FSDP unit's state. Target: at most 1. Linux."""
 
-import ctypes
-import re
 import tempfile
-from pathlib import Path
 
 import torch
 import torch._dynamo
 import torch.distributed.checkpoint as dcp
+from _memory import count_only_what_is_held, reset_peak, resident
+from _table import report
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -48,14 +47,10 @@ def save(kind, folder):
     dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder)
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def peak_growth(kind, folder):
-    ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: count what is held, not what malloc has cached.
+    count_only_what_is_held()
     model, optimizer = build(kind)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    reset_peak()
     before = resident("VmRSS")
     load_optimizer(model, optimizer, folder)
     return resident("VmHWM") - before
@@ -67,4 +62,4 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             run_ranks(save, RANKS, kind, folder)
             peak = max(run_ranks(peak_growth, RANKS, kind, folder))
-        print(f"{kind}: {peak / 2**20:.0f} MiB of {allowed / 2**20:.0f} allowed, ratio {peak / allowed:.2f}")
+        report(f"{kind}: peak memory of the load, over a shard plus one unit's state", peak / allowed, 1)

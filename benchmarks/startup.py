@@ -5,6 +5,8 @@ import statistics
 import subprocess
 import sys
 
+from _table import report
+
 import safe_modules
 
 PATCH = "import safe_modules; safe_modules.patch_all()"
@@ -21,6 +23,5 @@ if __name__ == "__main__":
     compileall.compile_dir(safe_modules.__path__[0], quiet=1)  # As pip does, and has done for torch.
     rounds = [(seconds("import torch"), seconds(PATCH), seconds(PATCH, setup=LIBRARIES)) for _ in range(7)]
     torch, first, last = map(statistics.median, zip(*rounds, strict=True))
-    print(f"import torch: {torch * 1e3:.0f} ms")
-    print(f"patch_all() before the libraries: {first * 1e3:.1f} ms, ratio {first / torch:.3f}")
-    print(f"patch_all() after the libraries: {last * 1e3:.1f} ms, ratio {last / torch:.3f}")
+    report("`patch_all()` before the libraries, over `import torch`", first / torch, 0.03)
+    report("`patch_all()` after importing them, over `import torch`", last / torch, 0.03)

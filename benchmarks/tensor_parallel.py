@@ -4,7 +4,6 @@ Targets: a step takes at most 1.15 times the even split's, and prefill less than
 """
 
 import os
-import statistics
 import tempfile
 import timeit
 
@@ -12,6 +11,7 @@ os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed
 import torch
+from _table import report
 from _timing import interleaved, ratio
 from torch.profiler import profile
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -58,12 +58,11 @@ def measure(folder):
     decodes = interleaved({name: decode(model) for name, model in models.items()}, rounds=9)
     exchanges = {name: collectives_per_layer(train(model)) for name, model in models.items()}
     return [
-        f"step over the even split's: {ratio(steps, 'one', 'even'):.2f} ({statistics.median(steps['even']):.2f} s)",
-        f"prefill over AutoTP's: {ratio(prefills, 'one', 'autotp'):.2f}",
-        f"decoding over the even split's: {ratio(decodes, 'one', 'even'):.2f} "
-        f"({statistics.median(decodes['one']) / NEW_TOKENS * 1e3:.1f} ms a token)",
-        f"exchanges per layer in a step: {exchanges['one']:g}, even split {exchanges['even']:g}",
-        f"exchanges per layer in generating {NEW_TOKENS} tokens: {collectives_per_layer(decode(models['one'])):g}",
+        ("Training step with one key head, over the even split with two", ratio(steps, "one", "even"), 1.15),
+        ("Its prefill, over DeepSpeed AutoTP's", ratio(prefills, "one", "autotp"), "under 1"),
+        ("Its decoding, over the even split's", ratio(decodes, "one", "even")),
+        ("Exchanges per layer in a step, and the even split's", f"{exchanges['one']:g}, {exchanges['even']:g}"),
+        (f"Exchanges per layer in {NEW_TOKENS} tokens", f"{collectives_per_layer(decode(models['one'])):g}"),
     ]
 
 
@@ -74,5 +73,8 @@ if __name__ == "__main__":
             sizes = {"vocab_size": 512, "hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": LAYERS}
             config = LlamaConfig(num_attention_heads=16, num_key_value_heads=kv_heads, pad_token_id=0, **sizes)
             AutoModelForCausalLM.from_config(config).save_pretrained(f"{folder}/{name}")
-        print(*run_ranks(measure, 2, folder, timeout=900)[0], sep="\n")
-    print(f"planning 256 heads on 128 ranks: {timeit.timeit(lambda: plan_heads(256, 8, 128), number=100) * 10:.2f} ms")
+        for row in run_ranks(measure, 2, folder, timeout=900)[0]:
+            report(*row)
+    report(
+        "Planning 256 heads on 128 ranks", f"{timeit.timeit(lambda: plan_heads(256, 8, 128), number=100) * 10:.1f} ms"
+    )

@@ -53,7 +53,7 @@ def _main_rank_alone(device, folder):
 
 
 def _full_disk(device, name, folder):
-    with pytest.raises(BaseException, match=r"too large|unexpected pos|file write failed"):
+    with pytest.raises(BaseException, match=r"too large|unexpected pos|file write failed|iostream error"):
         save(device, name, folder, 2, Accident("full disk", 0, 1000))
 
 

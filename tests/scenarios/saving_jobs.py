@@ -43,15 +43,15 @@ class Accident:
         sys.addaudithook(self._audit)
         if self._kind == "moment":
             threading.Timer(self.when, die).start()
-        if self._kind == "full disk":
-            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (self.when, resource.RLIM_INFINITY))
 
     def _audit(self, event, args):
         is_import = event == "open" and str(args[0]).endswith((".py", ".pyc"))
         if self._is_armed and event in FILE_OPERATIONS and not is_import:
             if self._kind == "operation" and self.operations == self.when:
                 die()
+            if self._kind == "full disk":  # Not earlier, since the ranks meet through a store in a file.
+                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                resource.setrlimit(resource.RLIMIT_FSIZE, (self.when, resource.RLIM_INFINITY))
             self.operations += 1
 
     def __exit__(self, *_):

@@ -150,7 +150,8 @@ class Completion:
 
         if key in handout.had_state:
             return False
-        parameter, entries = handout.parameters[key], {}
+        parameter = handout.parameters[key]
+        entries: Any = {}
         shapes = {getattr(self._metadata.state_dict_metadata[k], "size", ()) for k in saved.values()}
         rehearsed: Any = None
         if isinstance(parameter, DTensor) and not shapes <= {(), parameter.shape}:

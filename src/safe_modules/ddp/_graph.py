@@ -62,7 +62,7 @@ class Arrivals:
 def _is_accumulating() -> bool:
     """A parameter's hooks are also called by `torch.autograd.grad`, which accumulates nothing."""
     try:
-        torch._C._will_engine_execute_node(torch._C._current_autograd_node())  # type: ignore[attr-defined]
+        torch._C._will_engine_execute_node(torch._C._current_autograd_node())
     except RuntimeError:  # torch refuses the question for a leaf there, and only there.
         return False
     return True

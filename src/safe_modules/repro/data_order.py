@@ -35,7 +35,7 @@ def batches(device: str, folder: str | None, start: int = 0, config: Mapping[str
 
 
 def check(device: str) -> Outcome:
-    pairs = []
+    pairs: list[tuple[Any, Any]] = []
     with tempfile.TemporaryDirectory() as folder:
         unbroken = on_ranks(batches, 2, device, folder)
         for stop in STOPS:

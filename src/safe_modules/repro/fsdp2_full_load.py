@@ -21,7 +21,7 @@ def _load(device: str, folder: str) -> list[float]:
     model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
     if load_fsdp_model(plugin, accelerator, model, folder) is None:
         raise RuntimeError("returned without loading")  # Its peer is waiting in a broadcast.
-    return model.weight.full_tensor().tolist()  # type: ignore[operator]
+    return model.weight.full_tensor().tolist()
 
 
 @fault_if_raises("returned without loading")

@@ -1,0 +1,42 @@
+"""Writes docs/fixes.md from the fixes' records."""
+
+from pathlib import Path
+
+from safe_modules.fixes import CATALOGUE
+
+PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
+HEAD = """# Fixes
+
+<!-- `make docs` writes this page from the records in src/safe_modules/fixes. -->
+
+`safe-modules explain ID` prints one of these, and `safe-modules doctor ID` reproduces it on your installation.
+"""
+
+
+def escaped(text):
+    return text.replace("_", r"\_").replace("*", r"\*").replace("<", r"\<")
+
+
+def section(fix):
+    diff = f"[The diff](../patches/{fix.library}/{fix.fault}.patch)."
+    facts = {
+        "Cause": escaped(fix.cause),
+        "Remedy": escaped(fix.remedy),
+        "Affects": fix.affected + (f"; fixed in {fix.fixed_in}" if fix.fixed_in else ""),
+        "Wraps": ", ".join(dict.fromkeys(f"`{hook.target}`" for hook in fix.hooks)),
+        "Upstream": " ".join([*(f"<{link}>" for link in fix.links), escaped(fix.no_diff_because or "") or diff]),
+    }
+    lines = "".join(f"- **{name}:** {text}\n" for name, text in facts.items())
+    return f"\n### `{fix.id}`\n\n{escaped(fix.symptom)}\n\n{lines}"
+
+
+def page():
+    libraries = dict.fromkeys(fix.library for fix in CATALOGUE)
+    return HEAD + "".join(
+        f"\n## {library}\n" + "".join(section(fix) for fix in CATALOGUE if fix.library == library)
+        for library in libraries
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
