@@ -17,7 +17,11 @@ $(READY): pyproject.toml constraints/$(STACK).txt constraints/tools.txt
 demo: $(READY)
 	$(BIN)/python examples/fsdp_resume.py $(ARGS)
 
-test: $(READY)
+$(VENV)/.async-io: $(READY)
+	tools/async_io.sh $(BIN)/python
+	touch $@
+
+test: $(VENV)/.async-io
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-accidents: $(READY)

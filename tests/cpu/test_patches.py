@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
+from scenarios import require_nvme
 
 PATCHES = Path(__file__).parents[2] / "patches"
 DIFFS = {f"{path.parent.name}.{path.stem}": path for path in sorted(PATCHES.glob("*/*.patch"))}
@@ -30,6 +31,18 @@ def link_or_copy(source, destination):
         os.link(source, destination)
     except OSError:
         shutil.copy2(source, destination)
+
+
+def reuse_built_ops():
+    """A line of Python. A copy of DeepSpeed has its sources under another path, and would compile them again."""
+    from deepspeed.ops.op_builder import OpBuilder
+
+    require_nvme("cpu")
+    folders = [os.path.dirname(op.__file__) for op in OpBuilder._loaded_ops.values()]
+    return (
+        f"import sys, deepspeed.ops.op_builder as ops; sys.path += {folders}; "
+        f"ops.OpBuilder._loaded_ops.update({{name: __import__(name) for name in {list(OpBuilder._loaded_ops)}}})"
+    )
 
 
 @pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
@@ -61,6 +74,7 @@ def test_the_diff_passes_alone_and_with_the_runtime_fix(fix_id, tmp_path, python
     subprocess.run(["git", "apply", diff], cwd=tmp_path, check=True)
 
     program = f"""
+        {reuse_built_ops() if ".nvme-" in fix_id else ""}
         from safe_modules.repro._process import load_repro, run_forked
         load_repro({fix_id!r})
         import {library}

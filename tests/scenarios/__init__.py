@@ -2,9 +2,11 @@
 
 import contextlib
 
+import pytest
 from torch.profiler import ProfilerActivity, profile
 
 import safe_modules
+from safe_modules.repro import CannotRun
 from safe_modules.repro._ranks import on_ranks
 
 
@@ -19,6 +21,24 @@ def patched(function, world_size, device, *args):
 def _call_patched(device, function, *args):
     safe_modules.patch_all(strict=True)
     return function(device, *args)
+
+
+def nvme_is_possible(device):
+    """Builds the op. A missing compiler or library is an error, so that the tests cannot pass by being skipped."""
+    from safe_modules.repro._nvme import load_async_io
+
+    try:
+        load_async_io(device)
+    except CannotRun as reason:
+        if "needs a GPU" not in str(reason):
+            raise
+        return False
+    return True
+
+
+def require_nvme(device):
+    if not nvme_is_possible(device):
+        pytest.skip("this DeepSpeed needs a GPU for NVMe offload")
 
 
 def fired():

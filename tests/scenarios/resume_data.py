@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from safe_modules.repro import iterable_position
+from safe_modules.repro._logs import Warnings
 from safe_modules.repro.data_order import STOPS, batches
 from scenarios import patched, stock
-from scenarios.saving_jobs import Warnings
 
 LOADERS = {
     "default": ({}, {}),

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from safe_modules import cli
+from safe_modules.repro._logs import Warnings
 from safe_modules.testing import RankFailure
 from scenarios import fired, patched, recorded_collectives, stock
-from scenarios.saving_jobs import JOBS, AccelerateJob, Accident, Warnings, load, save
+from scenarios.saving_jobs import JOBS, AccelerateJob, Accident, load, save
 
 SAVERS = [name for name in JOBS if name != "trainer, same step"]
 
@@ -137,7 +138,7 @@ class TestSaving:
         operations = patched(save, 2, device, name, tmp_path, 1)[0][0]
         if is_torn:
             with pytest.raises(RankFailure):
-                patched(save, 2, device, name, tmp_path, 1, Accident("operation", 0, operations))
+                patched(save, 2, device, name, tmp_path, 1, Accident("operation", 0, operations * 3 // 4))
         stock(save, 2, device, name, tmp_path, 2)
         for steps, warnings in patched(load, 2, device, name, tmp_path):
             assert steps == {2} and ("stale" in warnings or "no checksums" in warnings)

@@ -1,6 +1,5 @@
 """Two-rank jobs that save at steps 1 and 2, through each saver, and the accidents that can stop the second save."""
 
-import logging
 import os
 import resource
 import signal
@@ -19,6 +18,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import Trainer
 
 from safe_modules.repro._accident import die
+from safe_modules.repro._logs import Warnings
 from safe_modules.repro._tp import whole
 from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data, weights
 from safe_modules.testing import enable_cpu_fsdp
@@ -58,16 +58,6 @@ class Accident:
         self._is_armed, self.seconds = False, time.perf_counter() - self._start
         if self._kind == "moment":
             time.sleep(60)  # The save was quicker than the timer.
-
-
-class Warnings(logging.Handler):
-    def __init__(self):
-        super().__init__()
-        self.text = ""
-        logging.getLogger("safe_modules").addHandler(self)
-
-    def emit(self, record):
-        self.text += record.getMessage() + "\n"
 
 
 class AccelerateJob:

@@ -24,6 +24,10 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     verify = commands.add_parser("verify", parents=[reporting], help="check a checkpoint, or all those of a run")
     verify.add_argument("path", metavar="PATH")
+    check = commands.add_parser("check-config", parents=[reporting], help="check a DeepSpeed config before a job")
+    check.add_argument("file", metavar="FILE")
+    check.add_argument("--model", metavar="NAME_OR_PATH", help="a transformers model; only its config is read")
+    check.add_argument("--world-size", type=int, metavar="N", help="the number of ranks (default for partitions: 1)")
     return parser
 
 

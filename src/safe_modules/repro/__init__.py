@@ -16,6 +16,10 @@ class Outcome(NamedTuple):
     figure: str
 
 
+class CannotRun(Exception):
+    """This machine, or this release, lacks what the repro needs."""
+
+
 Check = Callable[[str], Outcome]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import threading
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 BLOCK_SIZE = 16 << 20
-_READ_SIZE = 256 << 10  # Stays in the processor's cache between the read and the hash.
+_READ_SIZE = 1 << 20  # Stays in the processor's cache between the read and the hash.
 _MOST_THREADS = 8
 
 
@@ -26,9 +27,12 @@ def block_count(size: int, block_size: int = BLOCK_SIZE) -> int:
 
 def digests(blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int = BLOCK_SIZE) -> list[str]:
     """The checksum of each (file, block number)."""
+    local = threading.local()
 
     def digest(block: tuple[Path, int]) -> str:
-        hasher, buffer, left = _hasher(algorithm), memoryview(bytearray(_READ_SIZE)), block_size
+        if not hasattr(local, "buffer"):
+            local.buffer = memoryview(bytearray(_READ_SIZE))
+        hasher, buffer, left = _hasher(algorithm), local.buffer, block_size
         with block[0].open("rb", buffering=0) as file:
             file.seek(block[1] * block_size)
             while left and (count := file.readinto(buffer[:left])):
@@ -36,10 +40,12 @@ def digests(blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int 
                 left -= count
         return hasher.hexdigest()
 
-    if len(blocks) < 2:
+    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
+    cores = (os.cpu_count() or 1) // (max(int(ranks_here), 1) if ranks_here.isdecimal() else 1)
+    if min(len(blocks), cores) < 2:
         return list(map(digest, blocks))
     try:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(min(cores, _MOST_THREADS)) as pool:
             return list(pool.map(digest, blocks))
     except RuntimeError:  # A save from `atexit` can start no thread.
         return list(map(digest, blocks))

@@ -59,11 +59,18 @@ def _was_finished(folder: Path) -> bool:
         last = json.loads((folder / MARKER).read_bytes())["last"]
         if not last or not all(formats.is_well_formed(folder / name) for name in last):
             return False
+        if all(_is_set_aside(folder, name) for name in last):  # The kill came before the save touched anything.
+            return False
         files = disk.walk(folder, enter=lambda name: names.kind_of(f"{name}/file") is not None)
         state = (name for name, _ in files if names.is_state(name) and names.kind_of(name) != "data order")
         return all(formats.is_well_formed(folder / name) is not False for name in state)
     except (OSError, ValueError, KeyError, TypeError):
         return False
+
+
+def _is_set_aside(folder: Path, name: str) -> bool:
+    kept = folder / PREVIOUS / name
+    return kept.exists() and kept.stat().st_mtime_ns == (folder / name).stat().st_mtime_ns
 
 
 def has_begun(folder: Path) -> bool:

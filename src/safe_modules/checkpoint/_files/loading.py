@@ -91,6 +91,8 @@ def check_rank_files(folder: Path, ranks: Ranks, warn: Warn) -> None:
     """Check the files that ranks committed on their own, and say if this rank's random state will be wrong."""
     random_state = f"random_states_{ranks.rank}.pkl"
     check_random_state(folder, random_state, warn)
+    if (folder / MARKER).exists() and (folder / manifests.rank_name(ranks.rank)).exists():
+        warn(f"{folder / random_state} may be stale; if it is, this rank's random numbers will differ")
     main = None if (folder / MARKER).exists() else manifests.read_if_sound(folder / manifests.NAME)
     if main is None or all(f"random_states_{rank}.pkl" in main.files for rank in range(ranks.world_size)):
         return

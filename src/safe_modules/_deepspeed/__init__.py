@@ -1,0 +1,1 @@
+"""Internal. The logic behind the DeepSpeed fixes and `check-config`."""

@@ -1,0 +1,46 @@
+"""Reads a DeepSpeed config as DeepSpeed does: as Hjson, which is JSON with comments and fewer quotes."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+SIZE_LIMIT = 1 << 20
+
+
+class Malformed(ValueError):
+    pass
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    section: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in section:
+            raise Malformed(f"the key {key!r} appears twice in one section")
+        section[key] = value
+    return section
+
+
+def read(path: Path) -> dict[str, Any]:
+    import hjson  # DeepSpeed's own parser, which it installs.
+
+    with path.open("rb") as file:
+        content = file.read(SIZE_LIMIT + 1)
+    if len(content) > SIZE_LIMIT:
+        raise Malformed(f"it is over {SIZE_LIMIT >> 20} MiB, which no config is")
+    encoding = json.detect_encoding(content)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        before = content[: error.start].split(b"\n")
+        raise Malformed(f"line {len(before)}, column {len(before[-1]) + 1}: not valid {encoding}") from None
+    try:
+        config = hjson.loads(text.replace("\r\n", "\n").replace("\r", "\n"), object_pairs_hook=_without_duplicates)
+    except hjson.HjsonDecodeError as error:
+        raise Malformed(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except (RecursionError, OverflowError, IndexError) as error:
+        raise Malformed(f"line {text.count(chr(10)) + 1}, column 1: it cannot be parsed to its end ({error})") from None
+    if not isinstance(config, dict) or not config:
+        raise Malformed("line 1, column 1: expected an object with at least one key")
+    return config

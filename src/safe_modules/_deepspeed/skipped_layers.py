@@ -1,0 +1,54 @@
+"""Tracks which gradient buffers of ZeRO belong to the current step, for releases that only ever overwrite them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self._holding: dict[int, Any] = {}
+        self._current: set[int] = set()
+        self._complete: set[int] = set()
+
+    def is_current(self, parameter: Any) -> bool:
+        return id(parameter) in self._current
+
+    def note(self, parameter: Any, is_complete: bool) -> None:
+        """`is_complete`: the optimizer would see the gradient as it is now."""
+        self._holding[id(parameter)] = parameter
+        self._current.add(id(parameter))
+        if is_complete:
+            self._complete.add(id(parameter))
+
+    @contextlib.contextmanager
+    def closing_step(self) -> Iterator[list[Any]]:
+        """Yields the parameters for which the optimizer would see an older step's gradient, or none of this one's."""
+        used = {key: parameter for key, parameter in self._holding.items() if key in self._current}
+        yield [parameter for key, parameter in self._holding.items() if key not in self._complete]
+        self._holding = used
+        self._current.clear()
+        self._complete.clear()
+
+
+def buffers_of(optimizer: Any) -> Buffers:
+    if "_safe_modules_buffers" not in vars(optimizer):
+        optimizer._safe_modules_buffers = Buffers()
+    return optimizer._safe_modules_buffers
+
+
+def is_boundary(optimizer: Any) -> bool:
+    boundary = optimizer.is_gradient_accumulation_boundary
+    return boundary() if callable(boundary) else boundary
+
+
+@contextlib.contextmanager
+def at_micro_step(optimizer: Any, number: int) -> Iterator[None]:
+    """Stock overwrites a buffer in micro-step 0, and adds to it in any other."""
+    actual, optimizer.micro_step_id = optimizer.micro_step_id, number
+    try:
+        yield
+    finally:
+        optimizer.micro_step_id = actual

@@ -1,0 +1,104 @@
+"""`safe-modules check-config`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safe_modules
+from safe_modules._deepspeed import config_checks, config_file
+from safe_modules._deepspeed.config_checks import Config
+from safe_modules._deepspeed.config_keys import unknown_keys
+from safe_modules._deepspeed.nvme_buffers import OPTIMIZER, PARAMETERS
+from safe_modules.cli import UsageError
+from safe_modules.cli.output import stdout_to_stderr
+from safe_modules.fixes import CATALOGUE
+
+
+def main(arguments: argparse.Namespace) -> int:
+    world_size = arguments.world_size
+    if world_size is not None and world_size < 1:
+        raise UsageError(f"--world-size must be at least 1, not {world_size}")
+    with stdout_to_stderr():
+        config = _read(Path(arguments.file).expanduser())
+        problems = [*map(str, unknown_keys(config.content)), *config_checks.wrong_values(config)]
+        problems += config_checks.nvme_problems(config)
+        if world_size:
+            problems += config_checks.batch_problems(config, world_size)
+        model_config = _model_config(arguments.model) if arguments.model else None
+        if model_config is not None and config.is_on_nvme(PARAMETERS):
+            problems += config_checks.buffer_problems(config, _empty_model(model_config), world_size or 1)
+        problems += config_checks.head_problems(config, model_config and model_config.get_text_config(), world_size)
+        faults = dict(_known_faults(config))
+    if arguments.json:
+        print(json.dumps({"problems": problems, "known_faults": faults}, indent=2))
+    else:
+        lines = [f"problem: {problem}" for problem in problems] or ["No problems found."]
+        lines += [f"note: unless patch_all() applies {fix_id}: {symptom}" for fix_id, symptom in faults.items()]
+        print(*(line if line.isprintable() else ascii(line)[1:-1] for line in lines), sep="\n")
+    return int(bool(problems))
+
+
+def _read(path: Path) -> Config:
+    try:
+        config = Config(config_file.read(path))
+        importlib.import_module("deepspeed")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except config_file.Malformed as error:
+        raise UsageError(f"{path}: {error}") from None
+    except ImportError as error:
+        raise UsageError(f"the valid keys come from DeepSpeed, which must be installed: {error}") from None
+    return config
+
+
+def _model_config(name: str) -> Any:
+    try:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # The hub's client, the JSON parser and transformers each have their own.
+        raise UsageError(f"cannot read the config of the model {name}: {error}") from None
+
+
+def _empty_model(config: Any) -> Any:
+    import torch
+    import transformers
+
+    named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
+    builders = [kind._from_config for kind in named if hasattr(kind, "_from_config")]
+    for build in (*builders, transformers.AutoModelForCausalLM.from_config, transformers.AutoModel.from_config):
+        try:
+            with torch.device("meta"):
+                return build(config)
+        except ValueError as error:
+            failure = error
+    raise UsageError(f"cannot lay out the model: {failure}")
+
+
+def _known_faults(config: Config) -> Iterator[tuple[str, str]]:
+    """The fixes that the installed release needs, of those that a job with this config can reach."""
+    stage = config.number("zero_optimization.stage")
+    offloads = config.get(f"{OPTIMIZER}.device", "none") != "none"
+    parameters, optimizer = config.is_on_nvme(PARAMETERS), config.is_on_nvme(OPTIMIZER)
+    reaches = {
+        "zero-branches": stage in (1, 2),
+        "zero-stale-gradient": stage == 3 or (stage > 0 and offloads),
+        "zero-offload-accumulation": stage in (1, 2)
+        and offloads
+        and config.number("gradient_accumulation_steps", 3) > 2,
+        "zero-gather-handles": stage == 3,
+        "nvme-optimizer-resume": optimizer,
+        "nvme-save-twice": optimizer,
+        "nvme-parameter-resume": parameters and not optimizer,
+        "nvme-skipped-layer": parameters,
+        "nvme-stand-in": parameters,
+    }
+    states = {entry.id: entry.state for entry in safe_modules.patch_all(only="deepspeed")}
+    for fix in CATALOGUE:
+        if reaches.get(fix.fault) and states[fix.id] != "not needed":
+            yield fix.id, fix.symptom

@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import log_first
+
+ID = "deepspeed.config-keys"
+
+
+def _initialize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    import contextlib
+    import inspect
+    import pathlib
+
+    from safe_modules._deepspeed import config_file
+    from safe_modules._deepspeed.config_keys import unknown_keys
+
+    unknown = []
+    with contextlib.suppress(Exception):  # Stock names what is wrong with the call or the file, and advice must not.
+        call = inspect.signature(original).bind(*args, **kwargs).arguments
+        config = call.get("config") or call.get("config_params") or call["args"].deepspeed_config
+        unknown = list(unknown_keys(config if isinstance(config, dict) else config_file.read(pathlib.Path(config))))
+    if unknown:
+        log_first(ID, " ".join(map(str, unknown)))
+    return original(*args, **kwargs)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="A misspelled key in a DeepSpeed config, such as gradient_cliping, is silently ignored.",
+    cause="Most sections are read key by key, and nothing looks at the keys that are left.",
+    remedy="Warn once at initialize, with the nearest valid key. safe-modules check-config does so before the job.",
+    affected="deepspeed 0.17.2 to 0.20.3, at least",
+    links=(),
+    hooks=(Hook("deepspeed", "initialize", _initialize),),
+    no_diff_because="Upstream would first need a schema for some twenty sections that have none.",
+)

@@ -1,0 +1,102 @@
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import fire
+from safe_modules.fixes.deepspeed._targets import STAGE_1_AND_2, STAGE_3
+
+ID = "deepspeed.zero-stale-gradient"
+_MESSAGE = "gave parameters that a micro-batch skipped a gradient of zero, rather than an earlier step's"
+
+
+def _partition_grads(original: Callable[..., Any], optimizer: Any, /, parameters: Any, gradients: Any) -> Any:
+    from safe_modules._deepspeed.skipped_layers import at_micro_step, buffers_of, is_boundary
+
+    buffers = buffers_of(optimizer)
+    if optimizer.micro_step_id and (late := [n for n, p in enumerate(parameters) if not buffers.is_current(p)]):
+        with at_micro_step(optimizer, 0):  # Their buffers hold an earlier step's gradient, which stock would add to.
+            original(
+                optimizer, [parameters[n] for n in late], [gradients[n].new_zeros(gradients[n].shape) for n in late]
+            )
+        fire(ID, _MESSAGE)
+    for parameter in parameters:
+        buffers.note(parameter, not optimizer.offload_optimizer or is_boundary(optimizer))
+    return original(optimizer, parameters, gradients)
+
+
+def _step_3(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+    from deepspeed.accelerator import get_accelerator
+
+    from safe_modules._deepspeed.skipped_layers import at_micro_step, buffers_of
+
+    with buffers_of(optimizer).closing_step() as skipped:
+        if skipped:
+            accelerator = get_accelerator()
+            with accelerator.stream(optimizer.reduce_and_partition_stream), at_micro_step(optimizer, 1):
+                for parameter in skipped:
+                    zeros = torch.zeros(parameter.partition_numel(), device=accelerator.current_device_name())
+                    optimizer.partition_grads([parameter], [zeros])
+            accelerator.synchronize()
+            fire(ID, _MESSAGE)
+    return original(optimizer, *args, **kwargs)
+
+
+def _copy_grads(original: Callable[..., None], optimizer: Any, /, param: Any, *args: Any, **kwargs: Any) -> None:
+    if not optimizer.cpu_offload:
+        return original(optimizer, param, *args, **kwargs)
+    from safe_modules._deepspeed.skipped_layers import at_micro_step, buffers_of, is_boundary
+
+    buffers = buffers_of(optimizer)
+    micro_step = optimizer.micro_step_id if buffers.is_current(param) else 0
+    if micro_step != optimizer.micro_step_id:
+        fire(ID, _MESSAGE)
+    buffers.note(param, is_boundary(optimizer))
+    with at_micro_step(optimizer, micro_step):
+        original(optimizer, param, *args, **kwargs)
+
+
+def _step_2(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not optimizer.cpu_offload or not optimizer.ignore_unused_parameters:
+        return original(optimizer, *args, **kwargs)
+    import torch
+
+    from safe_modules._deepspeed.skipped_layers import at_micro_step, buffers_of
+
+    with buffers_of(optimizer).closing_step() as skipped, at_micro_step(optimizer, 1):
+        for parameter in skipped:
+            if optimizer.use_grad_accum_attribute:
+                parameter.grad_accum = torch.zeros_like(parameter, dtype=optimizer.gradient_accumulation_dtype)
+            else:
+                parameter.grad = torch.zeros_like(parameter)
+            optimizer.copy_grads_in_partition(parameter)
+        if skipped:
+            sys.modules[STAGE_1_AND_2].get_accelerator().synchronize()
+            fire(ID, _MESSAGE)
+    return original(optimizer, *args, **kwargs)
+
+
+def _is_unrepaired() -> bool:
+    return not hasattr(sys.modules[STAGE_3].DeepSpeedZeroOptimizer_Stage3, "_fill_missing_grad_partitions")
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Under ZeRO-3, or ZeRO-2 with offload, a layer that a step skips is updated with its last gradient.",
+    cause="The buffer for its share of the gradient is overwritten by the next gradient, but never cleared.",
+    remedy="Pass a gradient of zero through stock's own path, for each buffer that the step has not written.",
+    affected="deepspeed 0.17.2 to 0.19",
+    fixed_in="0.20",
+    links=(),
+    hooks=(
+        Hook(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.partition_grads", _partition_grads),
+        Hook(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.step", _step_3),
+        Hook(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.copy_grads_in_partition", _copy_grads, ("self", "param")),
+        Hook(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.step", _step_2),
+    ),
+    is_needed=_is_unrepaired,
+    no_diff_because="DeepSpeed has repaired it.",
+)

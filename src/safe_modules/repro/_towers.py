@@ -1,0 +1,93 @@
+"""A model whose batches choose its branches, trained by a real ZeRO engine and by one plain process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from safe_modules.repro import Outcome
+from safe_modules.repro._ranks import on_ranks, random_tensor
+from safe_modules.repro._zero import start_deepspeed
+
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+
+
+class Job(NamedTuple):
+    zero: Mapping[str, Any]
+    routes: Sequence[Sequence[str]]
+    """For each micro-batch and rank, the letters of the towers to run."""
+    accumulation: int = 1
+    config: Mapping[str, Any] = {}
+
+
+class Towers(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem = nn.Linear(8, 8)
+        self.towers = nn.ModuleDict({"a": nn.Linear(8, 8), "b": nn.Linear(8, 8), "c": nn.Linear(8, 8, bias=False)})
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, batch: int, rank: int, route: str) -> Tensor:
+        bias = self.stem.bias
+        x = self.stem(random_tensor(4, 8, seed=10 * batch + rank).to(bias.device, bias.dtype)).tanh()
+        for letter in route:
+            x = x + self.towers[letter](x).tanh()
+        return self.head(x).square().mean()
+
+
+def train_plain(device: str, job: Job) -> Tensor:
+    model = Towers().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # To which no gradient and a zero one are the same.
+    for batch, routes in enumerate(job.routes):
+        (torch.stack([model(batch, *share) for share in enumerate(routes)]).mean() / job.accumulation).backward()
+        if (batch + 1) % job.accumulation == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+
+
+def initialize(model: nn.Module, job: Job) -> Any:
+    start_deepspeed()
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": job.accumulation,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": {"reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 0, **job.zero},
+        **job.config,
+    }
+    return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1), config=config)[0]
+
+
+def run(engine: Any, job: Job) -> Tensor:
+    for batch, routes in enumerate(job.routes):
+        engine.backward(engine(batch, dist.get_rank(), routes[dist.get_rank()]))
+        engine.step()
+    return gathered_weights(engine.module)
+
+
+def gathered_weights(model: nn.Module) -> Tensor:
+    weights = []
+    for parameter in model.parameters():
+        with deepspeed.zero.GatheredParameters(parameter):
+            weights.append(parameter.detach().flatten().to("cpu", torch.float32, copy=True))
+    return torch.cat(weights)
+
+
+def train_zero(device: str, job: Job) -> Tensor:
+    return run(initialize(Towers(), job), job)
+
+
+def compare(device: str, *jobs: Job) -> Outcome:
+    gaps = []
+    for job in jobs:
+        expected = on_ranks(train_plain, 1, device, job)[0]
+        gaps += [float((got - expected).abs().max()) for got in on_ranks(train_zero, len(job.routes[0]), device, job)]
+    return Outcome(all(gap < 1e-6 for gap in gaps), f"weights differ from one process by {max(gaps):.1e}")
