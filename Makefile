@@ -5,7 +5,7 @@ VENV := $(if $(filter current,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-accidents lint docs bench
+.PHONY: install demo test test-exhaustive test-latest test-upstream lint docs bench
 
 install: $(READY)
 
@@ -24,8 +24,16 @@ $(VENV)/.async-io: $(READY)
 test: $(VENV)/.async-io
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-accidents: $(READY)
-	$(BIN)/python -m pytest -n 2 tests/cpu/test_saving.py --exhaustive $(ARGS)
+test-exhaustive: $(READY)
+	$(BIN)/python -m pytest -n 2 tests/cpu/test_saving.py tests/cpu/test_no_harm.py --exhaustive $(ARGS)
+
+# The environment is made anew each time, since what is newest changes.
+test-latest:
+	rm -rf .venv-latest
+	$(MAKE) test STACK=latest
+
+test-upstream: $(READY)
+	$(BIN)/python tools/upstream_tests.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

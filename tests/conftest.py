@@ -17,4 +17,13 @@ pytest.register_assert_rewrite("scenarios")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="try every accident to a checkpoint, not a seeded share")
+    parser.addoption("--exhaustive", action="store_true", help="run every accident and combination, not a seeded share")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """What `make test-latest` is run for."""
+    reports = (report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, ()))
+    verdicts = sorted(value for report in reports for name, value in report.user_properties if name == "verdicts")
+    for fix_id, stock, patched in verdicts:
+        if (stock, patched) != ("fault", "right"):
+            terminalreporter.write_line(f"{fix_id}: {'needless' if stock == patched == 'right' else 'BROKEN'} here")

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from safe_modules.fixes import CATALOGUE
+from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
+from safe_modules.fixes.repaired import REPAIRED
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 HEAD = """# Fixes
@@ -26,16 +27,14 @@ def section(fix):
         "Wraps": ", ".join(dict.fromkeys(f"`{hook.target}`" for hook in fix.hooks)),
         "Upstream": " ".join([*(f"<{link}>" for link in fix.links), escaped(fix.no_diff_because or "") or diff]),
     }
-    lines = "".join(f"- **{name}:** {text}\n" for name, text in facts.items())
+    lines = "".join(f"- **{name}:** {text}\n" for name, text in facts.items() if text)
     return f"\n### `{fix.id}`\n\n{escaped(fix.symptom)}\n\n{lines}"
 
 
 def page():
-    libraries = dict.fromkeys(fix.library for fix in CATALOGUE)
-    return HEAD + "".join(
-        f"\n## {library}\n" + "".join(section(fix) for fix in CATALOGUE if fix.library == library)
-        for library in libraries
-    )
+    parts = {library: [fix for fix in CATALOGUE if fix.library == library] for library in TESTED_RELEASES}
+    parts["Repaired upstream, and not patched"] = REPAIRED
+    return HEAD + "".join(f"\n## {title}\n" + "".join(map(section, fixes)) for title, fixes in parts.items())
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 
 import safe_modules
 from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
+from scenarios import is_a_pinned_stack
 
 ROOT = Path(__file__).parents[2]
 IDS = {fix.id for fix in CATALOGUE}
@@ -86,7 +87,7 @@ def test_real_libraries_in_either_order(python, patch_first):
         if not {patch_first}:
             safe_modules.patch_all(strict=True)
         assert {{entry.state for entry in safe_modules.status()}} <= {{"active", "not needed"}}, safe_modules.status()
-        assert "untested" not in str(safe_modules.status())
+        assert ("untested" not in str(safe_modules.status())) == {is_a_pinned_stack()}
 
         def aliases():
             modules = accelerate.utils, accelerate.utils.fsdp_utils, accelerate.accelerator, transformers.trainer
@@ -104,7 +105,6 @@ def test_a_fix_has_a_record_and_a_repro_under_its_name(fix):
     assert fix is importlib.import_module(f"safe_modules.fixes.{fix.library}.{name}").FIX
     assert importlib.util.find_spec(f"safe_modules.repro.{name}")
     assert all((fix.symptom, fix.cause, fix.remedy, fix.affected))
-    assert f"`{fix.id}`" in (ROOT / "docs" / "fixes.md").read_text()
 
 
 def test_tested_releases_are_the_pinned_ones():

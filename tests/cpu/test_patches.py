@@ -38,9 +38,11 @@ def reuse_built_ops():
     from deepspeed.ops.op_builder import OpBuilder
 
     require_nvme("cpu")
-    folders = [os.path.dirname(op.__file__) for op in OpBuilder._loaded_ops.values()]
+    files = [op.__file__ for op in OpBuilder._loaded_ops.values()]
+    folders = list(map(os.path.dirname, files))
     return (
-        f"import sys, deepspeed.ops.op_builder as ops; sys.path += {folders}; "
+        f"import ctypes, sys, deepspeed.ops.op_builder as ops; sys.path += {folders}; "
+        f"[ctypes.CDLL(file, ctypes.RTLD_GLOBAL) for file in {files}]; "
         f"ops.OpBuilder._loaded_ops.update({{name: __import__(name) for name in {list(OpBuilder._loaded_ops)}}})"
     )
 

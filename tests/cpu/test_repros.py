@@ -1,12 +1,14 @@
 """Each repro, stock and with its fix alone. They are forked from this process, which spares them the imports."""
 
 import importlib.metadata
+import io
 
 import pytest
 
+from safe_modules.cli.log_search import search
 from safe_modules.fixes import CATALOGUE
 from safe_modules.repro._process import load_repro, run_forked
-from scenarios import require_nvme
+from scenarios import is_a_pinned_stack, require_nvme
 
 NOT_AFFECTED = {
     "4.55.2": {"accelerate.fsdp-rank-files", "peft.fsdp-adapter-load", "transformers.tp-unit-heads"},
@@ -25,11 +27,22 @@ NOT_AFFECTED = {
 }
 
 
-@pytest.mark.parametrize("fix_id", [fix.id for fix in CATALOGUE])
-def test_fails_on_stock_and_passes_patched(fix_id):
-    if ".nvme-" in fix_id:
+# These repros meet their fault in a silent form, or catch its error themselves.
+NOT_IN_THE_LOG = {"accelerate.save-numbering", "deepspeed.nvme-buffers", "torch.dcp-fresh-optimizer"}
+
+
+@pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
+def test_fails_on_stock_and_passes_patched(fix, capfdbinary, record_property):
+    if fix.fault.startswith("nvme-"):
         require_nvme("cpu")
-    load_repro(fix_id)
-    is_affected = fix_id not in NOT_AFFECTED[importlib.metadata.version("transformers")]
-    stock, patched = (run_forked(fix_id, patched) for patched in (False, True))
-    assert (stock.verdict, patched.verdict) == ("fault" if is_affected else "right", "right"), (stock, patched)
+    load_repro(fix.id)
+    stock = run_forked(fix.id, patched=False)
+    log = io.BytesIO(capfdbinary.readouterr().err)
+    patched = run_forked(fix.id, patched=True)
+    record_property("verdicts", (fix.id, stock.verdict, patched.verdict))
+    assert patched.verdict == "right", patched
+    if is_a_pinned_stack():
+        spared = NOT_AFFECTED[importlib.metadata.version("transformers")]
+        assert stock.verdict == ("right" if fix.id in spared else "fault"), stock
+    if stock.verdict == "fault" and fix.log_lines and fix.id not in NOT_IN_THE_LOG:
+        assert list(search(log, [fix])), "explain does not know this fault's error"

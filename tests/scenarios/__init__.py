@@ -1,11 +1,13 @@
 """Tests in which the device matters. `tests/cpu` and `tests/gpu` both collect them, each with its own `device`."""
 
 import contextlib
+import importlib.metadata
 
 import pytest
 from torch.profiler import ProfilerActivity, profile
 
 import safe_modules
+from safe_modules.fixes import TESTED_RELEASES
 from safe_modules.repro import CannotRun
 from safe_modules.repro._ranks import on_ranks
 
@@ -21,6 +23,11 @@ def patched(function, world_size, device, *args):
 def _call_patched(device, function, *args):
     safe_modules.patch_all(strict=True)
     return function(device, *args)
+
+
+def is_a_pinned_stack():
+    """False under `make test-latest`, once any library has moved on."""
+    return all(importlib.metadata.version(name).partition("+")[0] in pins for name, pins in TESTED_RELEASES.items())
 
 
 def nvme_is_possible(device):

@@ -2,6 +2,7 @@
 
 import random
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,9 +18,10 @@ SETUPS = {
     "stage 2": {"stage": 2, **SMALL},
     "stage 2, overlapped": {"stage": 2, "overlap_comm": True, **SMALL},
     "stage 2, weights larger than a bucket": {"stage": 2, "reduce_bucket_size": 40},
-    "stage 2, not contiguous": {"stage": 2, "contiguous_gradients": False, **SMALL},
     "stage 2, offloaded": {"stage": 2, **OFFLOAD, **SMALL},
 }
+if not deepspeed.__version__.startswith("0.17."):  # Its path for these knows no CPU tensor, and reduces nothing.
+    SETUPS["stage 2, not contiguous"] = {"stage": 2, "contiguous_gradients": False, **SMALL}
 
 
 def _routes(world_size, first, together=False):

@@ -72,3 +72,8 @@ def order_can_vary(loader: Any) -> bool:
         hasattr(part, "set_epoch") or hasattr(part, "generator") or isinstance(part, torch.utils.data.IterableDataset)
         for part in sources(loader)
     )
+
+
+def shard_count(loader: Any) -> int:
+    """Into how many parts accelerate splits what a prepared loader's sampler yields."""
+    return next((part.num_processes for part in sources(loader) if type(part).__name__ == "BatchSamplerShard"), 1)

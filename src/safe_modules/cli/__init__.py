@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 import safe_modules
 
@@ -22,6 +24,10 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("ids", nargs="*", metavar="ID", help="a fix id or a library's name (default: all)")
     run = commands.add_parser("run", help="run a command with every Python process under it patched")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    explain = commands.add_parser(
+        "explain", parents=[reporting], help="find known faults in a log, or describe one fix"
+    )
+    explain.add_argument("log", nargs="?", default="-", metavar="LOG | ID", help="default: standard input")
     verify = commands.add_parser("verify", parents=[reporting], help="check a checkpoint, or all those of a run")
     verify.add_argument("path", metavar="PATH")
     check = commands.add_parser("check-config", parents=[reporting], help="check a DeepSpeed config before a job")
@@ -42,13 +48,22 @@ def select(names: str | Sequence[str], source: str) -> set[str]:
         raise UsageError(error) from None
 
 
+def _command(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"safe_modules.cli.{name.replace('-', '_')}_command")
+    except ModuleNotFoundError as error:
+        raise UsageError(f"this command needs {error.name}, which is not installed") from None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    command = importlib.import_module(f"safe_modules.cli.{arguments.name.replace('-', '_')}_command")
     try:
-        return command.main(arguments)
+        return _command(arguments.name).main(arguments)
     except UsageError as error:
         print(f"safe-modules {arguments.name}: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

@@ -47,6 +47,9 @@ class Fix(NamedTuple):
     hooks: tuple[Hook, ...]
     fixed_in: str | None = None
 
+    log_lines: tuple[str, ...] = ()
+    """Words by which `explain` knows the fault in a log, with `...` for what varies. None if it is silent."""
+
     is_needed: Callable[[], bool] | None = None
     """Probes the stock library once the first hook's module is imported, with no RNG, device or collective."""
 

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 import safe_modules
-from safe_modules.testing import run_ranks
+from safe_modules.testing import RankFailure, run_ranks
 
 Result = TypeVar("Result")
 
 
 def on_ranks(function: Callable[..., Result], world_size: int, device: str, *args: Any) -> list[Result]:
     """Call `function(device, *args)` on each rank, with the fixes that are on in this process."""
+    try:
+        return _launch(function, world_size, device, args)
+    except RankFailure as failure:
+        print(failure, file=sys.stderr)  # A repro turns the error into a verdict, but its log should still show it.
+        raise
+
+
+def _launch(function: Callable[..., Result], world_size: int, device: str, args: tuple[Any, ...]) -> list[Result]:
     if device == "cpu":
         return run_ranks(function, world_size, device, *args)
     fixes = [entry.id for entry in safe_modules.status() if entry.state != "disabled"]

@@ -40,6 +40,7 @@ FIX = Fix(
     remedy="Allow their classes during the load, and a stand-in for getattr that yields only their one nested class.",
     affected="accelerate 1.16.0",
     links=(),
+    log_lines=("Unsupported global: GLOBAL ...ShardedTensor",),
     hooks=(
         Hook(_MODULE, "load_fsdp_model", _load, parameters=("fsdp_plugin", "accelerator", "model", "input_dir")),
         Hook(

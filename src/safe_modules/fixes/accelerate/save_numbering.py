@@ -30,5 +30,6 @@ FIX = Fix(
     remedy="After a load, set it past the newest whole checkpoint.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
     links=("https://github.com/huggingface/accelerate/issues/3306",),
+    log_lines=("Checkpoint directory ... already exists. Please manually override",),
     hooks=(Hook(MODULE, "Accelerator.load_state", _load_state),),
 )

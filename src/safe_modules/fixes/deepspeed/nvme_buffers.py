@@ -77,6 +77,13 @@ FIX = Fix(
         "https://github.com/deepspeedai/DeepSpeed/issues/3062",
         "https://github.com/deepspeedai/DeepSpeed/issues/3506",
     ),
+    log_lines=(
+        "More elements ... than buffer size",
+        "Not enough buffers ... for swapping",
+        "Not enough swap in buffers",
+        "assert pinned_buffers is not None",
+        "ran out of swap buffers",
+    ),
     hooks=(
         Hook(_SWAPPER, "AsyncPartitionedParameterSwapper.get_buffer", _get_buffer, ("self", "param", "numel")),
         Hook(_SWAPPER, "AsyncPartitionedParameterSwapper.swap_in", _swap_in, ("self", "params")),

@@ -33,5 +33,6 @@ FIX = Fix(
     remedy="Write those sub-groups to their files, as the optimizer's step does.",
     affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/1858",),
+    log_lines=("fp16_param.data.copy_(fp32_param.data)",),
     hooks=(Hook(STAGE_3, "DeepSpeedZeroOptimizer_Stage3._rigid_load_state_dict", _load, ("self", "state_dict")),),
 )

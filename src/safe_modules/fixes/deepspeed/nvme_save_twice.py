@@ -30,5 +30,6 @@ FIX = Fix(
     remedy="Remove the rank's old swap files before the copy.",
     affected="deepspeed 0.20.3",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7549",),
+    log_lines=("File exists: '...offloaded_tensors",),
     hooks=(Hook(ENGINE, "DeepSpeedEngine._save_zero_checkpoint", _save_zero_checkpoint, ("self", "save_path", "tag")),),
 )

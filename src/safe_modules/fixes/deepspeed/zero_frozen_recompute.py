@@ -41,6 +41,7 @@ FIX = Fix(
         "https://github.com/huggingface/transformers/issues/47254",
         "https://github.com/deepspeedai/DeepSpeed/pull/8148",
     ),
+    log_lines=("Recomputed values for the following tensors have different metadata",),
     hooks=(Hook("torch.utils.checkpoint", "_CheckpointFrame.check_recomputed_tensors_match", _check_recomputed),),
     no_diff_because="DeepSpeed has merged its own fix.",
 )

@@ -67,6 +67,7 @@ FIX = Fix(
         "https://github.com/deepspeedai/DeepSpeed/issues/7435",
         "https://github.com/deepspeedai/DeepSpeed/pull/7449",
     ),
+    log_lines=("cannot access local variable 'dim'", "local variable 'dim' referenced before assignment"),
     hooks=(Hook(MODULE, "LinearFunctionForZeroStage3.backward", _backward, parameters=("ctx", "grad_output")),),
     is_needed=_is_needed,
 )

@@ -33,6 +33,7 @@ FIX = Fix(
     remedy="Take each mesh's norm apart, combine them, and scale every gradient by the result.",
     affected="torch 2.7.1 to 2.16.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/180346", "https://github.com/pytorch/pytorch/issues/121020"),
+    log_lines=("_norm... got mixed torch.Tensor and DTensor", "aten.stack... got mixed torch.Tensor and DTensor"),
     hooks=(
         Hook(
             "torch.nn.utils.clip_grad",

@@ -66,6 +66,7 @@ FIX = Fix(
         "https://github.com/pytorch/pytorch/issues/140898",
         "https://github.com/pytorch/pytorch/issues/192307",
     ),
+    log_lines=("Missing key in checkpoint state_dict: ...state.",),
     hooks=(
         Hook("torch.optim.optimizer", "Optimizer.state_dict", _state_dict, parameters=("self",)),
         Hook(

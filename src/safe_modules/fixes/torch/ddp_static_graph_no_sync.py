@@ -26,5 +26,6 @@ FIX = Fix(
     remedy="Arm it for that one backward. Averaging a micro-batch early does not change the step's sum.",
     affected="torch 2.7.1 to 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/143580",),
+    log_lines=("expect_autograd_hooks_",),
     hooks=(Hook("torch.nn.parallel.distributed", "_DDPSink.backward", _sink_backward, parameters=("ctx",)),),
 )

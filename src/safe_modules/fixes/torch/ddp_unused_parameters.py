@@ -81,6 +81,11 @@ FIX = Fix(
         "https://github.com/pytorch/pytorch/issues/24005",
         "https://github.com/huggingface/accelerate/issues/2017",
     ),
+    log_lines=(
+        "Expected to have finished reduction",
+        "parameters that were not used in producing loss",
+        "Parameter indices which did not receive grad",
+    ),
     hooks=(
         Hook(MODULE, "DistributedDataParallel.__init__", _init),
         Hook(

@@ -36,6 +36,7 @@ FIX = Fix(
     remedy="Leave the weights as they are, and exchange activations so that each rank computes whole heads.",
     affected="torch 2.7.1 to 2.16.0, at least",
     links=("https://github.com/pytorch/torchtitan/issues/932",),
+    log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
     hooks=(after_parallelize_module(_align),),
     no_diff_because="The head plan and the exchange take several hundred lines.",
 )

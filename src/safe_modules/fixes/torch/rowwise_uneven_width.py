@@ -14,5 +14,6 @@ FIX = Fix(
     remedy="Wrap the input as a DTensor of the layer's own width first.",
     affected="torch 2.7.1 to 2.16.0, at least",
     links=(),
+    log_lines=("a and b must have same reduction dim",),
     hooks=(after_parallelize_module(functools.partial(accept_uneven_widths, ID)),),
 )

@@ -70,6 +70,7 @@ FIX = Fix(
     remedy="Restore the state that was saved, for the parameters that it was saved for.",
     affected="torch 2.13",
     links=("https://github.com/pytorch/pytorch/issues/192307", "https://github.com/pytorch/pytorch/issues/140898"),
+    log_lines=("Missing optimizer state for parameter", "Expected device to be set"),
     hooks=(
         Hook(
             _MODULE,

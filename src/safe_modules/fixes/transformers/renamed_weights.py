@@ -59,6 +59,7 @@ FIX = Fix(
         "https://github.com/huggingface/transformers/issues/48805",
         "https://github.com/huggingface/transformers/issues/43701",
     ),
+    log_lines=("There were missing keys in the checkpoint model loaded: ['...', '",),
     hooks=(
         Hook(
             "transformers.trainer",

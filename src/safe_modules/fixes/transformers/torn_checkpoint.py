@@ -143,6 +143,7 @@ FIX = Fix(
         "https://github.com/huggingface/transformers/issues/35782",
         "https://github.com/huggingface/transformers/issues/40790",
     ),
+    log_lines=("No such file or directory: '...trainer_state.json", "Can't find a valid checkpoint at"),
     hooks=(
         Hook(TRAINER, "Trainer.__init__", functools.partial(announce_early, ID)),
         Hook(TRAINER, "Trainer._save_checkpoint", _save_checkpoint, ("self", "model", "trial")),

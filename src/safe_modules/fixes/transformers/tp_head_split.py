@@ -80,6 +80,7 @@ FIX = Fix(
         "https://github.com/huggingface/transformers/issues/48307",
         "https://github.com/vllm-project/vllm/issues/11797",
     ),
+    log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
     hooks=(
         after_transformers_5(_align),
         after_transformers_4(_align),

@@ -32,6 +32,7 @@ FIX = Fix(
     remedy="Leave a tied output layer unsharded.",
     affected="transformers 4.55.2, at least; not 5.27.1",
     links=(),
+    log_lines=("mm.default... got mixed torch.Tensor and DTensor",),
     hooks=(around_transformers_4(_distribute_model),),
     only_where_targets_exist=True,
     no_diff_because="transformers 5 has replaced this code.",

@@ -29,6 +29,7 @@ FIX = Fix(
     remedy="Wrap the input as a DTensor of the layer's own width first.",
     affected="transformers 4.55.2, at least; not 5.27.1",
     links=(),
+    log_lines=("a and b must have same reduction dim",),
     hooks=(
         after_transformers_4(functools.partial(accept_uneven_widths, ID)),
         Hook(

@@ -1,0 +1,86 @@
+"""Adds up an evaluation's loss token by token, where a batch's loss can be shown to be a mean over its tokens."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+_IGNORED = -100
+
+
+class TokenMean:
+    def __init__(self, accelerator: Any, loader: Any) -> None:
+        self._accelerator = accelerator
+        self._share = getattr(getattr(loader, "batch_sampler", None), "process_index", accelerator.process_index)
+        self.is_known = True
+        self._sum = self._count = 0.0
+        self._weights: set[float] = set()
+        """Tokens per example. While they are all alike, stock's mean of means is right."""
+
+    def add(self, loss: Tensor, outputs: Any, labels: Any, items: float | None, factor: int) -> None:
+        """`items` is what the model divided by, if it was told to, and `factor` what Trainer multiplied by."""
+        if type(labels) is not Tensor or not labels.dim() or loss.numel() != 1:
+            self.is_known = False
+            return
+        tolerance = 1e-4 if loss.dtype in (torch.float32, torch.float64) else 2e-2
+        value = float(loss)
+        for sums, counts in _token_losses(outputs, labels):
+            mean = sum(sums) / (items / factor if items else sum(counts) or 1)
+            if not any(counts) or any(math.isclose(value, mean * n, rel_tol=tolerance) for n in (1, factor)):
+                real = self._real_examples(len(counts))
+                self._note(sum(sums[:real]), sum(counts[:real]), [*counts[:real], *[0] * (real < len(counts))])
+                return
+        if items:
+            self._note(value * items / factor, items / factor, [items / factor / len(labels)])
+        else:
+            self.is_known = False
+
+    def _note(self, total: float, count: float, weights: list[Any]) -> None:
+        self._sum, self._count = self._sum + total, self._count + count
+        self._weights.update(weights)
+
+    def _real_examples(self, size: int) -> int:
+        """The last batches are filled up with examples from the first."""
+        state = self._accelerator.gradient_state
+        if not state.end_of_dataloader or state.remainder <= 0:
+            return size
+        return max(0, min(size, state.remainder - self._share * size))
+
+    def result(self) -> float | None:
+        """`None` where stock's figure must stand. It is a collective."""
+        reports: list[Any] = [(self.is_known, self._sum, self._count, self._weights)]
+        if self._accelerator.num_processes > 1:
+            mine, reports = reports[0], [None] * dist.get_world_size()
+            dist.all_gather_object(reports, mine)
+        known, sums, counts, weights = zip(*reports, strict=True)
+        if not all(known) or len(set().union(*weights)) < 2 or not sum(counts) or not math.isfinite(sum(sums)):
+            return None
+        return sum(sums) / sum(counts)
+
+
+def _token_losses(outputs: Any, labels: Tensor) -> Iterator[tuple[list[float], list[int]]]:
+    """Each example's cross-entropy and number of tokens: as a causal model aligns its labels, and as others do."""
+    logits = outputs.get("logits") if isinstance(outputs, Mapping) else next(iter(outputs[1:2]), None)
+    if type(logits) is not Tensor or logits.shape[:-1] != labels.shape or labels.dtype != torch.int64:
+        return
+    labels = labels.to(logits.device)
+    if not ((labels == _IGNORED) | (labels >= 0) & (labels < logits.shape[-1])).all():
+        return
+    for scores, targets in [(logits[:, :-1], labels[:, 1:])] if labels.dim() == 2 else []:
+        yield _per_example(scores, targets)
+    yield _per_example(logits, labels)
+
+
+def _per_example(scores: Tensor, targets: Tensor) -> tuple[list[float], list[int]]:
+    counts = targets.ne(_IGNORED).reshape(len(targets), -1).sum(1).tolist()
+    rows = zip(scores, targets, strict=True)  # One at a time, as a float32 copy of all logits may not fit.
+    sums = [
+        cross_entropy(row.reshape(-1, row.shape[-1]).float(), target.flatten(), reduction="sum") for row, target in rows
+    ]
+    return torch.stack(sums).tolist(), counts

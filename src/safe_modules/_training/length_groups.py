@@ -1,0 +1,57 @@
+"""Keeps the shuffle of Trainer's length-grouped sampler alike on all ranks, and across a resume."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safe_modules._training import first_rank
+
+FILE, VERSION = "length_grouping.pt", 1
+
+
+class Shuffle:
+    """One epoch's. Each rank draws as on stock, so its other random numbers stay the same."""
+
+    def __init__(self, saved: Tensor | None) -> None:
+        self.random_state = saved
+        self.is_drawn = self.was_replaced = False
+        self._key = first_rank.next_key("length-grouping") if first_rank.has_peers() else None
+
+    def draw(self, sampler: Any, iterate: Callable[[Any], Iterator[int]]) -> Iterator[int]:
+        generator = sampler.generator
+        own = (generator or torch.default_generator).get_state()
+        agreed = own if self.random_state is None else self.random_state
+        if self._key is not None:
+            first_rank.publish(self._key, bytes(agreed.tolist()))
+            agreed = torch.tensor(list(first_rank.fetch(self._key)), dtype=torch.uint8)
+        self.random_state, self.is_drawn, self.was_replaced = agreed, True, not torch.equal(own, agreed)
+        if generator is not None:
+            generator.set_state(agreed)
+        indices = iterate(sampler)
+        if generator is not None or not self.was_replaced:
+            return indices
+        sampler.generator = torch.Generator().set_state(agreed)
+        try:
+            return iterate(sampler)
+        finally:
+            sampler.generator = None
+
+
+def save(shuffle: Shuffle, folder: str) -> None:
+    if shuffle.random_state is not None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        torch.save({"version": VERSION, "random_state": shuffle.random_state}, Path(folder, FILE))
+
+
+def read(folder: str) -> Tensor | None:
+    if not (path := Path(folder, FILE)).is_file():
+        return None
+    content = torch.load(path, map_location="cpu", weights_only=True)
+    if content["version"] > VERSION:
+        raise ValueError(f"{path} has format {content['version']}, and this safe_modules reads up to {VERSION}")
+    return content["random_state"]

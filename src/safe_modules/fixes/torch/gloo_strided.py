@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import fire
+
+ID = "torch.gloo-strided"
+# Dynamo knows `dist.all_reduce` by its identity, so the hooks sit below it, on the group's own methods.
+_MODULE = "torch.distributed.distributed_c10d"
+
+
+def _strided(group: Any, tensors: Any) -> Any:
+    """The call's one tensor, if gloo would misread it."""
+    tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors
+    if str(getattr(tensor, "layout", "")) != "torch.strided" or tensor.is_contiguous():
+        return None
+    from safe_modules._training.strided import is_on_gloo
+
+    return tensor if is_on_gloo(group, tensor) else None
+
+
+def _run(is_sum: bool, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args or (tensor := _strided(group, args[0])) is None:
+        return original(group, *args, **kwargs)
+    from safe_modules._training.strided import has_gaps, through_copy
+
+    if has_gaps(tensor):
+        fire(ID, f"sent a tensor with strides {tensor.stride()} through a contiguous copy")
+    elif is_sum and group.size() > 2:  # Ranks that transpose alike are right, and a copy would change their rounding.
+        return original(group, *args, **kwargs)
+    is_source = not is_sum and len(args) > 1 and getattr(args[1], "rootRank", args[1]) == group.rank()
+    return through_copy(
+        tensor,
+        lambda copy: original(group, [copy] if type(args[0]) is list else copy, *args[1:], **kwargs),
+        not is_source,
+    )
+
+
+FIX = Fix(
+    id=ID,
+    symptom="On gloo, broadcast, reduce or all_reduce of a slice such as x[:, 0] overwrites other elements of x.",
+    cause="gloo reads and writes consecutive elements from the tensor's first, whatever its strides.",
+    remedy="Run the collective on a contiguous copy, and copy the result back when it completes.",
+    affected="torch 2.13",
+    links=("https://github.com/pytorch/pytorch/issues/192920",),
+    hooks=(
+        Hook(_MODULE, "ProcessGroup.allreduce", functools.partial(_run, True)),
+        Hook(_MODULE, "ProcessGroup.reduce", functools.partial(_run, True)),
+        Hook(_MODULE, "ProcessGroup.broadcast", functools.partial(_run, False)),
+    ),
+)

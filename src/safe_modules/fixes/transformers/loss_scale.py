@@ -1,0 +1,111 @@
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.interventions import fire, warn
+
+ID = "transformers.loss-scale"
+_RESUMED = "_safe_modules_resumed_from"
+
+
+def _compute_loss(
+    original: Callable[..., Any],
+    trainer: Any,
+    /,
+    model: Any,
+    inputs: Any,
+    return_outputs: bool = False,
+    num_items_in_batch: Any = None,
+    **kwargs: Any,
+) -> Any:
+    from safe_modules._training.item_count import rank_factor, watch
+
+    if not _may_be_too_large(trainer, num_items_in_batch):
+        return original(trainer, model, inputs, return_outputs, num_items_in_batch, **kwargs)
+    count = watch(num_items_in_batch)
+    result = original(trainer, model, inputs, return_outputs, count, **kwargs)
+    # Only evaluation asks for the outputs.
+    steps = 1 if return_outputs else getattr(trainer, "current_gradient_accumulation_steps", 1)
+    factor = steps * rank_factor(trainer)
+    if count.usage.happened or factor == 1:
+        return result
+    fire(ID, f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch")
+    if return_outputs:
+        return result[0] / factor, *result[1:]
+    if checkpoint := vars(trainer).pop(_RESUMED, None):
+        _warn_if_unpatched(checkpoint, factor)
+    return result / factor
+
+
+def _may_be_too_large(trainer: Any, count: Any) -> bool:
+    from safe_modules._training.item_count import is_watchable, rank_factor
+
+    if not is_watchable(trainer, count) or hasattr(trainer.model, "accepts_loss_kwargs"):
+        return False
+    return trainer.args.gradient_accumulation_steps > 1 or rank_factor(trainer) > 1
+
+
+def _load_optimizer(original: Callable[..., Any], trainer: Any, /, checkpoint: Any) -> Any:
+    vars(trainer)[_RESUMED] = checkpoint
+    return original(trainer, checkpoint)
+
+
+def _warn_if_unpatched(checkpoint: str, factor: int) -> None:
+    from pathlib import Path
+
+    from safe_modules.checkpoint._files import disk, manifest, names
+
+    saved = manifest.read_if_sound(Path(checkpoint, manifest.NAME))
+    if not (saved and ID in saved.fixes) and any(
+        names.kind_of(n) == "optimizer" for n, _ in disk.walk(Path(checkpoint))
+    ):
+        warn(
+            f"[{ID}] the optimizer state in {checkpoint} is from an unpatched job, whose gradients were {factor} times "
+            f"as large, so steps may be smaller until it adapts. To finish that job as it began, set "
+            f"SAFE_MODULES_DISABLE={ID}."
+        )
+
+
+class _StandIn(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *_: 1) if name.startswith("get_") else None
+
+
+def _scales_a_plain_mean() -> bool:
+    """Dividing a loss that a repaired Trainer has divided would be wrong, so this asks it, as if on two ranks."""
+    import torch
+
+    trainer = _StandIn(
+        args=_StandIn(average_tokens_across_devices=True, past_index=-1, n_gpu=0),
+        accelerator=_StandIn(num_processes=2),
+        model_accepts_loss_kwargs=True,
+        current_gradient_accumulation_steps=2,
+    )
+    one = torch.ones((), device="cpu")
+    compute_loss = sys.modules["transformers.trainer"].Trainer.compute_loss
+    return bool(compute_loss(trainer, lambda **_: {"loss": one.clone()}, {}, num_items_in_batch=one) == 2)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Trainer's loss and gradient are too large by accumulation steps times ranks, and eval_loss by the ranks.",
+    cause="It takes **kwargs in a forward to mean that the model divides by num_items_in_batch, and many heads do not.",
+    remedy="Observe whether the count was used, and if not, take the mean of the micro-batches' losses.",
+    affected="transformers 4.55.2 to 5.27.1, at least",
+    links=("https://github.com/huggingface/transformers/issues/47688",),
+    hooks=(
+        # Libraries that replace this method scale the loss in their own way.
+        Hook(
+            "transformers.trainer",
+            "Trainer.compute_loss",
+            _compute_loss,
+            ("self", "model", "inputs", "return_outputs", "num_items_in_batch"),
+        ),
+        Hook("transformers.trainer", "Trainer._load_optimizer_and_scheduler", _load_optimizer, ("self", "checkpoint")),
+    ),
+    is_needed=_scales_a_plain_mean,
+)

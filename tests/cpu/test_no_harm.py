@@ -1,0 +1,1 @@
+from scenarios.no_harm import TestNoHarm  # noqa: F401

@@ -1,0 +1,103 @@
+"""Every example once, and the smaller faults of accelerate, gloo and peft."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DataLoaderConfiguration
+
+from safe_modules.repro import checkpointed_switch, sampler_sharded_twice, seedable_rank_seeds, short_accumulation
+from safe_modules.repro._lengths import DATA, EXAMPLES, GROUPING, Recorder, pad
+from safe_modules.repro._loaders import prepared
+from safe_modules.repro._logs import Warnings
+from safe_modules.repro._ranks import random_tensor
+from safe_modules.repro._trainer import quiet_trainer
+from safe_modules.repro.length_grouped_epochs import batches
+from scenarios import fired, patched, stock
+
+
+def _with_report(device, function, *args):
+    warnings = Warnings()
+    return function(device, *args), fired(), warnings.text
+
+
+def _evaluated(device, folder):
+    trainer = quiet_trainer(device, folder, model := Recorder(), None, extras={"data_collator": pad}, **GROUPING)
+    torch.manual_seed(dist.get_rank())
+    trainer.evaluate(DATA)
+    return [number for batch in model.seen for number in batch]
+
+
+def _main_rank_looks_alone(device):
+    accelerator = Accelerator(cpu=device == "cpu", dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True))
+    if accelerator.is_main_process:
+        next(iter(prepared(accelerator, range(10), shuffle=True)))
+    return seedable_rank_seeds.epochs(device, (7, 11))
+
+
+def _mixed_batches(device):
+    accelerator = Accelerator(cpu=device == "cpu")
+    examples = [{"id": n, "about": {"name": str(n)}} for n in range(3)]
+    (batch,) = (accelerator.gather_for_metrics(batch) for batch in prepared(accelerator, examples))
+    with pytest.raises(ValueError, match="same keys on every rank"):
+        accelerator.gather_for_metrics({str(accelerator.process_index): ["text"]})
+    return batch["id"].tolist(), batch["about"], accelerator.gather_for_metrics({"sentence": "one for each rank"})
+
+
+def _strided(device):
+    group = dist.new_group(backend="gloo")
+    views = (lambda x: x[:, 0], lambda x: x[::2, 1:], lambda x: x.t()[1:], lambda x: x)
+    for view in views:
+        for collective in (dist.all_reduce, lambda *a, **k: dist.broadcast(*a, src=1, **k)):
+            got, expected = (random_tensor(4, 3, seed=dist.get_rank(), device=device) for _ in range(2))
+            work = collective(view(got), group=group, async_op=True)
+            collective(copy := view(expected).clone(memory_format=torch.contiguous_format), group=group)
+            work.wait()
+            view(expected).copy_(copy)
+            assert torch.equal(got, expected)
+
+
+def _transposed_alike(device):
+    dist.all_reduce(tensor := random_tensor(64, 32, seed=dist.get_rank()).t(), group=dist.new_group(backend="gloo"))
+    return tensor.tolist(), fired()
+
+
+class TestLoaders:
+    @pytest.mark.parametrize("world_size", [1, 2])
+    def test_length_grouping_resumes_with_the_unbroken_batches(self, device, tmp_path, world_size):
+        unbroken = patched(batches, world_size, device, tmp_path)
+        for start in (6, 24, 30):
+            assert patched(batches, world_size, device, tmp_path, start) == [seen[start:] for seen in unbroken]
+
+    def test_ranks_that_agree_keep_their_order_and_old_checkpoints_warn(self, device, tmp_path):
+        expected = stock(_with_report, 2, device, batches, tmp_path / "stock", 0, False)
+        assert patched(_with_report, 2, device, batches, tmp_path / "patched", 0, False) == expected
+        _, _, warnings = patched(_with_report, 2, device, batches, tmp_path / "stock", 18)[0]
+        assert "does not hold its epoch's shuffle" in warnings
+
+    def test_a_grouped_evaluation_sees_every_example(self, device, tmp_path):
+        first, second = patched(_evaluated, 2, device, tmp_path)
+        assert sorted(first + second) == list(range(EXAMPLES))
+
+    def test_the_seedable_sampler_follows_rank_0_which_may_act_alone(self, device):
+        expected = stock(_with_report, 2, device, seedable_rank_seeds.epochs, (7, 7))
+        assert patched(_with_report, 2, device, seedable_rank_seeds.epochs, (7, 7)) == expected
+        assert patched(_main_rank_looks_alone, 2, device) == [epochs for epochs, _, _ in expected]
+
+    def test_no_warning_for_full_windows_or_an_unsharded_sampler(self, device):
+        assert patched(short_accumulation.last_gradient, 1, device, 8) == [(1, "")]
+        assert patched(sampler_sharded_twice.epoch, 2, device, 1) == stock(sampler_sharded_twice.epoch, 2, device, 1)
+
+    def test_gathering_dicts(self, device):
+        expected = [0, 1, 2], {"name": ["0", "1", "2"]}, {"sentence": ["one for each rank"] * 2}
+        assert patched(_mixed_batches, 2, device) == [expected] * 2
+
+    def test_strided_collectives(self, device):
+        patched(_strided, 3, device)
+        assert patched(_transposed_alike, 3, device) == stock(_transposed_alike, 3, device)
+
+    @pytest.mark.parametrize("reentrant", [True, False])
+    def test_a_block_that_selects_its_own_adapter_is_unchanged(self, device, reentrant):
+        got, interventions, _ = patched(_with_report, 1, device, checkpointed_switch.gradients, reentrant, True)[0]
+        assert (
+            torch.equal(got, stock(checkpointed_switch.gradients, 1, device, reentrant, True)[0]) and not interventions
+        )

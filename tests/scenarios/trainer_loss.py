@@ -1,0 +1,166 @@
+"""Trainer's loss, gradient and eval_loss, against the bare model on one batch of all the examples."""
+
+import functools
+
+import pytest
+import torch
+import transformers as hf
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+from safe_modules.repro._logs import Warnings
+from safe_modules.repro._trainer import SIZES, quiet_trainer, token_data
+from safe_modules.repro.loss_scale import classes, classifier, one_step, ratios
+from safe_modules.repro.uneven_eval_loss import causal_model, relative_error
+from scenarios import fired, patched, stock
+
+HEADS = [
+    *(f"Bert{head}" for head in ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "LMHeadModel")),
+    *(f"{family}For{task}" for family in ("Llama", "Qwen2") for task in ("CausalLM", "SequenceClassification")),
+    *(f"{family}ForTokenClassification" for family in ("Llama", "GPT2", "Electra")),
+    *(f"{family}ForSequenceClassification" for family in ("GPT2", "Roberta", "DistilBert", "Mistral", "Albert")),
+    *(f"{family}ForConditionalGeneration" for family in ("T5", "Bart")),
+    "GPT2LMHeadModel",
+    "RobertaForMaskedLM",
+    "GPTNeoXForCausalLM",
+    "OPTForCausalLM",
+]
+OWN_SIZES = {"d_model", "d_kv", "d_ff", "dim", "hidden_dim", "ffn_dim", "embedding_size", "word_embed_proj_dim"}
+for _head in HEADS:
+    getattr(hf, _head)  # Imported once, rather than by every rank.
+
+
+def _build(head):
+    kind = getattr(hf, head)
+    settings = {**SIZES, "pad_token_id": 0, "decoder_start_token_id": 0, "num_key_value_heads": 2, "use_cache": False}
+    settings["classifier_dropout"] = 0.0
+    for name, value in kind.config_class().to_dict().items():
+        if "drop" in name and isinstance(value, float):
+            settings[name] = 0.0
+        elif name in OWN_SIZES or name.endswith("_ffn_dim"):
+            settings[name] = 16
+        elif name in ("num_decoder_layers", "decoder_layers", "decoder_attention_heads"):
+            settings[name] = 1
+    torch.manual_seed(0)
+    return kind(kind.config_class(**settings, **{"is_decoder": True} if head == "BertLMHeadModel" else {}))
+
+
+def _data(head):
+    if "SequenceClassification" in head:
+        return classes()
+    first_ignored = [
+        {**row, "labels": row["labels"].index_fill(0, torch.tensor([0]), -100)} for row in token_data()[:16]
+    ]
+    return [{**row, "labels": row["input_ids"] % 2} for row in first_ignored] if "Token" in head else first_ignored
+
+
+def _sweep(device, heads):
+    return {head: ratios(device, functools.partial(_build, head), _data(head)) for head in heads}
+
+
+class Own(nn.Module):
+    def __init__(self, divides):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.divides = nn.Embedding(64, 64), divides
+
+    def forward(self, input_ids, labels, **kwargs):
+        count = kwargs.get("num_items_in_batch")
+        count = None if count is None else count.to(labels.device)  # Moving it is no use of it.
+        losses = nn.functional.cross_entropy(self.embedding(input_ids).transpose(1, 2), labels, reduction="none")
+        return {"loss": losses.sum() / count if self.divides and count is not None else losses.mean()}
+
+
+def _with_lora():
+    return get_peft_model(classifier(), LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+
+
+def _compiled(device, divides):
+    graphs, model = [], Own(divides)
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+    model.compile(backend=lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs), fullgraph=True)
+    gradient, *losses = one_step(device, model, token_data()[:16], ddp_find_unused_parameters=False)
+    return gradient.tolist(), losses, len(graphs)
+
+
+class _OwnLoss(hf.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs)
+
+
+class _OwnStep(hf.Trainer):
+    def training_step(self, *args, **kwargs):
+        return super().training_step(*args, **kwargs)
+
+
+def _mean_loss(outputs, labels, num_items_in_batch=None):
+    return nn.functional.cross_entropy(outputs["logits"], labels)
+
+
+def _left_alone(device):
+    declared = classifier()
+    declared.accepts_loss_kwargs = True
+    runs = [
+        one_step(device, causal_model(), token_data()[:16]),
+        one_step(device, declared, classes()),
+        one_step(device, classifier(), classes(), _OwnLoss),
+        one_step(device, classifier(), classes(), _OwnStep),
+        one_step(device, classifier(), classes(), extras={"compute_loss_func": _mean_loss}),
+    ]
+    return [(gradient.tolist(), *losses) for gradient, *losses in runs], fired()
+
+
+def _two_steps(device, folder, resume):
+    warnings = Warnings()
+    settings = {"max_steps": 2, "save_steps": 1, "gradient_accumulation_steps": 2}
+    trainer = quiet_trainer(device, folder, classifier(), classes(), **settings)
+    trainer.train(resume_from_checkpoint=f"{folder}/checkpoint-1" if resume else None)
+    return warnings.text
+
+
+def _eval_errors(device):
+    builders = (causal_model, functools.partial(_build, "T5ForConditionalGeneration"))
+    return [relative_error(device, build, 13, batch_size) for build in builders for batch_size in (1, 3)]
+
+
+def _own_eval_error(device):
+    return relative_error(device, functools.partial(Own, False), 12, 3)
+
+
+class TestTrainerLoss:
+    @pytest.mark.parametrize("part", range(2))
+    def test_heads(self, device, part):
+        found = patched(_sweep, 2, device, HEADS[part::2])[0]
+        assert found == {head: pytest.approx([1, 1, 1], abs=1e-3) for head in HEADS[part::2]}
+
+    @pytest.mark.parametrize("build", [_with_lora, *(functools.partial(Own, divides) for divides in (False, True))])
+    def test_wrapped_and_user_written_models(self, device, build):
+        data = classes() if build is _with_lora else token_data()[:16]
+        assert patched(ratios, 2, device, build, data)[0] == pytest.approx([1, 1, 1], abs=1e-3)
+
+    def test_compiled_models(self, device):
+        right = stock(_compiled, 2, device, True)[0]
+        assert patched(_compiled, 2, device, True)[0] == right
+        gradient, losses, graphs = patched(_compiled, 2, device, False)[0]
+        assert (gradient, losses, graphs) == (
+            pytest.approx(right[0], abs=1e-7),
+            pytest.approx(right[1], rel=1e-3),
+            right[2],
+        )
+
+    def test_right_heads_and_programs_that_scale_by_themselves_are_unchanged(self, device):
+        assert patched(_left_alone, 2, device) == stock(_left_alone, 2, device)
+
+    @pytest.mark.parametrize("writer", [stock, patched])
+    def test_the_factor_is_logged_and_unpatched_optimizer_state_warns(self, device, tmp_path, writer):
+        writer(_two_steps, 1, device, tmp_path, False)
+        warnings = patched(_two_steps, 1, device, tmp_path, True)[0]
+        assert warnings.count("the gradient, by 2:") == 1
+        assert warnings.count("from an unpatched job") == (writer is stock)
+
+    @pytest.mark.parametrize("world_size", [1, 2])
+    def test_eval_loss_is_independent_of_the_batching(self, device, world_size):
+        assert max(patched(_eval_errors, world_size, device)[0]) < 1e-5
+
+    def test_a_loss_that_is_no_token_mean_is_not_reweighted(self, device):
+        assert patched(_own_eval_error, 1, device) == stock(_own_eval_error, 1, device)

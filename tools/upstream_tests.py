@@ -1,0 +1,106 @@
+"""Runs the libraries' own tests, from their released packages, without and under `safe-modules run`.
+
+`python tools/upstream_tests.py [scripts] [accelerate] [torch]` exits with 1 if any test's result differs.
+"""
+
+import importlib.metadata
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from xml.etree import ElementTree
+
+from safe_modules.testing._ranks import _free_port
+
+# Its other files test the command line, trackers and big-model loading, which no fix touches, or need the hub or a GPU.
+ACCELERATE_FILES = ("accelerator", "data_loader", "state_checkpointing", "optimizer", "scheduler", "kwargs_handlers")
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}
+
+
+def run(launcher, arguments, seconds, **variables):
+    with tempfile.TemporaryDirectory() as folder:
+        process = subprocess.Popen(
+            [*launcher, sys.executable, *map(str, arguments)],
+            cwd=folder,
+            env={**os.environ, **ENVIRONMENT, "TEMP_DIR": folder, **variables},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            return "failed" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGTERM)
+            return "timed out"
+
+
+def run_pytest(launcher, arguments, **variables):
+    with tempfile.NamedTemporaryFile(suffix=".xml") as report:
+        run(launcher, ["-m", "pytest", "-c", os.devnull, f"--junitxml={report.name}", *arguments], 3600, **variables)
+        cases = ElementTree.parse(report.name).iter("testcase")
+    marks = {"failure": "failed", "error": "failed", "skipped": "skipped"}
+    return {
+        f"{case.get('classname')}.{case.get('name')}": next((marks[n.tag] for n in case if n.tag in marks), "passed")
+        for case in cases
+    }
+
+
+def scripts(launcher, downloads):
+    folder = Path(importlib.util.find_spec("accelerate").origin).parent / "test_utils" / "scripts"
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    return {
+        path.name: run(launcher, [*torchrun, f"--master-port={_free_port()}", path], 300, ACCELERATE_USE_CPU="true")
+        for path in sorted(folder.glob("test_*.py"))
+    }
+
+
+def accelerate(launcher, downloads):
+    files = [path for name in ACCELERATE_FILES for path in downloads.glob(f"accelerate-*/tests/test_{name}.py")]
+    return run_pytest(launcher, files, PYTHONPATH=str(downloads / "tools")) if files else {}
+
+
+def torch(launcher, downloads):
+    arguments = [
+        Path(__file__).with_name("torch_ddp_tests.py").absolute(),
+        "-k",
+        "_ddp or DataParallel or static_graph",
+    ]
+    return run_pytest(launcher, arguments, BACKEND="gloo", WORLD_SIZE="2", PYTHONPATH=str(downloads / "tools"))
+
+
+def download(folder):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "install", "--target", folder / "tools", "expecttest", "parameterized"], check=True)
+    release = f"accelerate=={importlib.metadata.version('accelerate')}"
+    subprocess.run([*pip, "download", "--no-deps", "--no-binary=accelerate", "--dest", folder, release], check=True)
+    with tarfile.open(next(folder.glob("accelerate-*.tar.gz"))) as archive:
+        archive.extractall(folder, filter="data")
+
+
+def main(names):
+    suites = {suite.__name__: suite for suite in (scripts, accelerate, torch)}
+    launchers, differences = ([], [sys.executable, "-m", "safe_modules", "run", "--"]), 0
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
+        download(Path(folder))
+        for name in names or suites:
+            stock, patched = pool.map(suites[name], launchers, [Path(folder)] * 2)
+            print(
+                f"{name}: stock {dict(Counter(stock.values()))}, patched {dict(Counter(patched.values()))}", flush=True
+            )
+            if "passed" not in stock.values():
+                sys.exit(f"none of the tests in {name} ran")
+            for test in sorted(stock.keys() | patched.keys()):
+                if stock.get(test) != patched.get(test) or stock[test] not in ("passed", "skipped"):
+                    differences += stock.get(test) != patched.get(test)
+                    print(f"  {test}: stock {stock.get(test)}, patched {patched.get(test)}", flush=True)
+    return int(bool(differences))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
