@@ -13,6 +13,7 @@ LOGIC = {"nn", "ddp", "checkpoint", "_deepspeed", "_training"}
 MAY_IMPORT = {
     "engine": set(),
     **{package: {"_lazy"} for package in (*sorted(LOGIC), "testing")},
+    "_training": {"checkpoint"},
     "fixes": {"engine", *LOGIC},
     "repro": {"testing", *LOGIC},
     "cli": {"engine", "fixes", "repro", *LOGIC},

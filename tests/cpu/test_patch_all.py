@@ -1,11 +1,15 @@
+import functools
 import importlib.util
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 import safe_modules
 from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
+from safe_modules.repro._logs import Warnings
+from safe_modules.testing import run_ranks
 from scenarios import is_a_pinned_stack
 
 ROOT = Path(__file__).parents[2]
@@ -111,3 +115,19 @@ def test_tested_releases_are_the_pinned_ones():
     pins = "".join((ROOT / "constraints" / name).read_text() for name in ("current.txt", "mid-2025.txt"))
     tested = {(library, release) for library, releases in TESTED_RELEASES.items() for release in releases}
     assert tested == set(re.findall(r"(\S+)==(\S+)", pins))
+
+
+def _state_without_a_target(fix, hook):
+    *classes, name = hook.target.split(".")
+    delattr(functools.reduce(getattr, classes, sys.modules[hook.module]), name)
+    warnings = Warnings()
+    (entry,) = (entry for entry in safe_modules.patch_all(only=fix.id) if entry.id == fix.id)
+    return entry.state, warnings.text
+
+
+@pytest.mark.parametrize("fix", [fix for fix in CATALOGUE if not fix.hooks[0].optional], ids=lambda fix: fix.id)
+def test_a_fix_stands_down_visibly_when_a_real_target_is_removed(fix):
+    hook = fix.hooks[0]
+    importlib.import_module(hook.module)
+    state, warnings = run_ranks(_state_without_a_target, 1, fix, hook, backend=None)[0]
+    assert (state, warnings.count(f"{hook.path} does not exist")) == ("incompatible", 1)

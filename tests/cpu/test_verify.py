@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from safe_modules import cli
+from safe_modules.repro import length_grouped_epochs
 from safe_modules.repro.data_order import batches
 from scenarios import patched, stock
 from scenarios.saving import verify
@@ -36,6 +37,13 @@ def test_format_1_is_whole_and_resumes(stored, capsys):
     assert patched(load, 2, "cpu", "dcp", stored / "dcp") == [({1}, "")] * 2
     unbroken = stock(batches, 2, "cpu", None)
     assert patched(batches, 2, "cpu", stored / "accelerate", 6) == [seen[6:] for seen in unbroken]
+
+
+def test_format_1_of_the_length_grouping_resumes(tmp_path):
+    unbroken = patched(length_grouped_epochs.batches, 2, "cpu", tmp_path)
+    shutil.copy(FIXTURES / "length_grouping.pt", tmp_path / "checkpoint-18")
+    (tmp_path / "checkpoint-18" / "safe_modules_manifest.json").unlink()
+    assert patched(length_grouped_epochs.batches, 2, "cpu", tmp_path, 18) == [seen[18:] for seen in unbroken]
 
 
 def test_the_table_names_the_damaged_file(stored, capsys):

@@ -61,6 +61,20 @@ def _transposed_alike(device):
     return tensor.tolist(), fired()
 
 
+class _Passing(dist.ProcessGroup):
+    def allreduce(self, *args):
+        return super().allreduce(*args)
+
+
+def _through_a_subclass(device):
+    group, cpu = _Passing(dist.get_rank(), 2), torch.device("cpu")
+    gloo = dist.new_group(backend="gloo")._get_backend(cpu)
+    group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, gloo)
+    group.allreduce([total := torch.ones(1)], dist.AllreduceOptions()).wait()
+    group.broadcast([first := torch.tensor([dist.get_rank()])], dist.BroadcastOptions()).wait()
+    return total.item(), first.item()
+
+
 class TestLoaders:
     @pytest.mark.parametrize("world_size", [1, 2])
     def test_length_grouping_resumes_with_the_unbroken_batches(self, device, tmp_path, world_size):
@@ -90,6 +104,9 @@ class TestLoaders:
     def test_gathering_dicts(self, device):
         expected = [0, 1, 2], {"name": ["0", "1", "2"]}, {"sentence": ["one for each rank"] * 2}
         assert patched(_mixed_batches, 2, device) == [expected] * 2
+
+    def test_a_process_group_written_in_python_still_works(self, device):
+        assert patched(_through_a_subclass, 2, device) == stock(_through_a_subclass, 2, device) == [(2, 0)] * 2
 
     def test_strided_collectives(self, device):
         patched(_strided, 3, device)

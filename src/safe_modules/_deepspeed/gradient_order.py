@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from safe_modules._deepspeed.skipped_layers import give_zero_gradient
+
 
 class GradientOrder:
     def __init__(self, optimizer: Any) -> None:
@@ -130,10 +132,7 @@ class GradientOrder:
             getattr(optimizer, "setup_buckets", optimizer.backward_prologue)()
         if self._gradient(number) is None:
             self._zeros += 1
-            if optimizer.use_grad_accum_attribute:
-                vars(parameter)["grad_accum"] = torch.zeros_like(parameter, dtype=optimizer.gradient_accumulation_dtype)
-            else:
-                parameter.grad = torch.zeros_like(parameter)
+            give_zero_gradient(optimizer, parameter)
         self._sent[number] = None
         self.is_sending = True
         try:

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 
 class Buffers:
     def __init__(self) -> None:
@@ -52,3 +54,11 @@ def at_micro_step(optimizer: Any, number: int) -> Iterator[None]:
         yield
     finally:
         optimizer.micro_step_id = actual
+
+
+def give_zero_gradient(optimizer: Any, parameter: Any) -> None:
+    """Where ZeRO-1 and ZeRO-2 look for it."""
+    if optimizer.use_grad_accum_attribute:
+        parameter.grad_accum = torch.zeros_like(parameter, dtype=optimizer.gradient_accumulation_dtype)
+    else:
+        parameter.grad = torch.zeros_like(parameter)

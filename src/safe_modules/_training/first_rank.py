@@ -22,7 +22,7 @@ def next_key(topic: str) -> str:
 
 def publish(key: str, value: bytes) -> None:
     if dist.get_rank() == 0:
-        dist.distributed_c10d._get_default_store().set(key, value)
+        dist.distributed_c10d._get_default_store().set(key, value)  # type: ignore[arg-type]
 
 
 def fetch(key: str, seconds: float | None = None) -> bytes:

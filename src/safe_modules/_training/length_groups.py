@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from safe_modules._training import first_rank
+from safe_modules.checkpoint import _versioned
 
 FILE, VERSION = "length_grouping.pt", 1
 
@@ -44,14 +45,8 @@ class Shuffle:
 
 def save(shuffle: Shuffle, folder: str) -> None:
     if shuffle.random_state is not None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        torch.save({"version": VERSION, "random_state": shuffle.random_state}, Path(folder, FILE))
+        _versioned.write(Path(folder, FILE), VERSION, random_state=shuffle.random_state)
 
 
 def read(folder: str) -> Tensor | None:
-    if not (path := Path(folder, FILE)).is_file():
-        return None
-    content = torch.load(path, map_location="cpu", weights_only=True)
-    if content["version"] > VERSION:
-        raise ValueError(f"{path} has format {content['version']}, and this safe_modules reads up to {VERSION}")
-    return content["random_state"]
+    return _versioned.read(Path(folder, FILE), VERSION, "random_state")

@@ -34,4 +34,4 @@ def through_copy(tensor: Tensor, collective: Callable[[Tensor], Any], is_written
             tensor.data.copy_(copy)
         return [tensor]
 
-    return torch._C._distributed_c10d._create_work_from_future(work.get_future().then(copy_back))
+    return torch._C._distributed_c10d._create_work_from_future(work.get_future().then(copy_back))  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from safe_modules.checkpoint import _randomness as randomness
+from safe_modules.checkpoint import _versioned
 from safe_modules.checkpoint._files import integrity
 from safe_modules.checkpoint._files import manifest as manifests
 from safe_modules.checkpoint._passes import Pass, is_prepared, progress_of
@@ -54,17 +55,11 @@ def _describe(loader: Any) -> dict[str, Any]:
 def save(loaders: Sequence[Any], folder: Folder, rank: int) -> None:
     if loaders:
         described = [_describe(loader) if is_prepared(loader) else None for loader in loaders]
-        torch.save({"version": VERSION, "loaders": described}, _file(folder, rank))
+        _versioned.write(_file(folder, rank), VERSION, loaders=described)
 
 
 def _read(folder: Folder, rank: int) -> list[Any] | None:
-    path = _file(folder, rank)
-    if not path.is_file():
-        return None
-    content = torch.load(path, map_location="cpu", weights_only=True)
-    if content["version"] > VERSION:
-        raise ValueError(f"{path} has format {content['version']}, and this safe_modules reads up to {VERSION}")
-    return content["loaders"]
+    return _versioned.read(_file(folder, rank), VERSION, "loaders")
 
 
 def _was_left_behind(folder: Folder) -> bool:

@@ -34,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     fixes = [fix for fix in CATALOGUE if fix.id in selected]
     console = Console(stderr=True)
     progress = track(fixes, "Reproducing faults", console=console, transient=True, disable=not console.is_terminal)
-    diagnoses = [_diagnose(fix, fix.id in disabled) for fix in progress]
+    diagnoses = [_diagnose(fix, fix.id in disabled, is_asked_for=bool(arguments.ids)) for fix in progress]
     if arguments.json:
         print(json.dumps([diagnosis._asdict() for diagnosis in diagnoses], indent=2))
     else:
@@ -42,12 +42,14 @@ def main(arguments: argparse.Namespace) -> int:
     return int(any(diagnosis.result == FIX_FAILS for diagnosis in diagnoses))
 
 
-def _diagnose(fix: Fix, disabled: bool) -> Diagnosis:
+def _diagnose(fix: Fix, disabled: bool, is_asked_for: bool) -> Diagnosis:
     if disabled:
         return Diagnosis(fix.id, "skipped: turned off by SAFE_MODULES_DISABLE")
     for library in ("torch", fix.library):
         if importlib.util.find_spec(library) is None:
             return Diagnosis(fix.id, f"skipped: {library} is not installed")
+    if fix.fault.startswith("nvme-") and not is_asked_for:
+        return Diagnosis(fix.id, "skipped: DeepSpeed may compile for minutes first; name the fix, or deepspeed")
     with ThreadPoolExecutor(2) as pool:  # Most of each side's time goes on imports, on one core.
         stock, patched = pool.map(lambda side: run_repro(fix.id, patched=side), (False, True))
     return Diagnosis(fix.id, conclude(stock, patched), stock.figure, patched.figure)

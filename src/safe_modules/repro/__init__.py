@@ -23,18 +23,21 @@ class CannotRun(Exception):
 Check = Callable[[str], Outcome]
 
 
-def fault_if_raises(known_error: str) -> Callable[[Check], Check]:
-    """For a fault that is loud: a rank's error with these words in it is the fault."""
+def fault_named(known_error: str | None, failure: RankFailure) -> Outcome:
+    """A rank's error with these words in it is the fault. Any other is raised."""
+    if known_error is None or not any(known_error in message for message in failure.errors.values()):
+        raise failure
+    return Outcome(False, f'raises "{known_error}"')
 
+
+def fault_if_raises(known_error: str) -> Callable[[Check], Check]:
     def decorate(check: Check) -> Check:
         @functools.wraps(check)
         def checked(device: str) -> Outcome:
             try:
                 return check(device)
             except RankFailure as failure:
-                if not any(known_error in message for message in failure.errors.values()):
-                    raise
-                return Outcome(False, f'a rank stops with "{known_error}"')
+                return fault_named(known_error, failure)
 
         return checked
 

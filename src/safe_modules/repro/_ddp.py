@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from safe_modules.repro import Outcome
+from safe_modules.repro import Outcome, fault_named
 from safe_modules.repro._ranks import on_ranks, random_tensor
 from safe_modules.testing import RankFailure
 
@@ -52,7 +52,5 @@ def compare(device: str, schedule: Schedule, options: dict[str, Any], known_erro
     try:
         gap = max(float((got - expected).abs().max()) for got in on_ranks(_train, 2, device, schedule, options))
     except RankFailure as failure:
-        if not any(known_error in message for message in failure.errors.values()):
-            raise
-        return Outcome(False, f'raises "{known_error}"')
+        return fault_named(known_error, failure)
     return Outcome(gap < 1e-5, f"weights differ from one process by {gap:.1e}")

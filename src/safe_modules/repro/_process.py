@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import safe_modules
 from safe_modules.testing import run_ranks
 
-TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS = 1200  # The first NVMe repro compiles an op, and a build that is killed leaves its lock behind.
 
 
 class Report(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from safe_modules.repro import Outcome
+from safe_modules.repro import Outcome, fault_named
 from safe_modules.repro._ranks import on_ranks
 from safe_modules.testing import RankFailure
 
@@ -30,9 +30,7 @@ def compare(run: Callable[..., dict[str, Tensor]], device: str, known_error: str
     try:
         results = on_ranks(run, 2, device, True, *args)
     except RankFailure as failure:
-        if known_error is None or not any(known_error in message for message in failure.errors.values()):
-            raise
-        return Outcome(False, f'raises "{known_error}"')
+        return fault_named(known_error, failure)
     if missing := sorted(expected.keys() - results[0].keys()):
         return Outcome(False, f"{missing[0]} is missing")
     gap, name = max((float((got[n] - expected[n]).abs().max().nan_to_num(1e9)), n) for got in results for n in expected)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from safe_modules.repro import Outcome
+from safe_modules.repro import Outcome, fault_named
 from safe_modules.repro._ranks import on_ranks, random_tensor
 from safe_modules.testing import RankFailure
 
@@ -117,7 +117,5 @@ def compare(job: Job, device: str, known_error: str) -> Outcome:
     try:
         error = relative_error(job, device)
     except RankFailure as failure:
-        if not any(message.startswith(known_error) for message in failure.errors.values()):
-            raise
-        return Outcome(False, f"backward raises {known_error}")
+        return fault_named(known_error, failure)
     return Outcome(error < 1e-4, f"updates differ from one process by {error:.1e}")

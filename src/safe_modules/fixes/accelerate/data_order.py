@@ -5,14 +5,9 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire, warn
+from safe_modules.fixes._calls import arguments_of
 
 ID = "accelerate.data-order"
-
-
-def _arguments(original: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    import inspect
-
-    return inspect.signature(original).bind(*args, **kwargs).arguments
 
 
 def _iter(original: Callable[..., Any], /, self: Any) -> Any:
@@ -36,7 +31,7 @@ def _skip_first_batches(original: Callable[..., Any], /, dataloader: Any, num_ba
 def _save_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules.checkpoint import _data_order
 
-    call = _arguments(original, args, kwargs)
+    call = arguments_of(original, *args, **kwargs)
     # First, since the files that stock writes last are taken to mean that a save is complete.
     _data_order.save(call["dataloaders"], call["output_dir"], call["process_index"])
     return original(*args, **kwargs)
@@ -46,7 +41,7 @@ def _load_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwarg
     from safe_modules.checkpoint import _data_order
     from safe_modules.checkpoint._passes import is_prepared
 
-    call = _arguments(original, args, kwargs)
+    call = arguments_of(original, *args, **kwargs)
     loaders, folder = call["dataloaders"], call["input_dir"]
     records = _data_order.read(folder, call["process_index"]) if loaders else []
     result = original(*args, **kwargs)

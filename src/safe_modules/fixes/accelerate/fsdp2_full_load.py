@@ -6,6 +6,7 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire
+from safe_modules.fixes._calls import arguments_of
 
 ID = "accelerate.fsdp2-full-load"
 _MODULE = "accelerate.utils.fsdp_utils"
@@ -14,14 +15,13 @@ _MODULE = "accelerate.utils.fsdp_utils"
 def _load_fsdp_model(
     original: Callable[..., Any], /, fsdp_plugin: Any, accelerator: Any, model: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    import inspect
 
     result = original(fsdp_plugin, accelerator, model, *args, **kwargs)
     is_full_fsdp2 = fsdp_plugin.fsdp_version == 2 and fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT"
     if result is not None or not is_full_fsdp2 or accelerator.process_index == 0:
         return result
     utils = sys.modules[_MODULE]
-    call = inspect.signature(original).bind(fsdp_plugin, accelerator, model, *args, **kwargs).arguments
+    call = arguments_of(original, fsdp_plugin, accelerator, model, *args, **kwargs)
     if call.get("adapter_only") and utils.is_peft_model(model):
         raise RuntimeError(
             f"safe_modules: [{ID}] this accelerate restores an adapter under FSDP2 from FULL_STATE_DICT on rank 0 "

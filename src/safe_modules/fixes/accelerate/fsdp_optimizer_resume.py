@@ -5,17 +5,17 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire
+from safe_modules.fixes._calls import arguments_of
 from safe_modules.fixes._ranks import announce
 
 ID = "accelerate.fsdp-optimizer-resume"
 
 
 def _load_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    import inspect
 
     from safe_modules.checkpoint import load_optimizer
 
-    call = inspect.signature(original).bind(*args, **kwargs).arguments
+    call = arguments_of(original, *args, **kwargs)
     if call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT" or not call.get("use_dcp", True):
         return original(*args, **kwargs)
     call["accelerator"].wait_for_everyone()

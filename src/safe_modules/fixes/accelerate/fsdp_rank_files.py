@@ -6,15 +6,15 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire
+from safe_modules.fixes._calls import arguments_of
 
 ID = "accelerate.fsdp-rank-files"
 _MODULE = "accelerate.utils.fsdp_utils"
 
 
 def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    import inspect
 
-    call = inspect.signature(original).bind(*args, **kwargs).arguments
+    call = arguments_of(original, *args, **kwargs)
     if call.get("use_dcp", True) or call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT":
         return original(*args, **kwargs)
     from safe_modules.checkpoint._rank_files import sharded_tensors_allowed

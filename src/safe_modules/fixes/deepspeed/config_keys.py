@@ -5,13 +5,13 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import log_first
+from safe_modules.fixes._calls import arguments_of
 
 ID = "deepspeed.config-keys"
 
 
 def _initialize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     import contextlib
-    import inspect
     import pathlib
 
     from safe_modules._deepspeed import config_file
@@ -19,7 +19,7 @@ def _initialize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
     unknown = []
     with contextlib.suppress(Exception):  # Stock names what is wrong with the call or the file, and advice must not.
-        call = inspect.signature(original).bind(*args, **kwargs).arguments
+        call = arguments_of(original, *args, **kwargs)
         config = call.get("config") or call.get("config_params") or call["args"].deepspeed_config
         unknown = list(unknown_keys(config if isinstance(config, dict) else config_file.read(pathlib.Path(config))))
     if unknown:

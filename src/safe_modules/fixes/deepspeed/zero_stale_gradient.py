@@ -62,19 +62,16 @@ def _copy_grads(original: Callable[..., None], optimizer: Any, /, param: Any, *a
 def _step_2(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not optimizer.cpu_offload or not optimizer.ignore_unused_parameters:
         return original(optimizer, *args, **kwargs)
-    import torch
+    from deepspeed.accelerator import get_accelerator
 
-    from safe_modules._deepspeed.skipped_layers import at_micro_step, buffers_of
+    from safe_modules._deepspeed.skipped_layers import at_micro_step, buffers_of, give_zero_gradient
 
     with buffers_of(optimizer).closing_step() as skipped, at_micro_step(optimizer, 1):
         for parameter in skipped:
-            if optimizer.use_grad_accum_attribute:
-                parameter.grad_accum = torch.zeros_like(parameter, dtype=optimizer.gradient_accumulation_dtype)
-            else:
-                parameter.grad = torch.zeros_like(parameter)
+            give_zero_gradient(optimizer, parameter)
             optimizer.copy_grads_in_partition(parameter)
         if skipped:
-            sys.modules[STAGE_1_AND_2].get_accelerator().synchronize()
+            get_accelerator().synchronize()
             fire(ID, _MESSAGE)
     return original(optimizer, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +23,24 @@ def _strided(group: Any, tensors: Any) -> Any:
     return tensor if is_on_gloo(group, tensor) else None
 
 
-def _run(is_sum: bool, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _from_own_frame(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """pybind sends a call on a Python subclass back to us, unless it comes from a frame with the method's name."""
+
+    def call(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(group, *args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=name)
+    return call
+
+
+def _run(name: str, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(group) is not sys.modules[_MODULE].ProcessGroup:
+        original = _from_own_frame(name, original)
     if not args or (tensor := _strided(group, args[0])) is None:
         return original(group, *args, **kwargs)
     from safe_modules._training.strided import has_gaps, through_copy
 
+    is_sum = name != "broadcast"
     if has_gaps(tensor):
         fire(ID, f"sent a tensor with strides {tensor.stride()} through a contiguous copy")
     elif is_sum and group.size() > 2:  # Ranks that transpose alike are right, and a copy would change their rounding.
@@ -46,9 +60,8 @@ FIX = Fix(
     remedy="Run the collective on a contiguous copy, and copy the result back when it completes.",
     affected="torch 2.13",
     links=("https://github.com/pytorch/pytorch/issues/192920",),
-    hooks=(
-        Hook(_MODULE, "ProcessGroup.allreduce", functools.partial(_run, True)),
-        Hook(_MODULE, "ProcessGroup.reduce", functools.partial(_run, True)),
-        Hook(_MODULE, "ProcessGroup.broadcast", functools.partial(_run, False)),
+    hooks=tuple(
+        Hook(_MODULE, f"ProcessGroup.{name}", functools.partial(_run, name))
+        for name in ("allreduce", "reduce", "broadcast")
     ),
 )

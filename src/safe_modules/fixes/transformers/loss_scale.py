@@ -28,9 +28,8 @@ def _compute_loss(
         return original(trainer, model, inputs, return_outputs, num_items_in_batch, **kwargs)
     count = watch(num_items_in_batch)
     result = original(trainer, model, inputs, return_outputs, count, **kwargs)
-    # Only evaluation asks for the outputs.
-    steps = 1 if return_outputs else getattr(trainer, "current_gradient_accumulation_steps", 1)
-    factor = steps * rank_factor(trainer)
+    steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+    factor = (1 if return_outputs else steps) * rank_factor(trainer)  # Only evaluation asks for the outputs.
     if count.usage.happened or factor == 1:
         return result
     fire(ID, f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch")

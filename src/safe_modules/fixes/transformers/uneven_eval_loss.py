@@ -5,6 +5,7 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire
+from safe_modules.fixes._calls import arguments_of
 from safe_modules.fixes._ranks import announce
 
 ID = "transformers.uneven-eval-loss"
@@ -12,7 +13,6 @@ _MEAN = "_safe_modules_token_mean"
 
 
 def _evaluation_loop(original: Callable[..., Any], trainer: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    import inspect
     import math
 
     from safe_modules._training.eval_loss import TokenMean
@@ -27,7 +27,7 @@ def _evaluation_loop(original: Callable[..., Any], trainer: Any, /, dataloader: 
         output = original(trainer, dataloader, *args, **kwargs)
     finally:
         vars(trainer).pop(_MEAN, None)
-    call = inspect.signature(original).bind(trainer, dataloader, *args, **kwargs).arguments
+    call = arguments_of(original, trainer, dataloader, *args, **kwargs)
     name = f"{call.get('metric_key_prefix', 'eval')}_loss"
     if name in output.metrics:  # Stock has gathered the losses, so all ranks are here.
         wait_for_peers()
