@@ -55,7 +55,7 @@ def scripts(launcher, downloads):
     folder = Path(importlib.util.find_spec("accelerate").origin).parent / "test_utils" / "scripts"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     return {
-        path.name: run(launcher, [*torchrun, f"--master-port={_free_port()}", path], 300, ACCELERATE_USE_CPU="true")
+        path.name: run(launcher, [*torchrun, f"--master-port={_free_port()}", path], 120, ACCELERATE_USE_CPU="true")
         for path in sorted(folder.glob("test_*.py"))
     }
 

@@ -61,7 +61,9 @@ def _describe(fix: Fix) -> dict[str, Any]:
 
 
 def _as_text(row: dict[str, Any]) -> str:
-    fields = {f"Line {row['line']}": ascii(row["text"])[1:-1].replace("\\'", "'")} if "line" in row else {}
+    encoding = sys.stdout.encoding or "ascii"
+    quoted = row.get("text", "").encode(encoding, "backslashreplace").decode(encoding)
+    fields = {f"Line {row['line']}": quoted} if quoted else {}
     fields |= {
         "Symptom": row["symptom"],
         "Cause": row["cause"],

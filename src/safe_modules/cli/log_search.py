@@ -42,6 +42,7 @@ def search(log: BinaryIO, fixes: Iterable[Fix]) -> Iterator[Sighting]:
     while chunk := log.read(_CHUNK):
         # The symptoms are ASCII, so UTF-16 in either byte order differs from UTF-8 only by its zeros.
         text = tail + chunk.replace(b"\0", b"")
+        text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # A log copied from a web page has them.
         text = _COLOUR.sub(b"", text) if b"\x1b" in text else text
         readings = list(_readings(text))
         for fix, phrases in list(wanted.items()):
