@@ -25,8 +25,10 @@ def block_count(size: int, block_size: int = BLOCK_SIZE) -> int:
     return -(-size // block_size)
 
 
-def digests(blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int = BLOCK_SIZE) -> list[str]:
-    """The checksum of each (file, block number)."""
+def digests(
+    blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int = BLOCK_SIZE, *, is_alone: bool = False
+) -> list[str]:
+    """The checksum of each (file, block number). Unless `is_alone`, the node's other ranks need their cores too."""
     local = threading.local()
 
     def digest(block: tuple[Path, int]) -> str:
@@ -40,7 +42,7 @@ def digests(blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int 
                 left -= count
         return hasher.hexdigest()
 
-    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
+    ranks_here = "" if is_alone else os.environ.get("LOCAL_WORLD_SIZE", "")
     cores = (os.cpu_count() or 1) // (max(int(ranks_here), 1) if ranks_here.isdecimal() else 1)
     if min(len(blocks), cores) < 2:
         return list(map(digest, blocks))

@@ -50,7 +50,8 @@ def check(folder: Path, reads: Callable[[str], bool], ranks: Ranks, warn: Warn) 
     neighbours = [rank for rank, listing in enumerate(disks) if listing == ranks.mine(disks)]
     share = slice(neighbours.index(ranks.rank) if ranks.together else 0, None, len(neighbours))
     findings = [f for theirs in ranks.gather(lambda: _findings(folder, reads, share)) for f in theirs]
-    ranks.gather(lambda: integrity.settle(folder, dict.fromkeys(findings), warn))
+    if findings:  # The same on every rank, but the override may be set on only some.
+        ranks.gather(lambda: integrity.settle(folder, dict.fromkeys(findings), warn))
 
 
 def _listing_id(manifest: manifests.Manifest) -> int:

@@ -48,7 +48,7 @@ def rank_name(rank: int) -> str:
     return f"{disk.OUR_PREFIX}manifest.rank{rank}.json"
 
 
-def describe(folder: Path, names: Iterable[str]) -> Entries:
+def describe(folder: Path, names: Iterable[str], *, is_alone: bool = False) -> Entries:
     algorithm = checksums.algorithms()[0]
     stats = {name: (folder / name).stat() for name in names}
     blocks = [(name, number) for name, stat in stats.items() for number in range(checksums.block_count(stat.st_size))]
@@ -56,7 +56,7 @@ def describe(folder: Path, names: Iterable[str]) -> Entries:
         name: {"size": stat.st_size, "modified": stat.st_mtime_ns, "algorithm": algorithm, "blocks": []}
         for name, stat in stats.items()
     }
-    digests = checksums.digests([(folder / name, number) for name, number in blocks], algorithm)
+    digests = checksums.digests([(folder / name, number) for name, number in blocks], algorithm, is_alone=is_alone)
     for (name, _), digest in zip(blocks, digests, strict=True):
         entries[name]["blocks"].append(digest)
     disk.sync(folder / name for name in stats)

@@ -104,6 +104,6 @@ def _manifest(
         if name.endswith(f"/{dcp.MANIFEST}") and (inner := manifests.read_if_sound(save.folder / name)):
             prefix = name.removesuffix(dcp.MANIFEST)  # Its ranks have hashed their shards already.
             known |= {prefix + shard: entry for shard, entry in inner.files.items()}
-    known |= manifests.describe(save.folder, (name for name in written if name not in known))
+    known |= manifests.describe(save.folder, (name for name in written if name not in known), is_alone=True)
     files = {name: known[name] for name in written}
     return manifests.new(save_id, save.saver, 0 if ranks.together else ranks.rank, ranks.world_size, save.fixes, files)
