@@ -13,7 +13,7 @@ import safe_modules
 from safe_modules.repro._trainer import quiet_trainer
 from safe_modules.testing import run_ranks
 
-BUILDS, STEPS = 12, 5
+BUILDS, STEPS = 30, 5
 CONFIG = LlamaConfig(vocab_size=512, hidden_size=256, intermediate_size=704, num_hidden_layers=2, num_attention_heads=4)
 
 

@@ -14,7 +14,7 @@ import safe_modules
 from safe_modules.repro._towers import Job, gathered_weights, initialize
 from safe_modules.testing import run_ranks
 
-BUILDS, ROUNDS = 6, 6
+BUILDS, ROUNDS = 12, 5
 
 
 def build(stage, width, layers):

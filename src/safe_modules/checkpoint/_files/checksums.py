@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import itertools
 import os
-import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-BLOCK_SIZE = 16 << 20
-_READ_SIZE = 1 << 20  # Stays in the processor's cache between the read and the hash.
+# DCP scatters scalars that every rank reads among a rank's shards, and each costs its reader a whole block.
+BLOCK_SIZE = 1 << 20
+_BLOCKS_PER_TASK = 32
 _MOST_THREADS = 8
 
 
@@ -29,28 +30,29 @@ def digests(
     blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int = BLOCK_SIZE, *, is_alone: bool = False
 ) -> list[str]:
     """The checksum of each (file, block number). Unless `is_alone`, the node's other ranks need their cores too."""
-    local = threading.local()
-
-    def digest(block: tuple[Path, int]) -> str:
-        if not hasattr(local, "buffer"):
-            local.buffer = memoryview(bytearray(_READ_SIZE))
-        hasher, buffer, left = _hasher(algorithm), local.buffer, block_size
-        with block[0].open("rb", buffering=0) as file:
-            file.seek(block[1] * block_size)
-            while left and (count := file.readinto(buffer[:left])):
-                hasher.update(buffer[:count])
-                left -= count
-        return hasher.hexdigest()
-
     ranks_here = "" if is_alone else os.environ.get("LOCAL_WORLD_SIZE", "")
     cores = (os.cpu_count() or 1) // (max(int(ranks_here), 1) if ranks_here.isdecimal() else 1)
-    if min(len(blocks), cores) < 2:
-        return list(map(digest, blocks))
-    try:
-        with ThreadPoolExecutor(min(cores, _MOST_THREADS)) as pool:
-            return list(pool.map(digest, blocks))
-    except RuntimeError:  # A save from `atexit` can start no thread.
-        return list(map(digest, blocks))
+    tasks = [blocks[start : start + _BLOCKS_PER_TASK] for start in range(0, len(blocks), _BLOCKS_PER_TASK)]
+    if min(len(tasks), cores) > 1:
+        # A save from `atexit` can start no thread.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(min(cores, _MOST_THREADS)) as pool:
+            parts = pool.map(lambda task: list(_digests(task, algorithm, block_size)), tasks)
+            return [digest for part in parts for digest in part]
+    return list(_digests(blocks, algorithm, block_size))
+
+
+def _digests(blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int) -> Iterator[str]:
+    new_hasher = _Crc32 if algorithm == "crc32" else importlib.import_module("xxhash").xxh3_64
+    buffer = memoryview(bytearray(BLOCK_SIZE))  # Stays in the processor's cache between the read and the hash.
+    for path, run in itertools.groupby(blocks, key=lambda block: block[0]):
+        with path.open("rb", buffering=0) as file:
+            for _, number in run:
+                hasher, left = new_hasher(), block_size
+                file.seek(number * block_size)
+                while left and (count := file.readinto(buffer[:left])):
+                    hasher.update(buffer[:count])
+                    left -= count
+                yield hasher.hexdigest()
 
 
 class _Crc32:
@@ -61,7 +63,3 @@ class _Crc32:
 
     def hexdigest(self) -> str:
         return f"{self._value:08x}"
-
-
-def _hasher(algorithm: str) -> Any:
-    return _Crc32() if algorithm == "crc32" else importlib.import_module("xxhash").xxh3_64()

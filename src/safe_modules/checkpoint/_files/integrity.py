@@ -32,8 +32,9 @@ def compare(folder: Path, manifest: Manifest, wanted: Mapping[str, Iterable[int]
     """`wanted` maps names to the numbers of the blocks to check, or to `None` for all."""
     findings = []
     blocks: dict[str, list[tuple[str, int]]] = {}
+    paths = {name: folder / name for name in wanted}
     for name, numbers in wanted.items():
-        entry, path = manifest.files[name], folder / name
+        entry, path = manifest.files[name], paths[name]
         if not path.is_file():
             is_needed = names.kind_of(name) not in (*names.OPTIONAL, None) or manifest.saver == "dcp"
             findings.append(Finding(name, "is missing", is_needed))
@@ -49,9 +50,7 @@ def compare(folder: Path, manifest: Manifest, wanted: Mapping[str, Iterable[int]
             chosen = range(len(entry["blocks"])) if numbers is None else numbers
             blocks.setdefault(entry["algorithm"], []).extend((name, number) for number in chosen)
     for algorithm, listed in blocks.items():
-        digests = checksums.digests(
-            [(folder / name, number) for name, number in listed], algorithm, manifest.block_size
-        )
+        digests = checksums.digests([(paths[name], number) for name, number in listed], algorithm, manifest.block_size)
         differing = (
             name for (name, n), got in zip(listed, digests, strict=True) if got != manifest.files[name]["blocks"][n]
         )

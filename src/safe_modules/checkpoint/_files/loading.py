@@ -75,7 +75,8 @@ def _findings(folder: Path, reads: Callable[[str], bool], share: slice) -> list[
     # DCP's reader checks the parts of its shards that each rank reads.
     hashed = (name for name in files if not name.endswith((".distcp", ".metadata")))
     blocks = [(name, number) for name in hashed for number in range(len(manifest.files[name]["blocks"]))]
-    for name, number in blocks[share]:
+    size = -(-len(blocks) // share.step)  # One run for each rank, so that each reads in order.
+    for name, number in blocks[share.start * size : (share.start + 1) * size]:
         wanted.setdefault(name, []).append(number)
     findings = integrity.compare(folder, manifest, wanted)
     if findings and integrity.was_overwritten(folder, manifest):

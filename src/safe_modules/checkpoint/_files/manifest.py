@@ -15,7 +15,7 @@ from safe_modules.checkpoint._files import checksums, disk
 FORMAT = 1
 NAME = f"{disk.OUR_PREFIX}manifest.json"
 _LIBRARIES = ("safe_modules", "torch", "accelerate", "transformers", "deepspeed", "peft")
-_SIZE_LIMIT = 256 << 20
+_SIZE_LIMIT = 1 << 30
 
 Entries = dict[str, dict[str, Any]]
 """By relative name: `size`, `modified`, `algorithm` and `blocks`."""
@@ -50,13 +50,14 @@ def rank_name(rank: int) -> str:
 
 def describe(folder: Path, names: Iterable[str], *, is_alone: bool = False) -> Entries:
     algorithm = checksums.algorithms()[0]
-    stats = {name: (folder / name).stat() for name in names}
+    paths = {name: folder / name for name in names}
+    stats = {name: path.stat() for name, path in paths.items()}
     blocks = [(name, number) for name, stat in stats.items() for number in range(checksums.block_count(stat.st_size))]
     entries: Entries = {
         name: {"size": stat.st_size, "modified": stat.st_mtime_ns, "algorithm": algorithm, "blocks": []}
         for name, stat in stats.items()
     }
-    digests = checksums.digests([(folder / name, number) for name, number in blocks], algorithm, is_alone=is_alone)
+    digests = checksums.digests([(paths[name], number) for name, number in blocks], algorithm, is_alone=is_alone)
     for (name, _), digest in zip(blocks, digests, strict=True):
         entries[name]["blocks"].append(digest)
     disk.sync(folder / name for name in stats)

@@ -21,10 +21,9 @@ def _gather(original: Callable[..., None], init: Any, /, param_list: Any, *args:
 
 
 def _waits_for_the_last_only() -> bool:
-    import inspect
-
-    try:
-        return "launch_handles[-1].wait()" in inspect.getsource(sys.modules[_MODULE].Init._allgather_params_coalesced)
+    try:  # `inspect.getsource` would take a quarter of the time that `patch_all()` may.
+        with open(str(sys.modules[_MODULE].__file__), "rb") as source:
+            return b"launch_handles[-1].wait()" in source.read()
     except OSError:
         return True  # The remedy does a sound release no harm.
 
