@@ -38,6 +38,20 @@ def test_logs_as_launchers_write_them(content):
     assert found(content) == [(DIM, 1)]
 
 
+@pytest.mark.parametrize(
+    ("line", "fix_id"),
+    [
+        ("There were missing keys in the checkpoint model loaded: ['a.weight', 'b.weight'].", "renamed-weights"),
+        ("AssertionError: More elements 524709888 than buffer size 100,000,000", "nvme-buffers"),
+        ("Missing key in checkpoint state_dict: optimizer.state.head.weight.step.", "dcp-fresh-optimizer"),
+        ("ValueError: Checkpoint directory c/checkpoint_0 (0) already exists. Please manually override", "numbering"),
+    ],
+)
+def test_symptoms_that_no_repro_prints(line, fix_id):
+    ((found_id, _),) = found(line.encode())
+    assert found_id.endswith(fix_id)
+
+
 @given(st.integers(0, 200))
 def test_a_symptom_across_two_reads_is_found_once_on_its_line(shift):
     lines = log_search._CHUNK - shift

@@ -78,7 +78,7 @@ def test_absent_libraries_stay_pending(python):
 @pytest.mark.parametrize("patch_first", [True, False])
 def test_real_libraries_in_either_order(python, patch_first):
     python(f"""
-        import importlib, sys, safe_modules
+        import importlib, inspect, sys, safe_modules
         from safe_modules.fixes import CATALOGUE
         if {patch_first}:
             safe_modules.patch_all(strict=True)
@@ -97,7 +97,7 @@ def test_real_libraries_in_either_order(python, patch_first):
             modules = accelerate.utils, accelerate.utils.fsdp_utils, accelerate.accelerator, transformers.trainer
             return {{module.load_fsdp_optimizer for module in modules}}
 
-        originals = {{wrapper.__wrapped__ for wrapper in aliases()}}
+        originals = {{inspect.unwrap(wrapper) for wrapper in aliases()}}
         safe_modules.unpatch_all()
         assert aliases() == originals and len(originals) == 1
     """)

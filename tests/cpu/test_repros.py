@@ -27,8 +27,13 @@ NOT_AFFECTED = {
 }
 
 
-# These repros meet their fault in a silent form, or catch its error themselves.
-NOT_IN_THE_LOG = {"accelerate.save-numbering", "deepspeed.nvme-buffers", "torch.dcp-fresh-optimizer"}
+# These repros meet their fault in a silent form, catch its error themselves, or log it past pytest's capture.
+NOT_IN_THE_LOG = {
+    "accelerate.save-numbering",
+    "deepspeed.nvme-buffers",
+    "torch.dcp-fresh-optimizer",
+    "transformers.renamed-weights",
+}
 
 
 @pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)

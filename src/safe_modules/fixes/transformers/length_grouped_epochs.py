@@ -14,9 +14,12 @@ _SHUFFLE, _RESUMED = "_safe_modules_shuffle", "_safe_modules_grouping_checkpoint
 def _sampler(loader: Any) -> Any:
     from transformers.trainer_pt_utils import LengthGroupedSampler
 
+    from safe_modules.checkpoint._passes import is_prepared
     from safe_modules.checkpoint._randomness import sources
 
-    return next((part for part in sources(loader) if type(part) is LengthGroupedSampler), None)
+    if not is_prepared(loader):  # The program shards its data itself, and each rank may shuffle its own.
+        return None
+    return next((part for part in sources(loader) if isinstance(part, LengthGroupedSampler)), None)
 
 
 def _load_optimizer(original: Callable[..., Any], trainer: Any, /, checkpoint: Any) -> Any:
