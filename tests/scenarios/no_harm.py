@@ -127,7 +127,11 @@ def _train(device, run, folder):
     torch.manual_seed(0)
     model = LlamaForCausalLM.from_pretrained(folder, **{"tp_plan": "auto"} if run.strategy == "tp" else {}).train()
     if "lora" in run.extras:
-        model = get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+        # Without a bias, Trainer's second group is empty. Stock DeepSpeed 0.17 drops it, and the scheduler then raises.
+        has_bias = run.loop == "trainer" and run.strategy.startswith("zero")
+        model = get_peft_model(
+            model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_bias=has_bias)
+        )
     if "compile" in run.extras:
         next(module for name, module in model.named_modules() if name.endswith("layers.0")).compile(backend="aot_eager")
     recording, names, snapshots = recorded_collectives(), [], []
