@@ -47,9 +47,7 @@ class GradientOrder:
             elif is_whole:
                 self._held.add(number)
                 self._send_those_in_turn(self._order)
-        elif self._ranks_differ:
-            self._held.add(number)
-        else:
+        elif not self._ranks_differ:  # Once they do, gradients stay with their parameters until the pass ends.
             self._digest = zlib.crc32(number.to_bytes(4, "little"), self._digest)
             self._may_fix_order &= is_whole and number not in self._sent
             self._send(number)

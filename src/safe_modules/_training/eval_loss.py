@@ -72,8 +72,8 @@ def _token_losses(outputs: Any, labels: Tensor) -> Iterator[tuple[list[float], l
     labels = labels.to(logits.device)
     if not ((labels == _IGNORED) | (labels >= 0) & (labels < logits.shape[-1])).all():
         return
-    for scores, targets in [(logits[:, :-1], labels[:, 1:])] if labels.dim() == 2 else []:
-        yield _per_example(scores, targets)
+    if labels.dim() == 2:
+        yield _per_example(logits[:, :-1], labels[:, 1:])
     yield _per_example(logits, labels)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -39,9 +38,10 @@ def writes_in_background(model: Any) -> bool:
 
 def announce_early(fix_id: str, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """Wraps a constructor. Ranks may reach their first save minutes apart, and must not then doubt each other."""
+    from safe_modules._training.first_rank import has_peers
+
     original(*args, **kwargs)
-    distributed = sys.modules["torch.distributed"]
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+    if has_peers():
         announce(fix_id)
 
 
