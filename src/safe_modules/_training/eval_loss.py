@@ -32,7 +32,8 @@ class TokenMean:
         value = float(loss)
         for sums, counts in _token_losses(outputs, labels):
             mean = sum(sums) / (items / factor if items else sum(counts) or 1)
-            if not any(counts) or any(math.isclose(value, mean * n, rel_tol=tolerance) for n in (1, factor)):
+            is_empty = not any(counts) and not value > 0  # The loss of no tokens is 0 or NaN.
+            if is_empty or any(math.isclose(value, mean * n, rel_tol=tolerance) for n in (1, factor)):
                 real = self._real_examples(len(counts))
                 self._note(sum(sums[:real]), sum(counts[:real]), [*counts[:real], *[0] * (real < len(counts))])
                 return

@@ -1,0 +1,18 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from safe_modules._training.eval_loss import TokenMean
+
+
+def test_a_batch_with_labels_only_in_its_first_column_counts():
+    """Aligned as a causal model's, such a batch has no labels at all."""
+    alone = SimpleNamespace(process_index=0, num_processes=1, gradient_state=SimpleNamespace(end_of_dataloader=False))
+    logits = torch.randn(2, 3, 5, generator=torch.Generator().manual_seed(0))
+    labels = torch.tensor([[1, -100, -100], [2, 3, 4]])
+    mean = TokenMean(alone, None)
+    for scores, targets in zip(logits, labels, strict=True):
+        mean.add(cross_entropy(scores, targets), {"logits": scores[None]}, targets[None], None, 1)
+    assert mean.result() == pytest.approx(cross_entropy(logits.flatten(0, 1), labels.flatten()).item(), rel=1e-6)
