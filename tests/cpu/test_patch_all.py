@@ -107,7 +107,7 @@ def test_real_libraries_in_either_order(python, patch_first):
 def test_a_fix_has_a_record_and_a_repro_under_its_name(fix):
     name = fix.fault.replace("-", "_")
     assert fix is importlib.import_module(f"safe_modules.fixes.{fix.library}.{name}").FIX
-    assert importlib.util.find_spec(f"safe_modules.repro.{name}")
+    assert importlib.util.find_spec(f"safe_modules.repro.{fix.library}.{name}")
     assert all((fix.symptom, fix.cause, fix.remedy, fix.affected))
 
 

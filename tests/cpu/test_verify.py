@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from safe_modules import cli
-from safe_modules.repro import length_grouped_epochs
-from safe_modules.repro.data_order import batches
+from safe_modules.repro.accelerate.data_order import batches
+from safe_modules.repro.transformers import length_grouped_epochs
 from scenarios import patched, stock
 from scenarios.saving import verify
 from scenarios.saving_jobs import load

@@ -5,13 +5,14 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 
-from safe_modules.repro import checkpointed_switch, sampler_sharded_twice, seedable_rank_seeds, short_accumulation
 from safe_modules.repro._lengths import DATA, EXAMPLES, GROUPING, Recorder, pad
 from safe_modules.repro._loaders import prepared
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._ranks import random_tensor
 from safe_modules.repro._trainer import quiet_trainer
-from safe_modules.repro.length_grouped_epochs import batches
+from safe_modules.repro.accelerate import sampler_sharded_twice, seedable_rank_seeds, short_accumulation
+from safe_modules.repro.peft import checkpointed_switch
+from safe_modules.repro.transformers.length_grouped_epochs import batches
 from scenarios import fired, patched, stock
 
 

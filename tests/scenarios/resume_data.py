@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from safe_modules.repro import iterable_position
 from safe_modules.repro._logs import Warnings
-from safe_modules.repro.data_order import STOPS, batches
+from safe_modules.repro.accelerate.data_order import STOPS, batches
+from safe_modules.repro.transformers import iterable_position
 from scenarios import patched, stock
 
 LOADERS = {

@@ -5,8 +5,8 @@ import safetensors.torch
 import torch
 import transformers as hf
 
-from safe_modules.repro import fsdp_adapter_load
 from safe_modules.repro._trainer import SIZES, quiet_trainer, token_data, weights
+from safe_modules.repro.peft import fsdp_adapter_load
 from safe_modules.testing import RankFailure
 from scenarios import fired, patched, stock
 

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import safe_modules
 from safe_modules.nn import HeadSplitError
 from safe_modules.repro._tp import gradients, whole
-from safe_modules.repro.tp_lora import lora_gradients
+from safe_modules.repro.peft.tp_lora import lora_gradients
 from safe_modules.testing import RankFailure
 from scenarios import fired, patched, recorded_collectives, stock
 from scenarios.tp_families import FAMILIES, TOKENS, largest_gap, observe, save_tiny_model, tiny_config, verdict

@@ -10,8 +10,8 @@ from torch import nn
 
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._trainer import SIZES, quiet_trainer, token_data
-from safe_modules.repro.loss_scale import classes, classifier, one_step, ratios
-from safe_modules.repro.uneven_eval_loss import causal_model, relative_error
+from safe_modules.repro.transformers.loss_scale import classes, classifier, one_step, ratios
+from safe_modules.repro.transformers.uneven_eval_loss import causal_model, relative_error
 from scenarios import fired, patched, stock
 
 HEADS = [

@@ -25,7 +25,7 @@ class Report(NamedTuple):
 
 
 def load_repro(fix_id: str) -> Any:
-    return importlib.import_module(f"safe_modules.repro.{fix_id.partition('.')[2].replace('-', '_')}")
+    return importlib.import_module(f"safe_modules.repro.{fix_id.replace('-', '_')}")
 
 
 def run_here(fix_id: str, patched: bool, device: str = "cpu") -> Report:
