@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
+from safe_modules import _moved
 from safe_modules import fixes as _fixes
 from safe_modules.engine.registry import Registry as _Registry
 from safe_modules.engine.status import Status as _Status
@@ -16,6 +17,7 @@ from safe_modules.engine.status import Status as _Status
 __all__ = ["__version__", "patch_all", "status", "unpatch_all"]
 __version__ = "0.1.0"
 
+_moved.register()
 _registry = _Registry(_fixes.CATALOGUE, _fixes.TESTED_RELEASES)
 
 

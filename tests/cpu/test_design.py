@@ -9,11 +9,13 @@ import pytest
 import safe_modules
 
 SOURCE = Path(safe_modules.__file__).parent
-LOGIC = {"nn", "ddp", "checkpoint", "_deepspeed", "_training"}
+LOGIC = {"nn", "ddp", "checkpoint", "_data", "_deepspeed", "_gloo", "_loss", "_peft", "_resume", "_saves"}
 MAY_IMPORT = {
     "engine": set(),
-    **{package: {"_lazy"} for package in (*sorted(LOGIC), "testing")},
-    "_training": {"checkpoint"},
+    **{package: {"_lazy"} for package in (*sorted(LOGIC - {"_gloo"}), "testing")},
+    "_data": {"_saves"},
+    "_peft": {"checkpoint"},
+    "_resume": {"checkpoint"},
     "fixes": {"engine", *LOGIC},
     "repro": {"testing", *LOGIC},
     "cli": {"engine", "fixes", "repro", *LOGIC},

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from safe_modules._training.eval_loss import TokenMean
+from safe_modules._loss.eval_loss import TokenMean
 
 
 def test_a_batch_with_labels_only_in_its_first_column_counts():

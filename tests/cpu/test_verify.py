@@ -54,7 +54,7 @@ def test_the_table_names_the_damaged_file(stored, capsys):
 
 
 def test_a_manifest_from_a_later_release_is_no_damage(stored, capsys):
-    from safe_modules.checkpoint._files.manifest import NAME, _own_checksum
+    from safe_modules._saves.manifest import NAME, _own_checksum
 
     content = {"format": 2}
     (stored / "accelerate" / "6" / NAME).write_text(json.dumps({**content, "crc32": _own_checksum(content)}))

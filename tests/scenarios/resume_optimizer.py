@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from safe_modules.checkpoint._rank_files import sharded_tensors_allowed
+from safe_modules._resume.rank_files import sharded_tensors_allowed
 from safe_modules.repro import _dcp
 from safe_modules.repro._dcp import Job
 from scenarios import fired, fsdp_job, patched, stock

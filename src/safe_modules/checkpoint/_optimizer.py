@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safe_modules.checkpoint._dummy_step import without_accelerate
 from safe_modules.checkpoint._parameter_state import Misfit, ParameterState
-from safe_modules.checkpoint._rehearsal import rehearse
+from safe_modules.checkpoint._rehearsal import rehearse, without_accelerate
 from safe_modules.checkpoint._saved_optimizer import SavedOptimizer, assign, listing
 from safe_modules.checkpoint._shards import Part, parts_by_parameter
 from safe_modules.checkpoint._together import failing_together

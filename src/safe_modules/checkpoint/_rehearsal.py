@@ -19,6 +19,12 @@ from torch.optim import Optimizer
 _REPLACED = ("state", "param_groups", "step", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
+def without_accelerate(optimizer: Any) -> Optimizer:
+    while hasattr(optimizer, "accelerator_state"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def rehearse(optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor) -> dict[str, Any] | None:
     """The state that a first step would create for `parameter`, or `None` if this optimizer cannot show it.
 

@@ -6,7 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
-from safe_modules.checkpoint._files import survey
+from safe_modules._saves import survey
 from safe_modules.cli import UsageError
 from safe_modules.cli.output import print_table
 

@@ -38,7 +38,7 @@ def writes_in_background(model: Any) -> bool:
 
 def announce_early(fix_id: str, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """Wraps a constructor. Ranks may reach their first save minutes apart, and must not then doubt each other."""
-    from safe_modules._training.first_rank import has_peers
+    from safe_modules._data.first_rank import has_peers
 
     original(*args, **kwargs)
     if has_peers():
@@ -46,7 +46,7 @@ def announce_early(fix_id: str, original: Callable[..., None], /, *args: Any, **
 
 
 def all_ranks(fix_id: str, together: bool) -> Any:
-    from safe_modules.checkpoint._files.ranks import Ranks
+    from safe_modules._saves.ranks import Ranks
 
     ranks = Ranks(together)
     if ranks.together:

@@ -86,8 +86,8 @@ def after_parallelize_module(repair: Repair) -> Hook:
         parallelize_plan: Any = None,
         **kwargs: Any,
     ) -> Any:
-        from safe_modules.nn._tp.parents import parent_of
         from safe_modules.nn._tp.splits import note_style, noted_style, style_kind
+        from safe_modules.nn._tp.survey import parent_of
 
         calls.append(module)
         try:

@@ -11,14 +11,14 @@ ID = "accelerate.data-order"
 
 
 def _iter(original: Callable[..., Any], /, self: Any) -> Any:
-    from safe_modules.checkpoint._passes import follow
+    from safe_modules._data.passes import follow
 
     return follow(self, original)
 
 
 def _skip_first_batches(original: Callable[..., Any], /, dataloader: Any, num_batches: int = 0, **kwargs: Any) -> Any:
-    from safe_modules.checkpoint._passes import is_prepared, link
-    from safe_modules.checkpoint._randomness import order_can_vary
+    from safe_modules._data.passes import is_prepared, link
+    from safe_modules._data.randomness import order_can_vary
 
     copy = original(dataloader, num_batches, **kwargs)
     if is_prepared(dataloader) and is_prepared(copy):
@@ -29,30 +29,30 @@ def _skip_first_batches(original: Callable[..., Any], /, dataloader: Any, num_ba
 
 
 def _save_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules.checkpoint import _data_order
+    from safe_modules._data import data_order
 
     call = arguments_of(original, *args, **kwargs)
     # First, since the files that stock writes last are taken to mean that a save is complete.
-    _data_order.save(call["dataloaders"], call["output_dir"], call["process_index"])
+    data_order.save(call["dataloaders"], call["output_dir"], call["process_index"])
     return original(*args, **kwargs)
 
 
 def _load_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules.checkpoint import _data_order
-    from safe_modules.checkpoint._passes import is_prepared
+    from safe_modules._data import data_order
+    from safe_modules._data.passes import is_prepared
 
     call = arguments_of(original, *args, **kwargs)
     loaders, folder = call["dataloaders"], call["input_dir"]
-    records = _data_order.read(folder, call["process_index"]) if loaders else []
+    records = data_order.read(folder, call["process_index"]) if loaders else []
     result = original(*args, **kwargs)
     if records is None:
         warn(f"[{ID}] {folder} does not hold the data loaders' epoch and shuffle, so they start as in a new run")
     for number, (loader, saved) in enumerate(zip(loaders, records or (), strict=False)):
         if saved is None or not is_prepared(loader):
             continue
-        if not _data_order.fits(loader, saved):
+        if not data_order.fits(loader, saved):
             warn(f"[{ID}] data loader {number} has another length than in {folder}, so its order is not restored")
-        elif _data_order.restore(loader, saved):
+        elif data_order.restore(loader, saved):
             fire(ID, f"restored the data loaders' epoch and shuffle from {folder}")
     return result
 

@@ -17,7 +17,7 @@ def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     call = arguments_of(original, *args, **kwargs)
     if call.get("use_dcp", True) or call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT":
         return original(*args, **kwargs)
-    from safe_modules.checkpoint._rank_files import sharded_tensors_allowed
+    from safe_modules._resume.rank_files import sharded_tensors_allowed
 
     uses: list[None] = []
     with sharded_tensors_allowed(call["model"], lambda: uses.append(None)):

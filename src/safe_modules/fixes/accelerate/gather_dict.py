@@ -14,12 +14,12 @@ def _gather(original: Callable[..., Any], accelerator: Any, /, input_data: Any, 
 
     import torch.distributed as dist
 
-    from safe_modules._training.first_rank import has_peers
+    from safe_modules._data.first_rank import has_peers
 
     is_shared = accelerator.num_processes > 1 and has_peers()
     if not is_shared or not isinstance(input_data, Mapping) or not (use_gather_object or _has_objects(input_data)):
         return original(accelerator, input_data, use_gather_object)
-    from safe_modules._training.columns import join
+    from safe_modules._data.columns import join
 
     shares: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(shares, input_data)  # The very collective that stock makes.

@@ -12,7 +12,7 @@ ID = "accelerate.sampler-sharded-twice"
 def _prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from torch.utils.data import DistributedSampler
 
-    from safe_modules.checkpoint._randomness import shard_count, sources
+    from safe_modules._data.randomness import shard_count, sources
 
     loader = original(*args, **kwargs)
     replicas = next((part.num_replicas for part in sources(loader) if isinstance(part, DistributedSampler)), 1)

@@ -13,7 +13,7 @@ MODULE = "accelerate.accelerator"
 def _load_state(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(accelerator, *args, **kwargs)
     if accelerator.project_configuration.automatic_checkpoint_naming:
-        from safe_modules.checkpoint._files.accelerate_state import next_number, series_folder
+        from safe_modules._saves.accelerate_state import next_number, series_folder
 
         number = next_number(series_folder(accelerator))
         if number > accelerator.project_configuration.iteration:

@@ -12,8 +12,8 @@ _PATIENCE_SECONDS = 60
 
 
 def _prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules._training import first_rank
-    from safe_modules.checkpoint._randomness import seedable_sampler, shard_count
+    from safe_modules._data import first_rank
+    from safe_modules._data.randomness import seedable_sampler, shard_count
 
     loader = original(*args, **kwargs)
     if first_rank.has_peers() and shard_count(loader) > 1 and (sampler := seedable_sampler(loader)) is not None:
@@ -25,7 +25,7 @@ def _prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _iter(original: Callable[..., Any], sampler: Any, /) -> Any:
-    from safe_modules._training import first_rank
+    from safe_modules._data import first_rank
 
     key, own = vars(sampler).pop(_PENDING, (None, None))
     if key and sampler.initial_seed == own and first_rank.has_peers():  # Otherwise a checkpoint has set it since.

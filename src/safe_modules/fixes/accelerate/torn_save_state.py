@@ -28,8 +28,8 @@ def _save_state(
 ) -> Any:
     from pathlib import Path
 
-    from safe_modules.checkpoint._files import accelerate_state as state
-    from safe_modules.checkpoint._files import saving
+    from safe_modules._saves import accelerate_state as state
+    from safe_modules._saves import saving
 
     if accelerator.distributed_type.name == "XLA" or any(map(writes_in_background, accelerator._models)):
         leave_to_stock(ID, "a save on XLA, or through one of DeepSpeed's background writers,")
@@ -54,9 +54,9 @@ def _save_state(
 
 def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
     """Stock has every rank make this call. It is given the folder's name, so that it deletes nothing first."""
-    from safe_modules.checkpoint._files import accelerate_state as state
-    from safe_modules.checkpoint._files import saving
-    from safe_modules.checkpoint._files.folder import resumable
+    from safe_modules._saves import accelerate_state as state
+    from safe_modules._saves import saving
+    from safe_modules._saves.folder import resumable
 
     project, parent, ranks = accelerator.project_configuration, state.series_folder(accelerator), all_ranks(ID, True)
     # Rotation goes by number, so a new checkpoint must not count as the oldest. Node-local disks may differ in this.
@@ -93,9 +93,9 @@ def _load_state(
 ) -> Any:
     from pathlib import Path
 
-    from safe_modules.checkpoint._files import accelerate_state as state
-    from safe_modules.checkpoint._files import loading
-    from safe_modules.checkpoint._files.folder import ACCELERATE_SERIES
+    from safe_modules._saves import accelerate_state as state
+    from safe_modules._saves import loading
+    from safe_modules._saves.folder import ACCELERATE_SERIES
 
     is_automatic = input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming
     if accelerator.distributed_type.name == "XLA" or (input_dir is None and not is_automatic):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
-from safe_modules.fixes.deepspeed._targets import ENGINE
+from safe_modules.fixes.deepspeed import ENGINE
 
 ID = "deepspeed.nvme-buffers"
 _SWAPPER = "deepspeed.runtime.swap_tensor.partitioned_param_swapper"

@@ -5,7 +5,7 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire
-from safe_modules.fixes.deepspeed._targets import STAGE_3
+from safe_modules.fixes.deepspeed import STAGE_3
 
 ID = "deepspeed.nvme-parameter-resume"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire
-from safe_modules.fixes.deepspeed._targets import ENGINE
+from safe_modules.fixes.deepspeed import ENGINE
 
 ID = "deepspeed.nvme-save-twice"
 

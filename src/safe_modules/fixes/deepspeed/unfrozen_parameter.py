@@ -5,7 +5,7 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import tally, warn
-from safe_modules.fixes.deepspeed._targets import ENGINE
+from safe_modules.fixes.deepspeed import ENGINE
 
 ID = "deepspeed.unfrozen-parameter"
 _FROZEN = "_safe_modules_frozen"

@@ -6,7 +6,7 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire
-from safe_modules.fixes.deepspeed._targets import STAGE_1_AND_2
+from safe_modules.fixes.deepspeed import STAGE_1_AND_2
 
 ID = "deepspeed.zero-offload-accumulation"
 _TARGET = "async_accumulate_grad_in_cpu_via_gpu"

@@ -6,7 +6,7 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.interventions import fire
-from safe_modules.fixes.deepspeed._targets import STAGE_1_AND_2, STAGE_3
+from safe_modules.fixes.deepspeed import STAGE_1_AND_2, STAGE_3
 
 ID = "deepspeed.zero-stale-gradient"
 _MESSAGE = "gave parameters that a micro-batch skipped a gradient of zero, rather than an earlier step's"

@@ -11,7 +11,7 @@ ID = "peft.checkpointed-switch"
 
 
 def _switch(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules._training.adapter_history import note_switch
+    from safe_modules._peft.adapter_history import note_switch
 
     note_switch(layer)
     return original(layer, *args, **kwargs)
@@ -20,7 +20,7 @@ def _switch(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: A
 def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
     if "peft" not in sys.modules:
         return function
-    from safe_modules._training.adapter_history import as_it_runs_now
+    from safe_modules._peft.adapter_history import as_it_runs_now
 
     return as_it_runs_now(function, lambda: fire(ID, "recomputed a block with the adapter that its forward pass used"))
 

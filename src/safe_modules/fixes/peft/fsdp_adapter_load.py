@@ -23,7 +23,7 @@ def _set_peft_model_state_dict(
     is_wrapped = fsdp and any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules())
     if not is_wrapped or model.peft_config[adapter_name].is_prompt_learning:
         return original(model, peft_model_state_dict, adapter_name, *args, **kwargs)
-    from safe_modules.checkpoint._adapters import with_model_names
+    from safe_modules._peft.fsdp_names import with_model_names
     from safe_modules.checkpoint._shadow import shadowed
 
     load = model.load_state_dict

@@ -10,7 +10,7 @@ ID = "torch.dcp-fresh-optimizer"
 
 
 def _state_dict(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules.checkpoint._templates import note_numbered_handout
+    from safe_modules._resume.templates import note_numbered_handout
 
     state_dict = original(self, *args, **kwargs)
     note_numbered_handout(self, state_dict)
@@ -18,7 +18,7 @@ def _state_dict(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs
 
 
 def _get_optim_state_dict(original: Callable[..., Any], /, model: Any, optimizers: Any, info: Any) -> Any:
-    from safe_modules.checkpoint._templates import note_handout
+    from safe_modules._resume.templates import note_handout
 
     state_dict = original(model, optimizers, info)
     if optimizers:
@@ -28,7 +28,7 @@ def _get_optim_state_dict(original: Callable[..., Any], /, model: Any, optimizer
 
 
 def _optim_state_dict(original: Callable[..., Any], /, model: Any, optim: Any, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules.checkpoint._templates import note_handout
+    from safe_modules._resume.templates import note_handout
 
     state_dict = original(model, optim, *args, **kwargs)
     note_handout(optim, state_dict, {})
@@ -41,7 +41,7 @@ def _set_up_planner(
     # DCP passes an error raised in here on to every rank.
     if not self.flatten_state_dict or not isinstance(getattr(metadata, "planner_data", None), dict):
         return original(self, state_dict, metadata, *args, **kwargs)
-    from safe_modules.checkpoint._templates import Completion
+    from safe_modules._resume.templates import Completion
 
     completion = Completion(state_dict, metadata, keep_unsaved=getattr(self, "allow_partial_load", False))
     original(self, state_dict, metadata, *args, **kwargs)

@@ -23,7 +23,7 @@ def _can_commit(writer: Any) -> bool:
 def _prepare_global_plan(original: Callable[..., Any], writer: Any, /, plans: Any) -> Any:
     import dataclasses
 
-    from safe_modules.checkpoint._files import dcp
+    from safe_modules._saves import dcp
 
     plans = original(writer, plans)
     if not _can_commit(writer):
@@ -35,7 +35,7 @@ def _prepare_global_plan(original: Callable[..., Any], writer: Any, /, plans: An
 
 
 def _write_data(original: Callable[..., Any], writer: Any, /, plan: Any, planner: Any) -> Any:
-    from safe_modules.checkpoint._files.manifest import describe
+    from safe_modules._saves.manifest import describe
 
     future = original(writer, plan, planner)
     if _can_commit(writer):
@@ -51,7 +51,7 @@ def _write_data(original: Callable[..., Any], writer: Any, /, plan: Any, planner
 def _finish(original: Callable[..., None], writer: Any, /, metadata: Any, results: Any) -> None:
     import copy
 
-    from safe_modules.checkpoint._files import dcp, manifest
+    from safe_modules._saves import dcp, manifest
 
     places = [result.storage_data for ranks_results in results for result in ranks_results]
     files = {name: entry for place in places for name, entry in vars(place).pop(_CHECKSUMS, {}).items()}
@@ -70,7 +70,7 @@ def _finish(original: Callable[..., None], writer: Any, /, metadata: Any, result
 
 def _save(original: Callable[..., Any], /, state_dict: Any, storage_writer: Any, *args: Any, **kwargs: Any) -> Any:
     """The coordinator has removed the old shards on its own disk. On any other, each rank removes its own."""
-    from safe_modules.checkpoint._files import dcp
+    from safe_modules._saves import dcp
 
     metadata = original(state_dict, storage_writer, *args, **kwargs)
     rank = getattr(storage_writer, "rank", None)
@@ -82,7 +82,7 @@ def _save(original: Callable[..., Any], /, state_dict: Any, storage_writer: Any,
 
 
 def _read_metadata(original: Callable[..., Any], reader: Any, /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules.checkpoint._files import dcp, integrity
+    from safe_modules._saves import dcp, integrity
 
     vars(reader)[_CHECKSUMS] = None
     if _is_local(reader) and kwargs.get("rank") is None:
@@ -92,7 +92,7 @@ def _read_metadata(original: Callable[..., Any], reader: Any, /, *args: Any, **k
 
 
 def _read_data(original: Callable[..., Any], reader: Any, /, plan: Any, planner: Any) -> Any:
-    from safe_modules.checkpoint._files import dcp, integrity
+    from safe_modules._saves import dcp, integrity
 
     if (manifest := vars(reader).get(_CHECKSUMS)) is not None:
         ranges: dict[str, list[tuple[int, int]]] = {}

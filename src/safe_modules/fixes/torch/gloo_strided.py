@@ -18,7 +18,7 @@ def _strided(group: Any, tensors: Any) -> Any:
     tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors
     if str(getattr(tensor, "layout", "")) != "torch.strided" or tensor.is_contiguous():
         return None
-    from safe_modules._training.strided import is_on_gloo
+    from safe_modules._gloo import is_on_gloo
 
     return tensor if is_on_gloo(group, tensor) else None
 
@@ -38,7 +38,7 @@ def _run(name: str, original: Callable[..., Any], group: Any, /, *args: Any, **k
         original = _from_own_frame(name, original)
     if not args or (tensor := _strided(group, args[0])) is None:
         return original(group, *args, **kwargs)
-    from safe_modules._training.strided import has_gaps, through_copy
+    from safe_modules._gloo import has_gaps, through_copy
 
     is_sum = name != "broadcast"
     if has_gaps(tensor):

@@ -12,13 +12,13 @@ ID = "torch.optimizer-dummy-step"
 def _init_optim_state(original: Callable[..., None], /, optim: Any) -> None:
     if optim.state:
         return original(optim)
-    from safe_modules.checkpoint._dummy_step import create_initial_state
+    from safe_modules._resume.dummy_step import create_initial_state
 
     create_initial_state(optim, original)
 
 
 def _get_optim_state_dict(original: Callable[..., Any], /, model: Any, optimizers: Any, *args: Any, **kw: Any) -> Any:
-    from safe_modules.checkpoint._dummy_step import has_no_initial_state, would_differ_after_a_step
+    from safe_modules._resume.dummy_step import has_no_initial_state, would_differ_after_a_step
 
     # A load takes the step too, but overwrites what it leaves. So only this call reports.
     new = [optimizer for optimizer in optimizers if not optimizer.state]

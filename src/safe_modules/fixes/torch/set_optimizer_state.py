@@ -15,7 +15,7 @@ _MODULE = "torch.distributed.checkpoint.state_dict"
 def _split_optim_state_dict(
     original: Callable[..., Any], /, model: Any, optim: Any, optim_state_dict: Any, info: Any
 ) -> Any:
-    from safe_modules.checkpoint._named_state import idle_and_frozen
+    from safe_modules._resume.named_state import idle_and_frozen
 
     state = optim_state_dict["state"]
     if all(isinstance(key, int) for key in state):
@@ -40,8 +40,8 @@ def _load_optim_state_dict(
 
     import torch.distributed as dist
 
-    from safe_modules.checkpoint._dummy_step import gradients_hidden
-    from safe_modules.checkpoint._named_state import shard
+    from safe_modules._resume.dummy_step import gradients_hidden
+    from safe_modules._resume.named_state import shard
 
     from_rank0 = info.broadcast_from_rank0 and dist.is_initialized()
     if from_rank0:

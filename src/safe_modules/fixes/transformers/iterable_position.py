@@ -21,7 +21,7 @@ def _set_initial_training_values(original: Callable[..., Any], /, self: Any, *ar
     self._safe_modules_stream = epochs == sys.maxsize and not self.args.ignore_data_skip
     if not _has_no_length(self):
         return values
-    from safe_modules.checkpoint._stream_position import StepsPerPass, position
+    from safe_modules._data.stream_position import StepsPerPass, position
 
     found: dict[int, tuple[int, int]] = {}
 

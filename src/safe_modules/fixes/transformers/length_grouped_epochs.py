@@ -14,8 +14,8 @@ _SHUFFLE, _RESUMED = "_safe_modules_shuffle", "_safe_modules_grouping_checkpoint
 def _sampler(loader: Any) -> Any:
     from transformers.trainer_pt_utils import LengthGroupedSampler
 
-    from safe_modules.checkpoint._passes import is_prepared
-    from safe_modules.checkpoint._randomness import sources
+    from safe_modules._data.passes import is_prepared
+    from safe_modules._data.randomness import sources
 
     if not is_prepared(loader):  # The program shards its data itself, and each rank may shuffle its own.
         return None
@@ -31,7 +31,7 @@ def _on_epoch_begin(original: Callable[..., Any], handler: Any, /, args: Any, st
     checkpoint = vars(handler).pop(_RESUMED, None)
     if (sampler := _sampler(handler.train_dataloader)) is None:
         return original(handler, args, state, *more, **kw)
-    from safe_modules._training import first_rank, length_groups
+    from safe_modules._data import first_rank, length_groups
 
     if first_rank.has_peers() and _SHUFFLE not in vars(sampler):
         announce(ID)()
@@ -46,7 +46,7 @@ def _on_epoch_begin(original: Callable[..., Any], handler: Any, /, args: Any, st
 
 
 def _evaluation_loop(original: Callable[..., Any], trainer: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules._training import first_rank, length_groups
+    from safe_modules._data import first_rank, length_groups
 
     sampler = _sampler(dataloader)
     if sampler is not None and sampler.generator is None and first_rank.has_peers():  # transformers 5 seeds this one.
@@ -68,7 +68,7 @@ def _iter(original: Callable[..., Any], sampler: Any, /) -> Any:
 def _save_rng_state(original: Callable[..., Any], trainer: Any, /, output_dir: str) -> Any:
     shuffle = getattr(_sampler(trainer.callback_handler.train_dataloader), _SHUFFLE, None)
     if shuffle and trainer.args.should_save:
-        from safe_modules._training import length_groups
+        from safe_modules._data import length_groups
 
         length_groups.save(shuffle, output_dir)
     return original(trainer, output_dir)

@@ -22,7 +22,7 @@ def _compute_loss(
     num_items_in_batch: Any = None,
     **kwargs: Any,
 ) -> Any:
-    from safe_modules._training.item_count import rank_factor, watch
+    from safe_modules._loss.item_count import rank_factor, watch
 
     if not _may_be_too_large(trainer, num_items_in_batch):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch, **kwargs)
@@ -41,7 +41,7 @@ def _compute_loss(
 
 
 def _may_be_too_large(trainer: Any, count: Any) -> bool:
-    from safe_modules._training.item_count import is_watchable, rank_factor
+    from safe_modules._loss.item_count import is_watchable, rank_factor
 
     if not is_watchable(trainer, count) or hasattr(trainer.model, "accepts_loss_kwargs"):
         return False
@@ -56,7 +56,7 @@ def _load_optimizer(original: Callable[..., Any], trainer: Any, /, checkpoint: A
 def _warn_if_unpatched(checkpoint: str, factor: int) -> None:
     from pathlib import Path
 
-    from safe_modules.checkpoint._files import disk, manifest, names
+    from safe_modules._saves import disk, manifest, names
 
     saved = manifest.read_if_sound(Path(checkpoint, manifest.NAME))
     if not (saved and ID in saved.fixes) and any(

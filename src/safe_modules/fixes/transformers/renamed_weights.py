@@ -16,7 +16,7 @@ def _translating(trainer: Any, model: Any, folder: str) -> Iterator[None]:
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or hasattr(model, "peft_config"):
         yield
         return
-    from safe_modules.checkpoint._hub_names import WeightLoader
+    from safe_modules._resume.hub_names import WeightLoader
     from safe_modules.checkpoint._shadow import shadowed
 
     loader, issue_warnings = WeightLoader(model, folder), trainer._issue_warnings_after_load

@@ -34,7 +34,7 @@ def _save_checkpoint(
 ) -> Any:
     from pathlib import Path
 
-    from safe_modules.checkpoint._files.saving import Save, save_together
+    from safe_modules._saves.saving import Save, save_together
 
     write = functools.partial(original, trainer, model, trial, *args, **kwargs)
     world_size = trainer.args.world_size
@@ -73,7 +73,7 @@ def _torn_first(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any
     """Rotation deletes from the front, and must never keep a torn folder in place of a whole one."""
     from pathlib import Path
 
-    from safe_modules.checkpoint._files.folder import versions
+    from safe_modules._saves.folder import versions
 
     return sorted(original(*args, **kwargs), key=lambda path: bool(versions(Path(path)) and os.listdir(path)))
 
@@ -81,8 +81,8 @@ def _torn_first(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any
 def _last_checkpoint(original: Callable[..., Any], /, folder: Any, together: bool = False) -> str | None:
     from pathlib import Path
 
-    from safe_modules.checkpoint._files.folder import TRAINER_SERIES
-    from safe_modules.checkpoint._files.loading import newest_whole
+    from safe_modules._saves.folder import TRAINER_SERIES
+    from safe_modules._saves.loading import newest_whole
 
     found = newest_whole(Path(folder), TRAINER_SERIES, all_ranks(ID, together), warner(ID))
     return None if found is None else os.path.join(folder, found.name)
@@ -92,7 +92,7 @@ def _checked(trainer: Any, checkpoint: Any, only_weights: bool) -> Any:
     """The path to load in place of `checkpoint`."""
     from pathlib import Path
 
-    from safe_modules.checkpoint._files import loading, names
+    from safe_modules._saves import loading, names
 
     def is_read(name: str) -> bool:
         kind = names.kind_of(name)

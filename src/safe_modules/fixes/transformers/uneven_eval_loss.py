@@ -15,9 +15,9 @@ _MEAN = "_safe_modules_token_mean"
 def _evaluation_loop(original: Callable[..., Any], trainer: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     import math
 
-    from safe_modules._training.eval_loss import TokenMean
-    from safe_modules._training.first_rank import has_peers
-    from safe_modules._training.item_count import scales_by_itself
+    from safe_modules._data.first_rank import has_peers
+    from safe_modules._loss.eval_loss import TokenMean
+    from safe_modules._loss.item_count import scales_by_itself
 
     if scales_by_itself(trainer) or (trainer.accelerator.num_processes > 1) != has_peers():
         return original(trainer, dataloader, *args, **kwargs)
@@ -51,7 +51,7 @@ def _compute_loss(
     mean, count = vars(trainer).get(_MEAN), num_items_in_batch
     if mean is None or not mean.is_known or not return_outputs:
         return original(trainer, model, inputs, return_outputs, count, **kwargs)
-    from safe_modules._training.item_count import is_watchable, rank_factor, watch
+    from safe_modules._loss.item_count import is_watchable, rank_factor, watch
 
     labels, watched = inputs.get("labels"), watch(count) if is_watchable(trainer, count) else None
     loss, outputs = original(trainer, model, inputs, True, count if watched is None else watched, **kwargs)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import re
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ QUERIES = ("q_proj", "wq", "query", "q_b_proj", "q_gate_proj", "query_key_value"
 BESIDE_QUERIES = ("kv_b_proj", "gate_proj", "g_proj")
 
 _PER_HEAD_NORM = re.compile(r"(q|k|v|query|key|value)_?(layer_?)?norm")
+_parents: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 class Attention(NamedTuple):
@@ -120,3 +123,20 @@ def _counts_by_width(splits: dict[str, Split], head_dim: int | None) -> tuple[in
 def _first(owner: object, *names: str) -> int | None:
     values = (getattr(owner, name, None) for name in names)
     return next((value for value in values if isinstance(value, int)), None)
+
+
+def parent_of(layer: nn.Module) -> nn.Module | None:
+    """The module that holds a layer. torch keeps no link to it, and the model may be older than `patch_all()`.
+
+    So this walks the heap. One walk serves every layer that exists by then.
+    """
+    if not _is_known(layer):
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), nn.Module) and isinstance(children := vars(candidate).get("_modules"), dict):
+                _parents.update(dict.fromkeys(map(id, children.values()), candidate))
+    return _parents[id(layer)] if _is_known(layer) else None
+
+
+def _is_known(layer: nn.Module) -> bool:
+    parent = _parents.get(id(layer))
+    return parent is not None and any(child is layer for child in parent.children())

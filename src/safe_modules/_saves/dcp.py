@@ -11,10 +11,10 @@ import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from safe_modules.checkpoint._files import disk, formats, integrity
-from safe_modules.checkpoint._files import manifest as manifests
-from safe_modules.checkpoint._files.integrity import Finding
-from safe_modules.checkpoint._files.manifest import Manifest
+from safe_modules._saves import disk, formats, integrity
+from safe_modules._saves import manifest as manifests
+from safe_modules._saves.integrity import Finding
+from safe_modules._saves.manifest import Manifest
 
 METADATA = ".metadata"
 MANIFEST = f"{disk.OUR_PREFIX}dcp_manifest.json"

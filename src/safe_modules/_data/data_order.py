@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from safe_modules.checkpoint import _randomness as randomness
-from safe_modules.checkpoint import _versioned
-from safe_modules.checkpoint._files import integrity
-from safe_modules.checkpoint._files import manifest as manifests
-from safe_modules.checkpoint._passes import Pass, is_prepared, progress_of
+from safe_modules._data import randomness as randomness
+from safe_modules._data.passes import Pass, is_prepared, progress_of
+from safe_modules._saves import integrity, versioned
+from safe_modules._saves import manifest as manifests
 
 VERSION = 1
 Folder = str | os.PathLike[str]
@@ -55,11 +54,11 @@ def _describe(loader: Any) -> dict[str, Any]:
 def save(loaders: Sequence[Any], folder: Folder, rank: int) -> None:
     if loaders:
         described = [_describe(loader) if is_prepared(loader) else None for loader in loaders]
-        _versioned.write(_file(folder, rank), VERSION, loaders=described)
+        versioned.write(_file(folder, rank), VERSION, loaders=described)
 
 
 def _read(folder: Folder, rank: int) -> list[Any] | None:
-    return _versioned.read(_file(folder, rank), VERSION, "loaders")
+    return versioned.read(_file(folder, rank), VERSION, "loaders")
 
 
 def _was_left_behind(folder: Folder) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safe_modules._training import first_rank
-from safe_modules.checkpoint import _versioned
+from safe_modules._data import first_rank
+from safe_modules._saves import versioned
 
 FILE, VERSION = "length_grouping.pt", 1
 
@@ -45,8 +45,8 @@ class Shuffle:
 
 def save(shuffle: Shuffle, folder: str) -> None:
     if shuffle.random_state is not None:
-        _versioned.write(Path(folder, FILE), VERSION, random_state=shuffle.random_state)
+        versioned.write(Path(folder, FILE), VERSION, random_state=shuffle.random_state)
 
 
 def read(folder: str) -> Tensor | None:
-    return _versioned.read(Path(folder, FILE), VERSION, "random_state")
+    return versioned.read(Path(folder, FILE), VERSION, "random_state")

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from safe_modules.checkpoint._files import disk, integrity, names
-from safe_modules.checkpoint._files import manifest as manifests
-from safe_modules.checkpoint._files.folder import MARKER, common_version, numbered, resumable, versions
-from safe_modules.checkpoint._files.integrity import Finding, Warn
-from safe_modules.checkpoint._files.ranks import Ranks
+from safe_modules._saves import disk, integrity, names
+from safe_modules._saves import manifest as manifests
+from safe_modules._saves.folder import MARKER, common_version, numbered, resumable, versions
+from safe_modules._saves.integrity import Finding, Warn
+from safe_modules._saves.ranks import Ranks
 
 
 def newest_whole(parent: Path, pattern: str, ranks: Ranks, warn: Warn) -> Path | None:

@@ -14,11 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-
-def without_accelerate(optimizer: Any) -> Optimizer:
-    while hasattr(optimizer, "accelerator_state"):
-        optimizer = optimizer.optimizer
-    return optimizer
+from safe_modules.checkpoint._rehearsal import without_accelerate
 
 
 @torch.no_grad()

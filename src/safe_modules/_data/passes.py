@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safe_modules.checkpoint import _randomness as randomness
+from safe_modules._data import randomness as randomness
 
 _PROGRESS, _SKIP = "_safe_modules_progress", "_safe_modules_skip"
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from safe_modules.checkpoint._files import dcp, disk, formats, integrity, names
-from safe_modules.checkpoint._files import manifest as manifests
-from safe_modules.checkpoint._files.folder import (
+from safe_modules._saves import dcp, disk, formats, integrity, names
+from safe_modules._saves import manifest as manifests
+from safe_modules._saves.folder import (
     ACCELERATE_SERIES,
     MARKER,
     PREVIOUS,
@@ -19,7 +19,7 @@ from safe_modules.checkpoint._files.folder import (
     resumable,
     versions,
 )
-from safe_modules.checkpoint._files.integrity import Finding
+from safe_modules._saves.integrity import Finding
 
 _DEEPEST = 3
 _OPTIMIZER_KEY = re.compile(r"(^|\.)(param_groups|exp_avg|momentum_buffer)(\.|$)")

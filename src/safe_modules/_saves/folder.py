@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from safe_modules.checkpoint._files import disk, formats, names
-from safe_modules.checkpoint._files import manifest as manifests
+from safe_modules._saves import disk, formats, names
+from safe_modules._saves import manifest as manifests
 
 MARKER = f"{disk.OUR_PREFIX}saving.json"
 PREVIOUS = f".{disk.OUR_PREFIX}previous"

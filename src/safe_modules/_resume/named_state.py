@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from safe_modules.checkpoint._templates import Path, lookup
+from safe_modules._resume.templates import Path, lookup
 
 
 def _members(optimizer: Optimizer, names: Mapping[Any, Any], state_dict: Any) -> Iterator[tuple[str, Tensor, Any, Any]]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safe_modules.checkpoint._files import checksums, disk
+from safe_modules._saves import checksums, disk
 
 FORMAT = 1
 NAME = f"{disk.OUR_PREFIX}manifest.json"

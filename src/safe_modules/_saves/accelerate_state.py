@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from safe_modules.checkpoint._files import names, transaction
-from safe_modules.checkpoint._files.folder import ACCELERATE_SERIES, numbered, resumable
+from safe_modules._saves import names, saving
+from safe_modules._saves.folder import ACCELERATE_SERIES, numbered, resumable
 
 _PARAMETERS_SAMPLED = 256
 
@@ -76,4 +76,4 @@ def rotate(parent: Path, limit: int, newest: Path) -> None:
     others = [path for _, path in numbered(parent, ACCELERATE_SERIES) if path != newest and not path.is_symlink()]
     others.sort(key=lambda path: bool(resumable(path)))
     for path in others[: max(len(others) + 1 - limit, 0)]:
-        transaction.delete(path)
+        saving.delete(path)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from safe_modules.checkpoint._files import checksums, disk, formats, names
-from safe_modules.checkpoint._files import manifest as manifests
-from safe_modules.checkpoint._files.manifest import Manifest
+from safe_modules._saves import checksums, disk, formats, names
+from safe_modules._saves import manifest as manifests
+from safe_modules._saves.manifest import Manifest
 
 OVERRIDE_VARIABLE = "SAFE_MODULES_LOAD_DAMAGED"
 

@@ -1,0 +1,1 @@
+"""Internal. The logic behind the fixes of peft's adapters."""

@@ -1,0 +1,1 @@
+"""Internal. Restores optimizer state and weights that the libraries' own loads lose."""
