@@ -23,6 +23,7 @@ def section(fix):
     facts = {
         "Cause": escaped(fix.cause),
         "Remedy": escaped(fix.remedy),
+        "Kind": ", ".join(fix.kinds) and f"{', '.join(fix.kinds)}; added in {fix.added_in}",
         "Affects": fix.affected + (f"; fixed in {fix.fixed_in}" if fix.fixed_in else ""),
         "Wraps": ", ".join(dict.fromkeys(f"`{hook.target}`" for hook in fix.hooks)),
         "Upstream": " ".join([*(f"<{link}>" for link in fix.links), escaped(fix.no_diff_because or "") or diff]),

@@ -7,6 +7,7 @@ safe_modules.patch_all()
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable
 
 from safe_modules import _moved
@@ -15,10 +16,13 @@ from safe_modules.engine.registry import Registry as _Registry
 from safe_modules.engine.status import Status as _Status
 
 __all__ = ["__version__", "patch_all", "status", "unpatch_all"]
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 _moved.register()
-_registry = _Registry(_fixes.CATALOGUE, _fixes.TESTED_RELEASES)
+# `importlib.reload` runs this file again in the same namespace, and must not forget what is patched.
+_registry: _Registry = globals().get("_registry") or _Registry(
+    _fixes.CATALOGUE, _fixes.TESTED_RELEASES, _fixes.COMPANIONS
+)
 
 
 def patch_all(
@@ -45,7 +49,7 @@ def patch_all(
     selected = _registry.select("all" if only is None else only, "only")
     selected -= _registry.select(exclude or (), "exclude")
     selected -= _registry.select(os.environ.get("SAFE_MODULES_DISABLE", ""), "SAFE_MODULES_DISABLE")
-    _registry.apply(selected, strict=strict)
+    _apply(selected, strict)
     return status()
 
 
@@ -54,9 +58,18 @@ def unpatch_all() -> None:
 
     Where another patcher has since wrapped one of ours, its wrapper stays and ours passes calls through.
     """
-    _registry.apply(set(), strict=False)
+    _apply(set(), strict=False)
 
 
 def status() -> _Status:
     """Report on every fix. The result prints as a table and iterates as entries with `id`, `state` and `fired`."""
     return _registry.status()
+
+
+def _apply(selected: set[str], strict: bool) -> None:
+    """A notebook may drop the package from `sys.modules` and import it anew. Only one copy's wrappers may be on."""
+    previous = vars(sys).get("_safe_modules_registry", _registry)
+    if previous is not _registry:
+        previous.apply(set(), strict=False)
+    vars(sys)["_safe_modules_registry"] = _registry
+    _registry.apply(selected, strict)

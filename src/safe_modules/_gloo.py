@@ -1,4 +1,4 @@
-"""Runs one of gloo's in-place collectives on contiguous copies. gloo reads `numel` elements, whatever the strides."""
+"""Internal. Runs one of gloo's in-place collectives on a contiguous copy, since gloo ignores strides."""
 
 from __future__ import annotations
 
@@ -34,4 +34,35 @@ def through_copy(tensor: Tensor, collective: Callable[[Tensor], Any], is_written
             tensor.data.copy_(copy)
         return [tensor]
 
-    return torch._C._distributed_c10d._create_work_from_future(work.get_future().then(copy_back))  # type: ignore[attr-defined]
+    return _CopiedBack(work, work.get_future().then(copy_back))
+
+
+class _CopiedBack(dist.Work):
+    """The collective's own work, but done only once the result is back in the caller's tensor."""
+
+    def __init__(self, work: dist.Work, future: Any) -> None:
+        super().__init__()
+        self._work, self._future = work, future
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        is_done = self._work.wait(*args, **kwargs)
+        self._future.wait()
+        return is_done
+
+    def get_future(self) -> Any:
+        return self._future
+
+    def is_completed(self) -> bool:
+        return self._future.done()
+
+    def result(self) -> list[Tensor]:
+        return self._future.wait()
+
+    def is_success(self) -> bool:
+        return self._work.is_success()
+
+    def exception(self) -> Any:
+        return self._work.exception()
+
+    def synchronize(self) -> None:
+        self._work.synchronize()

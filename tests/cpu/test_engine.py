@@ -5,18 +5,28 @@ import importlib
 import inspect
 import pickle
 import sys
+import threading
 
 import pytest
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
+from safe_modules._runtime.events import _logged, no_way_back
+from safe_modules.engine.fix import Fix, Hook, Names
 from safe_modules.engine.registry import Registry
 
 CORE = """
 def double(x):
     return 2 * x
 
+calls = []
+
+def checked(x):
+    calls.append(x)
+    return 1 / x
+
 class Scaler:
+    def __init__(self):
+        self._factor = 3
+
     def triple(self, x):
         return 3 * x
 
@@ -38,20 +48,30 @@ METHODS = (Hook("toy.core", "Scaler.triple", add_one), Hook("toy.core", "Scaler.
 def patch(tmp_path, monkeypatch):
     """Turns on a fix with the given hooks, for a library `toy` that is not imported yet."""
     (tmp_path / "toy").mkdir()
-    (tmp_path / "toy" / "__init__.py").write_text("from toy.core import Scaler, double")
+    (tmp_path / "toy" / "__init__.py").write_text("__version__ = '2.1'; from toy.core import Scaler, double")
     (tmp_path / "toy" / "core.py").write_text(CORE)
     (tmp_path / "toy" / "extra.py").write_text("def other(): return 0")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
 
-    def apply(*hooks, strict=False, is_needed=None):
-        registry = Registry([Fix("toy.fault", "", "", "", "", (), hooks, is_needed=is_needed)], {"toy": ()})
+    _logged.clear()
+
+    def apply(*hooks, strict=False, **options):
+        registry = Registry([record("toy.fault", *hooks, **options)], {"toy": ()})
         registry.apply({"toy.fault"}, strict)
         return registry
 
     yield apply
     for name in ("toy", "toy.core", "toy.extra"):
         sys.modules.pop(name, None)
+
+
+def record(fix_id, *hooks, is_needed=None, **options):
+    fix = Fix(id=fix_id, kinds=(), added_in="", symptom="", cause="", remedy="", affected="", **options)
+    for module, target, wrapper, parameters, new_in, gone_in, outermost, _ in hooks:
+        fix.wraps(module, target, *parameters, new_in=new_in, gone_in=gone_in, outermost=outermost)(wrapper)
+    fix.is_needed = is_needed
+    return fix
 
 
 def state(registry):
@@ -151,25 +171,101 @@ def test_strict_raises_from_a_later_import(patch):
         toy()
 
 
-def test_optional_hooks_may_be_missing_but_not_all(patch):
-    gone = Hook("toy.gone", "double", add_one, optional=True)
-    late = Hook("toy.extra", "other", add_one, optional=True)
-    some, none = patch(gone, late), patch(gone)
+@pytest.mark.parametrize(
+    ("releases", "is_excused"),
+    [({"new_in": "2.10"}, True), ({"new_in": "2.1"}, False), ({"gone_in": "2"}, True), ({"gone_in": "3"}, False)],
+)
+def test_what_is_missing_is_excused_only_in_the_releases_that_the_record_names(patch, releases, is_excused):
+    gone = Hook("toy.gone", "double", add_one, **releases)
+    registries = [
+        patch(DOUBLE, gone),
+        patch(DOUBLE, relies_on=(Names("toy.core", "Scaler", "_gone", **releases),)),
+        patch(gone, only_where_targets_exist=True),
+        patch(gone, DOUBLE),
+    ]
     toy()
-    assert (state(some), state(none)) == ("pending", "incompatible")
-    assert importlib.import_module("toy.extra").other() == 1
-    assert state(some) == "active"
+    expected = ["active", "active", "not needed"] if is_excused else ["incompatible"] * 3
+    assert list(map(state, registries)) == [*expected, "incompatible"]
+
+
+def test_a_fix_is_pending_until_its_first_hook_is_in_place(patch):
+    registry = patch(Hook("toy.extra", "other", add_one), DOUBLE)
+    toy()
+    assert state(registry) == "pending"
+    assert (importlib.import_module("toy.extra").other(), state(registry)) == (1, "active")
+
+
+def test_a_name_in_a_module_that_comes_later_is_checked_then(patch):
+    registry = patch(DOUBLE, relies_on=(Names("toy.core", "Scaler", "_factor|_other"), Names("toy.extra", "", "gone")))
+    assert (toy().double(2), state(registry)) == (5, "active")
+    importlib.import_module("toy.extra")
+    assert (toy().double(2), state(registry)) == (4, "incompatible")
+
+
+def test_wrappers_of_one_target_run_in_the_stated_order_and_leave_one_by_one(patch):
+    def append(letter, **options):
+        hook = Hook("toy.core", "double", lambda original, x: original(x) + letter, **options)
+        return record(f"toy.{letter}", hook)
+
+    original = toy().double
+    registry = Registry([append("a", outermost=True), append("b"), append("c")], {"toy": ()})
+    for letters in ("c", "bca", "ca", "a"):
+        registry.apply({f"toy.{letter}" for letter in letters}, strict=True)
+        assert toy().double("") == letters and toy().double.__wrapped__ is original
+
+
+def test_a_module_whose_body_is_running_in_another_thread_is_patched_when_it_ends(patch, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "toy_barrier", threading.Barrier(2), raising=False)
+    (tmp_path / "toy" / "core.py").write_text("import sys; sys.toy_barrier.wait(); sys.toy_barrier.wait()" + CORE)
+    (thread := threading.Thread(target=toy)).start()
+    sys.toy_barrier.wait()
+    registry = patch(DOUBLE)
+    sys.toy_barrier.wait()
+    thread.join()
+    assert (state(registry), toy().double(2)) == ("active", 5)
+    assert type(toy().core.__spec__) is importlib.machinery.ModuleSpec
+
+
+def trouble_before(original, x):
+    return x.renamed
+
+
+def trouble_after(original, x):
+    return original(x).renamed
+
+
+@pytest.mark.parametrize("wrapper", [trouble_before, trouble_after])
+def test_trouble_gives_one_warning_and_the_library_runs_once(patch, caplog, wrapper):
+    registry = patch(Hook("toy.core", "checked", wrapper), DOUBLE)
+    assert [toy().core.checked(2), toy().core.checked(4), toy().double(2)] == [0.5, 0.25, 4]
+    assert (toy().core.calls, state(registry), len(caplog.messages)) == ([2, 4], "incompatible", 1)
+    assert "renamed" in caplog.messages[0] and "renamed" in str(registry.status())
+
+
+def refusing(original, x):
+    raise record("toy.refusing").refusal("no", ZeroDivisionError)
+
+
+def half_done(original, x):
+    with no_way_back():
+        return 1 / x
+
+
+@pytest.mark.parametrize("wrapper", [add_one, refusing, half_done])
+def test_the_librarys_errors_and_our_refusals_pass_through(patch, caplog, wrapper):
+    registry = patch(Hook("toy.core", "checked", wrapper))
+    with pytest.raises(ZeroDivisionError):
+        toy().core.checked(0)
+    assert (toy().core.calls, state(registry), caplog.messages) == ([0] * (wrapper is add_one), "active", [])
+
+
+def test_a_fix_that_acts_together_with_other_ranks_does_not_stand_down_alone(patch):
+    patch(Hook("toy.core", "checked", trouble_before), acts_together=True)
+    with pytest.raises(AttributeError):
+        toy().core.checked(2)
 
 
 @pytest.mark.parametrize(("probe", "expected"), [(lambda: False, "not needed"), (lambda: 1 / 0, "incompatible")])
 def test_a_probe_can_keep_a_fix_off(patch, probe, expected):
     registry = patch(DOUBLE, *METHODS, is_needed=probe)
     assert (results(), state(registry)) == ((4, 4, 6, 1), expected)
-
-
-def test_only_the_first_intervention_is_logged(patch, caplog):
-    registry = patch(DOUBLE)
-    fire("toy.fault", "did 100% of it")
-    fire("toy.fault", "did it again")
-    assert caplog.messages == ["safe_modules: [toy.fault] did 100% of it"]
-    assert [entry.fired for entry in registry.status()] == [2]

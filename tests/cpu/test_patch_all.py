@@ -1,15 +1,11 @@
-import functools
-import importlib.util
 import re
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
 
 import safe_modules
 from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
-from safe_modules.repro._logs import Warnings
-from safe_modules.testing import run_ranks
 from scenarios import is_a_pinned_stack
 
 ROOT = Path(__file__).parents[2]
@@ -87,7 +83,7 @@ def test_real_libraries_in_either_order(python, patch_first):
             try:
                 importlib.import_module(hook.module)
             except ImportError:
-                assert hook.optional
+                assert hook.new_in or hook.gone_in
         if not {patch_first}:
             safe_modules.patch_all(strict=True)
         assert {{entry.state for entry in safe_modules.status()}} <= {{"active", "not needed"}}, safe_modules.status()
@@ -103,31 +99,13 @@ def test_real_libraries_in_either_order(python, patch_first):
     """)
 
 
-@pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
-def test_a_fix_has_a_record_and_a_repro_under_its_name(fix):
-    name = fix.fault.replace("-", "_")
-    assert fix is importlib.import_module(f"safe_modules.fixes.{fix.library}.{name}").FIX
-    assert importlib.util.find_spec(f"safe_modules.repro.{fix.library}.{name}")
-    assert all((fix.symptom, fix.cause, fix.remedy, fix.affected))
-
-
 def test_tested_releases_are_the_pinned_ones():
     pins = "".join((ROOT / "constraints" / name).read_text() for name in ("current.txt", "mid-2025.txt"))
     tested = {(library, release) for library, releases in TESTED_RELEASES.items() for release in releases}
     assert tested == set(re.findall(r"(\S+)==(\S+)", pins))
 
 
-def _state_without_a_target(fix, hook):
-    *classes, name = hook.target.split(".")
-    delattr(functools.reduce(getattr, classes, sys.modules[hook.module]), name)
-    warnings = Warnings()
-    (entry,) = (entry for entry in safe_modules.patch_all(only=fix.id) if entry.id == fix.id)
-    return entry.state, warnings.text
-
-
-@pytest.mark.parametrize("fix", [fix for fix in CATALOGUE if not fix.hooks[0].optional], ids=lambda fix: fix.id)
-def test_a_fix_stands_down_visibly_when_a_real_target_is_removed(fix):
-    hook = fix.hooks[0]
-    importlib.import_module(hook.module)
-    state, warnings = run_ranks(_state_without_a_target, 1, fix, hook, backend=None)[0]
-    assert (state, warnings.count(f"{hook.path} does not exist")) == ("incompatible", 1)
+def test_the_package_works_from_a_zip(python, tmp_path):
+    archive = shutil.make_archive(str(tmp_path / "deps"), "zip", Path(safe_modules.__file__).parents[1], "safe_modules")
+    done = python("import safe_modules as s; print('.zip' in s.__file__, len(s.patch_all()))", PYTHONPATH=archive)
+    assert done.stdout == f"True {len(CATALOGUE)}\n"

@@ -14,6 +14,7 @@ NOT_AFFECTED = {
     "4.55.2": {"accelerate.fsdp-rank-files", "peft.fsdp-adapter-load", "transformers.tp-unit-heads"},
     "5.27.1": {
         "accelerate.fsdp2-full-load",
+        "deepspeed.zero-bucket-swap",
         "deepspeed.zero-frozen-recompute",
         "deepspeed.zero-gather-handles",
         "deepspeed.zero-linear-dim",

@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from safe_modules._loss.eval_loss import TokenMean
+from safe_modules._runtime.ranks import Ranks
 
 
 def test_a_batch_with_labels_only_in_its_first_column_counts():
@@ -15,4 +16,6 @@ def test_a_batch_with_labels_only_in_its_first_column_counts():
     mean = TokenMean(alone, None)
     for scores, targets in zip(logits, labels, strict=True):
         mean.add(cross_entropy(scores, targets), {"logits": scores[None]}, targets[None], None, 1)
-    assert mean.result() == pytest.approx(cross_entropy(logits.flatten(0, 1), labels.flatten()).item(), rel=1e-6)
+    assert mean.result(Ranks.of()) == pytest.approx(
+        cross_entropy(logits.flatten(0, 1), labels.flatten()).item(), rel=1e-6
+    )

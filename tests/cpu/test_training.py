@@ -1,2 +1,4 @@
 from scenarios.loaders import TestLoaders  # noqa: F401
+from scenarios.loss_history import TestLossHistory  # noqa: F401
+from scenarios.shared_seeds import TestSharedSeeds  # noqa: F401
 from scenarios.trainer_loss import TestTrainerLoss  # noqa: F401

@@ -7,7 +7,8 @@ import pytest
 from torch.profiler import ProfilerActivity, profile
 
 import safe_modules
-from safe_modules.fixes import TESTED_RELEASES
+from safe_modules._runtime import events
+from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
 from safe_modules.repro import CannotRun
 from safe_modules.repro._ranks import on_ranks
 
@@ -22,7 +23,11 @@ def patched(function, world_size, device, *args):
 
 def _call_patched(device, function, *args):
     safe_modules.patch_all(strict=True)
-    return function(device, *args)
+    result = function(device, *args)
+    assert not [entry for entry in safe_modules.status() if entry.state == "incompatible"], "a fix has stood down"
+    for fix in CATALOGUE:
+        assert events.kinds_made(fix.id) <= set(fix.kinds), fix.id
+    return result
 
 
 def is_a_pinned_stack():

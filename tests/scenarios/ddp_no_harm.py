@@ -3,7 +3,6 @@
 import copy
 import gc
 import logging
-import os
 import pickle
 import sys
 import weakref
@@ -22,7 +21,6 @@ import safe_modules
 from safe_modules.ddp import allow_unused_parameters
 from safe_modules.repro._ddp import Detector
 from safe_modules.repro._ranks import random_tensor
-from safe_modules.testing import RankFailure
 from scenarios import fired, patched, recorded_collectives, stock
 from scenarios.ddp_patterns import Mean
 
@@ -183,7 +181,7 @@ def _steady_state(device):
     sys.setprofile(None)
     assert any("ddp/_steps.py" in call for call in calls) == any(e.state == "active" for e in safe_modules.status())
     assert store.num_keys() == keys
-    assert not any("_census.py" in call or "agreement.py" in call or "_deliver" in call for call in calls)
+    assert not any("_census.py" in call or "_runtime/ranks.py" in call or "_deliver" in call for call in calls)
     return launched[0] - before, sum(
         event.name == "aten::item" or "Synchronize" in event.name for event in profiler.events()
     )
@@ -203,14 +201,12 @@ def _compiled_step(device):
 
 def _reporting(device):
     messages, model = _listen(), _ddp(device, Detector)
-    store = dist.distributed_c10d._get_process_group_store(model.process_group)
     for has_objects in (True, False, False, True, False):
         model.zero_grad()
         model(_batch(device, 0), has_objects).backward()
         if dist.get_rank() == 0:  # Not part of the step, so it must not reopen it.
             model.module(_batch(device, 0), False).backward()
     dist.barrier()
-    assert not store.check(["safe_modules/ddp/0/0/2/ranks"])
     assert fired() == {ID: 3}
     assert len(messages) == 1
     assert "no gradient for denoising.weight;" in messages[0]
@@ -264,13 +260,6 @@ def _split_on_one_rank_only(device):
             guess.sum().backward()
 
 
-def _one_rank_unpatched(device):
-    os.environ["SAFE_MODULES_AGREEMENT_TIMEOUT"] = "1"
-    if dist.get_rank() == 1:
-        safe_modules.patch_all()
-    _ddp(device)
-
-
 HEALTHY = [
     _plain,
     _with_norm,
@@ -318,7 +307,3 @@ class TestDdpNoHarm:
     @pytest.mark.parametrize("program", [_unused_inside_join, _split_on_one_rank_only])
     def test_what_cannot_be_exact_is_named(self, device, program):
         patched(program, 2, device)
-
-    def test_a_rank_without_the_fix_is_named(self, device):
-        with pytest.raises(RankFailure, match="not on in rank 0"):
-            stock(_one_rank_unpatched, 2, device)

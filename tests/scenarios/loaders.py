@@ -1,9 +1,13 @@
 """Every example once, and the smaller faults of accelerate, gloo and peft."""
 
+import datetime
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
+from transformers import TrainerCallback
 
 from safe_modules.repro._lengths import DATA, EXAMPLES, GROUPING, Recorder, pad
 from safe_modules.repro._loaders import prepared
@@ -14,6 +18,7 @@ from safe_modules.repro.accelerate import sampler_sharded_twice, seedable_rank_s
 from safe_modules.repro.peft import checkpointed_switch
 from safe_modules.repro.transformers.length_grouped_epochs import batches
 from scenarios import fired, patched, stock
+from scenarios.accidents import restart
 
 
 def _with_report(device, function, *args):
@@ -62,6 +67,31 @@ def _transposed_alike(device):
     return tensor.tolist(), fired()
 
 
+def _waited_for_with_a_timeout(device):
+    group, sums = dist.new_group(backend="gloo"), []
+    for tensor in (torch.ones(2, 3, 4, 4).to(memory_format=torch.channels_last), torch.ones(4, 3)[:, 0]):
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        assert work.wait(datetime.timedelta(seconds=60)) and work.is_completed()
+        sums.append((tensor.mean().item(), work.get_future().wait()[0].mean().item()))
+    return sums
+
+
+def _grouped_after_a_restart(device, folder):
+    """Rank 0 comes to each epoch after rank 1, and the second attempt shuffles otherwise than the first."""
+
+    class Slow(TrainerCallback):
+        def on_epoch_begin(self, args, *others, **kwargs):
+            time.sleep(0.5 * (args.process_index == 0))
+
+    for seed in range(2):
+        restart()
+        extras, settings = {"data_collator": pad, "callbacks": [Slow]}, {"seed": seed, "save_strategy": "no"}
+        quiet_trainer(
+            device, folder, model := Recorder(), DATA, extras=extras, num_train_epochs=1, **settings | GROUPING
+        ).train()
+    return model.seen
+
+
 class _Passing(dist.ProcessGroup):
     def allreduce(self, *args):
         return super().allreduce(*args)
@@ -108,6 +138,14 @@ class TestLoaders:
 
     def test_a_process_group_written_in_python_still_works(self, device):
         assert patched(_through_a_subclass, 2, device) == stock(_through_a_subclass, 2, device) == [(2, 0)] * 2
+
+    def test_asynchronous_work_on_a_copy_has_the_interface_of_any_other(self, device):
+        assert patched(_waited_for_with_a_timeout, 2, device) == [[(2, 2), (2, 2)]] * 2
+
+    def test_length_grouping_reads_no_shuffle_from_before_a_restart(self, device, tmp_path):
+        assert patched(_grouped_after_a_restart, 2, device, tmp_path) == stock(
+            _grouped_after_a_restart, 2, device, tmp_path
+        )
 
     def test_strided_collectives(self, device):
         patched(_strided, 3, device)

@@ -65,6 +65,11 @@ def _regions(device, precision, how):
         assert copy.deepcopy(model)(x).dtype == half
     with accelerator.autocast(), own():
         assert model(x).dtype == half
+    if how != "drop-in":  # It does not see regions being entered.
+        with accelerator.autocast(), torch.autocast("xpu", enabled=False):
+            assert model(x).dtype == torch.float32
+            with own():
+                assert model(x).dtype == half
     unwrapped = pickle.loads(pickle.dumps(accelerator.unwrap_model(model, keep_fp32_wrapper=False)))
     assert torch.equal(unwrapped(x), plain(x))
 

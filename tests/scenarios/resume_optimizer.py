@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from safe_modules._resume.rank_files import sharded_tensors_allowed
+from safe_modules.checkpoint import load_optimizer
 from safe_modules.repro import _dcp
 from safe_modules.repro._dcp import Job
 from scenarios import fired, fsdp_job, patched, stock
@@ -64,7 +66,33 @@ class _Gadget:
         return getattr, (torch.Tensor, "__class__")
 
 
+def _replaced_parameters_alive(device):
+    optimizer, references = torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))]), []
+    for size in range(2, 5):
+        optimizer.state_dict()
+        references.append(weakref.ref(optimizer.param_groups[0]["params"][0]))
+        optimizer.param_groups[0]["params"][0] = torch.nn.Parameter(torch.ones(size))
+    return [reference() is not None for reference in references]
+
+
+def _fused_step_device(device, folder):
+    model = torch.nn.Linear(2, 2).to(device)
+    saved, resumed = (torch.optim.AdamW(model.parameters(), fused=True) for _ in range(2))
+    resumed.model = model  # So that it cannot be rehearsed.
+    model(torch.ones(2, device=device)).sum().backward()
+    saved.step()
+    dcp.save({"optimizer": get_optimizer_state_dict(model, saved)}, checkpoint_id=folder)
+    load_optimizer(model, resumed, folder)
+    return {state["step"].device.type for state in resumed.state.values()}
+
+
 class TestResumeOptimizer:
+    def test_a_state_dict_keeps_no_replaced_parameter_alive(self, device):
+        assert patched(_replaced_parameters_alive, 1, device) == [[False] * 3]
+
+    def test_a_fused_optimizers_step_stays_on_the_device(self, device, tmp_path):
+        assert stock(_fused_step_device, 1, device, tmp_path) == [{device}]
+
     @pytest.mark.parametrize("job", BARE.values(), ids=BARE)
     def test_bare_dcp(self, device, tmp_path, job):
         ranks = torch.Size(job.mesh).numel()

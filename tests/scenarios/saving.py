@@ -53,6 +53,18 @@ def _main_rank_alone(device, folder):
     return names + more_names, warnings.text
 
 
+def _only_rank_1_has_an_accelerator(device, folder):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    if dist.get_rank() == 0:
+        return None
+    job = JOBS["numbered save_state"](device, str(folder))
+    job.accelerator.save_state()
+    warnings = Warnings()
+    job.accelerator.load_state(map_location="cpu")
+    return job.accelerator.num_processes, warnings.text
+
+
 def _full_disk(device, name, folder):
     with pytest.raises(BaseException, match=r"too large|unexpected pos|file write failed|iostream error"):
         save(device, name, folder, 2, Accident("full disk", 0, 1000))
@@ -162,6 +174,9 @@ class TestSaving:
         (names, warnings), (other_names, other_warnings) = patched(_main_rank_alone, 2, device, tmp_path)
         assert (names, other_names, warnings) == ([], [], "")
         assert "random_states_1.pkl is stale" in other_warnings
+
+    def test_an_accelerator_of_one_process_inside_the_programs_own_group(self, device, tmp_path):
+        assert patched(_only_rank_1_has_an_accelerator, 2, device, tmp_path) == [None, (1, "")]
 
     def test_deleted_optional_files_only_warn(self, device, tmp_path):
         patched(save, 2, device, "trainer", tmp_path, 1)

@@ -8,12 +8,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Shard, distribute_tensor, parallel
 from transformers import AutoModelForCausalLM
 
 from safe_modules.nn import HeadSplitError, KVCache, TensorParallelAttention, align_heads
 from safe_modules.repro._ranks import random_tensor
 from safe_modules.repro._tp import whole
+from safe_modules.repro._tp_torch import Attention
 from scenarios import fired, patched, stock
 from scenarios.tp_families import TOKENS, largest_gap, observe, tiny_config
 
@@ -184,7 +185,34 @@ def _clipping(device):
         nn.utils.clip_grad_norm_(mixed, 1.0, error_if_nonfinite=True)
 
 
+def _norm_summed_by_hand(device, how):
+    """The per-head norm's weight after three steps, or the step at which they were refused."""
+    torch.manual_seed(0)
+    model = Attention(4, 2, head_norms=True).to(device)
+    if dist.get_world_size() > 1:
+        plan = {"[qkv]_proj": parallel.ColwiseParallel(), "o_proj": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, init_device_mesh(device, (2,)), plan)
+    optimizer = torch.optim.SGD(model.q_norm.parameters(), lr=0.5)
+    for step in range(3):
+        model(random_tensor(2, 5, 12, seed=step, device=device)).square().mean().backward()
+        gradient = model.q_norm.weight.grad.div_(3)
+        dist.all_reduce(summed := gradient if how == "in place" else gradient.clone())
+        gradient.copy_(summed)
+        try:
+            optimizer.step()
+        except RuntimeError as error:
+            return step, "summed twice" in str(error)
+        optimizer.zero_grad()
+    return model.q_norm.weight.tolist()
+
+
 class TestTensorParallelDropIns:
+    def test_a_norms_gradient_that_the_loop_sums_is_not_summed_twice(self, device):
+        assert patched(_norm_summed_by_hand, 2, device, "in place") == stock(
+            _norm_summed_by_hand, 2, device, "in place"
+        )
+        assert patched(_norm_summed_by_hand, 2, device, "a copy") == [(0, True)] * 2
+
     @pytest.mark.parametrize(
         ("family", "split"), [*(("qwen3", split) for split in SPLITS), ("cohere", SPLITS[2])], ids=str
     )

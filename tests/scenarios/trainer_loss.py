@@ -71,6 +71,29 @@ class Own(nn.Module):
         return {"loss": losses.sum() / count if self.divides and count is not None else losses.mean()}
 
 
+SCRIPT = torch.jit.CompilationUnit("def at_least_one(count: Tensor):\n    return count.clamp(min=1)\n")
+CONVERSIONS = {
+    "torch.tensor": lambda count: torch.tensor(count),
+    "new_tensor": lambda count: torch.ones((), device=count.device).new_tensor(count),
+    "as_tensor": lambda count: torch.as_tensor(count, dtype=torch.float32),
+    "TorchScript": lambda count: SCRIPT.at_least_one(count),
+}
+
+
+class Converting(Own):
+    def __init__(self, conversion):
+        super().__init__(divides=True)
+        self.conversion = conversion
+
+    def forward(self, input_ids, labels, num_items_in_batch=None, **kwargs):
+        count = None if num_items_in_batch is None else CONVERSIONS[self.conversion](num_items_in_batch)
+        return super().forward(input_ids, labels, num_items_in_batch=count)
+
+
+def _converted(device):
+    return [one_step(device, Converting(name), token_data()[:16])[0].tolist() for name in CONVERSIONS], fired()
+
+
 def _with_lora():
     return get_peft_model(classifier(), LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
 
@@ -137,6 +160,9 @@ class TestTrainerLoss:
     def test_wrapped_and_user_written_models(self, device, build):
         data = classes() if build is _with_lora else token_data()[:16]
         assert patched(ratios, 2, device, build, data)[0] == pytest.approx([1, 1, 1], abs=1e-3)
+
+    def test_a_count_that_is_used_past_pythons_overrides_is_used(self, device):
+        assert patched(_converted, 1, device) == stock(_converted, 1, device)
 
     def test_compiled_models(self, device):
         right = stock(_compiled, 2, device, True)[0]

@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import safe_modules
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._towers import OFFLOAD, Job, Towers, initialize, run, train_plain, train_zero
+from safe_modules.repro.deepspeed.zero_bucket_swap import early_writes
 from scenarios import fired, patched, recorded_collectives, stock
 
 SMALL = {"reduce_bucket_size": 100}
@@ -57,6 +59,13 @@ def _frozen_on_one_rank(device, job):
     return run(engine, job)
 
 
+def _with_rank_0_unpatched(device, job):
+    warnings = Warnings()
+    if dist.get_rank():
+        safe_modules.patch_all()
+    return train_zero(device, job), warnings.text
+
+
 def _thaw(device, stage, how):
     job, model, warnings = Job({"stage": stage}, [("a", "a")] * 2), Towers(), Warnings()
     model.towers.requires_grad_(False)
@@ -96,6 +105,15 @@ class TestZeroGradients:
         names = patched(_second_step, 2, device, job)[0]
         assert names == stock(_second_step, 2, device, job)[0]
         assert names.index("c10d::barrier") > 1
+
+    @pytest.mark.parametrize("bucket_size", [70, 80, 150])
+    def test_ranks_that_differ_refill_no_buffer_that_is_being_reduced(self, device, bucket_size):
+        assert patched(early_writes, 2, device, ("acb", "cab"), bucket_size) == [0, 0]
+
+    def test_a_rank_without_the_fix_turns_it_off_for_all(self, device):
+        job = Job(SETUPS["stage 2"], [("abc", "abc")] * 2)
+        (weights, _), (_, warnings) = stock(_with_rank_0_unpatched, 2, device, job)
+        assert torch.equal(weights, stock(train_zero, 2, device, job)[0]) and "not on in rank 0" in warnings
 
     def test_a_layer_that_one_rank_freezes_keeps_the_ranks_in_step(self, device):
         first, second = patched(_frozen_on_one_rank, 2, device, Job(SETUPS["stage 2"], [("abc", "abc")] * 2))

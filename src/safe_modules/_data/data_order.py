@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from safe_modules._data import randomness as randomness
-from safe_modules._data.passes import Pass, is_prepared, progress_of
+from safe_modules._data.passes import progress_of
+from safe_modules._runtime.events import no_way_back
 from safe_modules._saves import integrity, versioned
 from safe_modules._saves import manifest as manifests
 
@@ -25,11 +26,16 @@ def _file(folder: Folder, rank: int) -> Path:
 def _dataset_length(loader: Any) -> int | None:
     if isinstance(loader.dataset, torch.utils.data.IterableDataset):
         return None  # A rank's share of one depends on the number of ranks.
-    return len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+    try:
+        return len(loader.dataset)
+    except Exception:  # A dataset whose sampler supplies its keys needs none, and says so in any way that it likes.
+        return None
 
 
 def _describe(loader: Any) -> dict[str, Any]:
     progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
+    if progress.if_skipped is not None:
+        return progress.if_skipped[0]
     current, epoch = progress.current, loader.iteration
     unfinished = None
     if current is not None:
@@ -46,15 +52,16 @@ def _describe(loader: Any) -> dict[str, Any]:
         "epoch": int(epoch),
         "passes": progress.passes,
         "seed": None if sampler is None else int(sampler.initial_seed),
-        "generators": randomness.generator_states(loader),
+        "generators": randomness.states_of(randomness.generators(loader)),
         "unfinished": unfinished and {**unfinished, "epoch": int(unfinished["epoch"])},
     }
 
 
 def save(loaders: Sequence[Any], folder: Folder, rank: int) -> None:
     if loaders:
-        described = [_describe(loader) if is_prepared(loader) else None for loader in loaders]
-        versioned.write(_file(folder, rank), VERSION, loaders=described)
+        described = [_describe(loader) if randomness.is_prepared(loader) else None for loader in loaders]
+        with no_way_back():  # A full disk stops the save, as it would at accelerate's first file.
+            versioned.write(_file(folder, rank), VERSION, loaders=described)
 
 
 def _read(folder: Folder, rank: int) -> list[Any] | None:
@@ -106,16 +113,3 @@ def _agree(own: list[Any], main: list[Any]) -> bool:
 
 def fits(loader: Any, saved: dict[str, Any]) -> bool:
     return saved["length"] == _dataset_length(loader)
-
-
-def restore(loader: Any, saved: dict[str, Any]) -> bool:
-    """Returns whether that changes the batches to come."""
-    progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
-    changes = bool(saved["passes"] or progress.passes) and randomness.order_can_vary(loader)
-    loader.iteration = progress.restored_epoch = saved["epoch"]
-    progress.passes, progress.was_restored = saved["passes"], True
-    progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
-    randomness.set_generator_states(loader, saved["generators"])
-    if sampler is not None and saved["seed"] is not None:
-        sampler.initial_seed = saved["seed"]
-    return changes

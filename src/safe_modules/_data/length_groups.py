@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safe_modules._data import first_rank
+from safe_modules._runtime.ranks import Ranks
 from safe_modules._saves import versioned
 
 FILE, VERSION = "length_grouping.pt", 1
@@ -18,18 +18,16 @@ FILE, VERSION = "length_grouping.pt", 1
 class Shuffle:
     """One epoch's. Each rank draws as on stock, so its other random numbers stay the same."""
 
-    def __init__(self, saved: Tensor | None) -> None:
+    def __init__(self, saved: Tensor | None, ranks: Ranks) -> None:
         self.random_state = saved
         self.is_drawn = self.was_replaced = False
-        self._key = first_rank.next_key("length-grouping") if first_rank.has_peers() else None
+        self._ranks = ranks
 
     def draw(self, sampler: Any, iterate: Callable[[Any], Iterator[int]]) -> Iterator[int]:
         generator = sampler.generator
         own = (generator or torch.default_generator).get_state()
         agreed = own if self.random_state is None else self.random_state
-        if self._key is not None:
-            first_rank.publish(self._key, bytes(agreed.tolist()))
-            agreed = torch.tensor(list(first_rank.fetch(self._key)), dtype=torch.uint8)
+        agreed = self._ranks.from_first(agreed)  # Trainer's own pass is beginning, which every rank makes.
         self.random_state, self.is_drawn, self.was_replaced = agreed, True, not torch.equal(own, agreed)
         if generator is not None:
             generator.set_state(agreed)

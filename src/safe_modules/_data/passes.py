@@ -8,9 +8,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safe_modules._data import randomness as randomness
+from safe_modules._data import randomness
+from safe_modules._runtime.events import Reporter
+from safe_modules._runtime.state import Slot
 
-_PROGRESS, _SKIP = "_safe_modules_progress", "_safe_modules_skip"
+_progress: Slot[Progress] = Slot("progress")
+_skips: Slot[_Skip] = Slot("skip")
 
 
 @dataclasses.dataclass
@@ -25,7 +28,6 @@ class Pass:
 
     is_on_last_batch: bool = False
     was_left: bool = False
-    """After either of these two, only skipping into the pass says that it is to be resumed."""
 
 
 @dataclasses.dataclass
@@ -38,6 +40,11 @@ class Progress:
 
     was_restored: bool = False
 
+    if_skipped: tuple[dict[str, Any], int] | None = None
+    """A place inside a pass that was loaded and is not taken yet, and the loader's epoch at that time."""
+
+    watch: randomness.FetchWatch = dataclasses.field(default_factory=randomness.FetchWatch)
+
 
 @dataclasses.dataclass
 class _Skip:
@@ -46,65 +53,123 @@ class _Skip:
     epoch: int
 
 
-def is_prepared(loader: Any) -> bool:
-    return "iteration" in getattr(loader, "__dict__", {})
-
-
 def _origin(loader: Any) -> Any:
-    return vars(loader)[_SKIP].origin if _SKIP in vars(loader) else loader
+    return skip.origin if (skip := _skips.get(loader)) else loader
 
 
 def progress_of(loader: Any) -> Progress:
-    return vars(_origin(loader)).setdefault(_PROGRESS, Progress())
+    return _progress.ensure(_origin(loader), Progress)
 
 
-def link(copy: Any, loader: Any, batches: int) -> None:
+def restore(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
+    """Bring a loader to the place that a checkpoint describes.
+
+    A place inside a pass is taken only once the program skips into that pass. A program that does not may skip by
+    hand, or may want a new shuffle. The two look alike, so both get what they would get unpatched.
+    """
+    unfinished = saved["unfinished"]
+    is_inside = unfinished and not (unfinished["is_on_last_batch"] or unfinished["was_left"])
+    if is_inside and not loader.use_stateful_dataloader:
+        progress_of(loader).if_skipped = saved, loader.iteration
+    else:
+        _take_place(loader, saved, report)
+
+
+def _take_place(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
+    progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
+    if (saved["passes"] or progress.passes) and randomness.order_can_vary(loader):
+        report.repaired("restored a data loader's epoch and shuffle from the checkpoint")
+    loader.iteration = progress.restored_epoch = saved["epoch"]
+    progress.passes, progress.was_restored, progress.if_skipped = saved["passes"], True, None
+    progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
+    randomness.set_states(randomness.generators(loader), saved["generators"])
+    if sampler is not None and saved["seed"] is not None:
+        sampler.initial_seed = saved["seed"]
+
+
+def _skip_into_loaded_pass(loader: Any, report: Reporter) -> None:
+    if (loaded := progress_of(loader).if_skipped) is not None:
+        (saved, epoch_at_load), epoch = loaded, loader.iteration
+        _take_place(loader, saved, report)
+        if epoch != epoch_at_load:  # The program has chosen it.
+            loader.iteration = epoch
+
+
+def link(copy: Any, loader: Any, batches: int, report: Reporter) -> None:
     """Make the result of `skip_first_batches` run the loader's own pass."""
-    earlier = vars(loader)[_SKIP].batches if _SKIP in vars(loader) else 0
+    earlier = skip.batches if (skip := _skips.get(loader)) else 0
+    if batches:
+        _skip_into_loaded_pass(_origin(loader), report)
+    if copy.iteration != loader.iteration and randomness.order_can_vary(loader):
+        report.repaired(f"skipped batches within epoch {loader.iteration}, rather than within the first")
     copy.iteration = loader.iteration
-    vars(copy)[_SKIP] = _Skip(_origin(loader), earlier + batches, loader.iteration)
+    _skips.set(copy, _Skip(_origin(loader), earlier + batches, loader.iteration))
 
 
-def _pass_to_repeat(progress: Progress, epoch: int, skipped: int) -> Pass | None:
-    saved, restored_epoch = progress.current, progress.restored_epoch
-    if saved is None or restored_epoch is None:
+def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | None:
+    saved = progress.current
+    if (
+        saved is None
+        or progress.restored_epoch is None
+        or loader.iteration not in (saved.epoch, progress.restored_epoch)
+    ):
         return None
-    if epoch != restored_epoch:
-        return saved if epoch == saved.epoch else None
-    return saved if skipped or not (saved.is_on_last_batch or saved.was_left) else None
+    skips_by_itself = loader.use_stateful_dataloader and not (saved.is_on_last_batch or saved.was_left)
+    return saved if skipped or skips_by_itself else None
 
 
-def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
+def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]], report: Reporter) -> Iterator[Any]:
     """Yield what `iterate(loader)` does, which is accelerate's own pass."""
-    origin, progress, skip = _origin(loader), progress_of(loader), vars(loader).get(_SKIP)
+    # What looks into the user's objects comes before the generator, where trouble can still leave the pass to stock.
+    origin, progress, skip = _origin(loader), progress_of(loader), _skips.get(loader)
+    if skip and skip.batches:
+        _skip_into_loaded_pass(origin, report)
+    elif progress.if_skipped is not None:
+        batches, progress.if_skipped = progress.if_skipped[0]["unfinished"]["batches"], None
+        if randomness.order_can_vary(origin):
+            report.warn(
+                f"the checkpoint was saved {batches} batches into an epoch, and this loader starts a pass without "
+                "skipping any, so its epoch and shuffle are not restored. To go on exactly where the job stopped, "
+                f"iterate over accelerator.skip_first_batches(loader, {batches}).",
+                topic="not skipped",
+            )
+    return _run_pass(loader, iterate, progress, randomness.generators(origin))
+
+
+def _run_pass(
+    loader: Any, iterate: Callable[[Any], Iterator[Any]], progress: Progress, generators: dict[str, Any]
+) -> Iterator[Any]:
+    origin, skip, watch = _origin(loader), _skips.get(loader), progress.watch
     skipped = skip.batches if skip else 0
     if skip and loader.iteration == skip.epoch:  # Otherwise the program has set the copy's epoch itself.
         loader.iteration = origin.iteration
-    repeated = _pass_to_repeat(progress, loader.iteration, skipped)
+    repeated = _pass_to_repeat(loader, progress, skipped)
     progress.restored_epoch = None
     if repeated is not None:
         loader.iteration = repeated.epoch
         progress.passes -= 1
     if progress.was_restored and progress.passes:
-        _start_persistent_workers(loader)
+        _start_persistent_workers(loader, generators)
     if skip:
         origin.set_epoch(loader.iteration)  # The copy's own call does not reach a sampler behind its extra wrapper.
+    before = randomness.global_state()
     if repeated is None:
-        current = Pass(loader.iteration, randomness.generator_states(origin), randomness.global_state())
+        current = Pass(loader.iteration, randomness.states_of(generators), before)
         batches = iterate(loader)
     else:
         current = dataclasses.replace(repeated, is_on_last_batch=False, was_left=False)
-        randomness.set_generator_states(origin, repeated.generators)
+        randomness.set_states(generators, repeated.generators)
         batches = _repeat(loader, iterate, repeated, skipped)
     current.batches = skipped
-    progress.current, progress.passes = current, progress.passes + 1
+    progress.current, progress.passes, watch.is_checking = current, progress.passes + 1, False
     try:
-        before = randomness.global_state()
         for batch in batches:
+            if watch.is_checking:
+                watch.check(before)
             current.batches += 1
             current.random_at_last_batch, current.is_on_last_batch = before, loader.end_of_dataloader
             yield batch
-            before = randomness.global_state()
+            before = watch.before_fetch()
     finally:
         current.was_left = True
     if progress.current is current:
@@ -139,14 +204,14 @@ def _repeat(loader: Any, iterate: Callable[[Any], Iterator[Any]], saved: Pass, s
 @contextlib.contextmanager
 def _skipping_less(loader: Any, skipped: int) -> Iterator[int]:
     """Yields how many of the skipped batches the loader will now hand out after all."""
-    owners = (loader, *randomness.sources(loader))
+    owners = (loader, *randomness.samplers(loader))
     owner = next((owner for owner in owners if getattr(owner, "__dict__", {}).get("skip_batches")), None)
     if owner is None:
         yield 0
         return
     planned = owner.skip_batches
     # A dispatcher counts every rank's batches in its sampler, and pads the last batch from the first that it saw.
-    is_dispatcher = owner is not loader and hasattr(loader, "slice_fn")
+    is_dispatcher = owner is not loader and randomness.is_dispatcher(loader)
     count = skipped if is_dispatcher else min(planned, 2)
     owner.skip_batches = 0 if is_dispatcher else planned - count
     try:
@@ -155,11 +220,11 @@ def _skipping_less(loader: Any, skipped: int) -> Iterator[int]:
         owner.skip_batches = planned
 
 
-def _start_persistent_workers(loader: Any) -> None:
+def _start_persistent_workers(loader: Any, generators: dict[str, Any]) -> None:
     """Starting them draws a seed, which the first run did in its first pass only."""
     base = loader.base_dataloader
     if base.persistent_workers and base._iterator is None and not loader.use_stateful_dataloader:
-        state, generators = randomness.global_state(), randomness.generator_states(loader)
+        state, own_states = randomness.global_state(), randomness.states_of(generators)
         iter(base)
         randomness.set_global_state(state)
-        randomness.set_generator_states(loader, generators)
+        randomness.set_states(generators, own_states)

@@ -1,79 +1,137 @@
-"""The sources of randomness that decide what a data loader yields."""
+"""The sources of randomness that decide what a data loader yields.
+
+A dataset is the user's own object, whatever its attributes are called. So parts are recognised by their classes.
+"""
 
 from __future__ import annotations
 
 import random
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderDispatcher,
+    DataLoaderShard,
+    IterableDatasetShard,
+    SeedableRandomSampler,
+)
+from torch.utils.data import IterableDataset
+
+State = dict[str, Any]
+
+_SLOW_TO_COPY: dict[str, Callable[[], Any]] = {
+    "python": random.getstate,
+    "numpy": lambda: numpy.random.get_state(legacy=False),  # The legacy form warns for any generator but MT19937.
+}
 
 
-def global_state() -> dict[str, Any]:
-    state = {"torch": torch.get_rng_state(), "python": random.getstate()}
-    if (numpy := sys.modules.get("numpy")) is not None:
-        state["numpy"] = numpy.random.get_state()
-    return state
+def global_state() -> State:
+    return {"torch": torch.get_rng_state()} | {name: copy() for name, copy in _SLOW_TO_COPY.items()}
 
 
-def storable(state: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Without numpy's arrays, which `weights_only` refuses."""
-    if state is None or not isinstance(state.get("numpy"), tuple):
-        return state and {name: value for name, value in state.items() if name != "numpy"}
-    kind, keys, *rest = state["numpy"]
-    return {**state, "numpy": (kind, list(map(int, keys)), *rest)}
+def storable(state: State | None) -> State | None:
+    """Whole, and without numpy's arrays, which `weights_only` refuses."""
+    if state is None:
+        return None
+    state = global_state() | state
+    return state | {"numpy": _with_lists(state["numpy"])}
 
 
-def set_global_state(state: dict[str, Any] | None) -> None:
-    if state is not None:
-        torch.set_rng_state(state["torch"])
-        random.setstate(state["python"])
-        if "numpy" in state and (numpy := sys.modules.get("numpy")) is not None:
-            numpy.random.set_state(state["numpy"])
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, numpy.ndarray) else value
 
 
-def sources(loader: Any) -> Iterator[Any]:
-    """A loader's samplers and datasets, outermost first, through whatever wraps them."""
-    pending, seen = [loader], set()
+def set_global_state(state: State | None) -> None:
+    setters: dict[str, Any] = {"torch": torch.set_rng_state, "python": random.setstate, "numpy": numpy.random.set_state}
+    for name, value in (state or {}).items():
+        setters[name](value)
+
+
+class FetchWatch:
+    """Copies the global generators before each fetch, for a save that may follow it.
+
+    Python's takes some 20 microseconds to copy and numpy's 80, and most fetches draw from neither. So these two are
+    copied only once a fetch has been seen to draw from them, which is checked in the first few and then now and again.
+    """
+
+    _FIRST_CHECKED, _THEN_EVERY = 4, 128
+
+    def __init__(self) -> None:
+        self._fetches = 0
+        self._drawn_from: list[str] = []
+        self.is_checking = False
+
+    def before_fetch(self) -> State:
+        self._fetches += 1
+        self.is_checking = self._fetches <= self._FIRST_CHECKED or not self._fetches % self._THEN_EVERY
+        state = {"torch": torch.get_rng_state()}
+        for name in _SLOW_TO_COPY if self.is_checking else self._drawn_from:
+            state[name] = _SLOW_TO_COPY[name]()
+        return state
+
+    def check(self, before: State) -> None:
+        self.is_checking = False
+        for name in (_SLOW_TO_COPY.keys() & before.keys()) - set(self._drawn_from):
+            if _with_lists(_SLOW_TO_COPY[name]()) != _with_lists(before[name]):
+                self._drawn_from.append(name)
+
+
+def is_prepared(loader: Any) -> bool:
+    return isinstance(loader, DataLoaderShard | DataLoaderDispatcher)
+
+
+def is_dispatcher(loader: Any) -> bool:
+    return isinstance(loader, DataLoaderDispatcher)
+
+
+def samplers(loader: Any) -> Iterator[Any]:
+    """Outermost first, through whatever wraps them."""
+    pending, seen = [getattr(loader, name, None) for name in ("batch_sampler", "sampler")], set()
     while pending:
-        owner = pending.pop(0)
-        for name in ("batch_sampler", "sampler", "dataset"):
-            part = getattr(owner, name, None) if owner is loader else getattr(owner, "__dict__", {}).get(name)
-            if part is not None and id(part) not in seen:
-                seen.add(id(part))
-                pending.append(part)
-                yield part
+        sampler = pending.pop(0)
+        if sampler is not None and id(sampler) not in seen:
+            seen.add(id(sampler))
+            pending += [getattr(sampler, "__dict__", {}).get(name) for name in ("batch_sampler", "sampler")]
+            yield sampler
 
 
-def _generators(loader: Any) -> dict[str, torch.Generator]:
+def _dataset(loader: Any) -> Any:
+    return loader.dataset.dataset if isinstance(loader.dataset, IterableDatasetShard) else loader.dataset
+
+
+def generators(loader: Any) -> dict[str, torch.Generator]:
     """By the class that holds each, since the wrappers in between depend on the number of ranks."""
-    found = {"loader": getattr(loader, "generator", None)}
-    found |= {type(part).__name__: getattr(part, "__dict__", {}).get("generator") for part in sources(loader)}
+    # accelerate itself takes `generator` for the shuffle of a sampler or a stream, but not of any other dataset.
+    owners = [*samplers(loader), *[_dataset(loader)] * isinstance(_dataset(loader), IterableDataset)]
+    found = {"loader": loader.generator}
+    found |= {type(owner).__name__: getattr(owner, "__dict__", {}).get("generator") for owner in owners}
     return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
 
 
-def generator_states(loader: Any) -> dict[str, torch.Tensor]:
-    return {name: generator.get_state() for name, generator in _generators(loader).items()}
+def states_of(generators: dict[str, torch.Generator]) -> dict[str, torch.Tensor]:
+    return {name: generator.get_state() for name, generator in generators.items()}
 
 
-def set_generator_states(loader: Any, states: dict[str, torch.Tensor]) -> None:
-    for name, generator in _generators(loader).items():
-        if name in states:
-            generator.set_state(states[name])
+def set_states(generators: dict[str, torch.Generator], states: dict[str, torch.Tensor]) -> None:
+    for name in generators.keys() & states.keys():
+        generators[name].set_state(states[name])
 
 
 def seedable_sampler(loader: Any) -> Any:
-    return next((part for part in sources(loader) if "initial_seed" in getattr(part, "__dict__", {})), None)
+    return next((sampler for sampler in samplers(loader) if isinstance(sampler, SeedableRandomSampler)), None)
 
 
 def order_can_vary(loader: Any) -> bool:
-    return any(
-        hasattr(part, "set_epoch") or hasattr(part, "generator") or isinstance(part, torch.utils.data.IterableDataset)
-        for part in sources(loader)
-    )
+    dataset = _dataset(loader)
+    shuffles = any(hasattr(sampler, "set_epoch") or hasattr(sampler, "generator") for sampler in samplers(loader))
+    return shuffles or isinstance(dataset, IterableDataset) or hasattr(type(dataset), "set_epoch")
 
 
 def shard_count(loader: Any) -> int:
     """Into how many parts accelerate splits what a prepared loader's sampler yields."""
-    return next((part.num_processes for part in sources(loader) if type(part).__name__ == "BatchSamplerShard"), 1)
+    return next((each.num_processes for each in samplers(loader) if isinstance(each, BatchSamplerShard)), 1)

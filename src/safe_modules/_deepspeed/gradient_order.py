@@ -12,16 +12,20 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from safe_modules._deepspeed.skipped_layers import give_zero_gradient
+from safe_modules._runtime.ranks import Ranks
+
+
+class _BucketStays(Exception):
+    """Unwinds stock's call. Going on, it would swap buffers and refill one that another stream may be reducing."""
 
 
 class GradientOrder:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Any, ranks: Ranks) -> None:
+        self._optimizer, self._ranks = optimizer, ranks
+        self._unknown_arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         self._members = [(p, group) for group, parameters in enumerate(optimizer.bit16_groups) for p in parameters]
         self._numbers = {id(parameter): number for number, (parameter, _) in enumerate(self._members)}
         self._order: list[int] | None = None
@@ -35,7 +39,9 @@ class GradientOrder:
         self._ranks_differ = self._is_finishing = self.is_sending = False
         self._zeros = 0
 
-    def arrive(self, parameter: Tensor) -> None:
+    def arrive(self, parameter: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """`args` and `kwargs` are whatever else stock was called with."""
+        self._unknown_arguments = args, kwargs
         number = self._numbers[id(parameter)]
         if self._gradient(number) is None:
             return
@@ -50,9 +56,10 @@ class GradientOrder:
         elif not self._ranks_differ:  # Once they do, gradients stay with their parameters until the pass ends.
             self._digest = zlib.crc32(number.to_bytes(4, "little"), self._digest)
             self._may_fix_order &= is_whole and number not in self._sent
-            self._send(number)
-            if self._ranks_differ:
-                self._take_back()
+            try:
+                self._send(number)
+            except _BucketStays:
+                self._sent.pop(number, None)
 
     def may_reduce(self) -> bool:
         """Called before a bucket goes out."""
@@ -61,6 +68,8 @@ class GradientOrder:
             self._ranks_differ = highest != -lowest
         if self._ranks_differ and not self._is_finishing:
             self._take_back()
+            if self.is_sending:
+                raise _BucketStays
             return False
         return True
 
@@ -132,9 +141,9 @@ class GradientOrder:
             self._zeros += 1
             give_zero_gradient(optimizer, parameter)
         self._sent[number] = None
-        self.is_sending = True
+        self.is_sending, (args, kwargs) = True, self._unknown_arguments
         try:
-            optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter, group)
+            optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter, group, *args, **kwargs)
         finally:
             self.is_sending = False
 
@@ -145,10 +154,10 @@ class GradientOrder:
                 self._sent.pop(self._numbers[id(self._optimizer.bit16_groups[group][position])], None)
             for gradient in bucket.grads:
                 gradient.data = gradient.data.clone()
+            index = bucket.index
             bucket.clear()
+            bucket.index = index  # The other buffer may still be being reduced.
         self._optimizer.extra_large_param_to_reduce.clear()
 
     def _maximum(self, values: list[Any]) -> list[int]:
-        tensor = torch.tensor(values, dtype=torch.int64, device=self._members[0][0].device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._optimizer.dp_process_group)
-        return tensor.tolist()
+        return self._ranks.largest(values, self._members[0][0].device)

@@ -10,7 +10,10 @@ from torch.optim import Optimizer
 
 
 def owned_parameters(engine: Any) -> set[int]:
-    """Their ids. Nothing links a parameter to its optimizers, so this walks the heap: call it rarely."""
+    """Their ids. Call it rarely.
+
+    Nothing links a parameter to its optimizers, and they may be older than `patch_all()`, so this walks the heap.
+    """
     optimizers = [value for value in gc.get_objects() if issubclass(type(value), Optimizer | DeepSpeedOptimizer)]
     owned: set[int] = set()
     for attributes in map(vars, filter(None, [*optimizers, engine.optimizer])):

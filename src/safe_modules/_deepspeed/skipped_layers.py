@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from safe_modules._runtime.state import Slot
+
 
 class Buffers:
     def __init__(self) -> None:
@@ -35,10 +37,11 @@ class Buffers:
         self._complete.clear()
 
 
+_buffers: Slot[Buffers] = Slot("buffers")
+
+
 def buffers_of(optimizer: Any) -> Buffers:
-    if "_safe_modules_buffers" not in vars(optimizer):
-        optimizer._safe_modules_buffers = Buffers()
-    return optimizer._safe_modules_buffers
+    return _buffers.ensure(optimizer, Buffers)
 
 
 def is_boundary(optimizer: Any) -> bool:

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+
+from safe_modules._runtime.ranks import Ranks
 
 _IGNORED = -100
 
@@ -33,9 +34,13 @@ class TokenMean:
         for sums, counts in _token_losses(outputs, labels):
             mean = sum(sums) / (items / factor if items else sum(counts) or 1)
             is_empty = not any(counts) and not value > 0  # The loss of no tokens is 0 or NaN.
-            if is_empty or any(math.isclose(value, mean * n, rel_tol=tolerance) for n in (1, factor)):
+            # A loss that Trainer has made too large stays so here. Its scale is another fix's, which may be off.
+            scale = next((n for n in (1, factor) if math.isclose(value, mean * n, rel_tol=tolerance)), None)
+            if is_empty or scale:
                 real = self._real_examples(len(counts))
-                self._note(sum(sums[:real]), sum(counts[:real]), [*counts[:real], *[0] * (real < len(counts))])
+                self._note(
+                    (scale or 1) * sum(sums[:real]), sum(counts[:real]), [*counts[:real], *[0] * (real < len(counts))]
+                )
                 return
         if items:
             self._note(value * items / factor, items / factor, [items / factor / len(labels)])
@@ -44,7 +49,7 @@ class TokenMean:
 
     def _note(self, total: float, count: float, weights: list[Any]) -> None:
         self._sum, self._count = self._sum + total, self._count + count
-        self._weights.update(weights)
+        self._weights.update(weights if len(self._weights) < 2 else ())
 
     def _real_examples(self, size: int) -> int:
         """The last batches are filled up with examples from the first."""
@@ -53,12 +58,9 @@ class TokenMean:
             return size
         return max(0, min(size, state.remainder - self._share * size))
 
-    def result(self) -> float | None:
+    def result(self, ranks: Ranks) -> float | None:
         """`None` where stock's figure must stand. It is a collective."""
-        reports: list[Any] = [(self.is_known, self._sum, self._count, self._weights)]
-        if self._accelerator.num_processes > 1:
-            mine, reports = reports[0], [None] * dist.get_world_size()
-            dist.all_gather_object(reports, mine)
+        reports = ranks.gather(lambda: (self.is_known, self._sum, self._count, sorted(self._weights)[:2]))
         known, sums, counts, weights = zip(*reports, strict=True)
         if not all(known) or len(set().union(*weights)) < 2 or not sum(counts) or not math.isfinite(sum(sums)):
             return None

@@ -1,4 +1,8 @@
-"""Observes whether a model's loss uses `num_items_in_batch`, which no signature can tell."""
+"""Observes whether a model's loss uses `num_items_in_batch`, which no signature can tell.
+
+The count is watched at two levels. Python's calls are seen first, and say the most: they tell a move from a use.
+Whatever passes them by, as `torch.tensor(count)`, TorchScript and C++ extensions do, is met at dispatch.
+"""
 
 from __future__ import annotations
 
@@ -50,8 +54,30 @@ def _is_the_compiler_looking() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None
 
 
+class _Dispatching(WatchedCount):
+    """torch decides as it creates a tensor whether dispatch goes through Python, and then asks the instance.
+
+    Dynamo takes no class with this method for a plain tensor, and would compile other graphs than on stock. So a
+    count is only created as one of these.
+    """
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        usages: list[Usage] = []
+        result = operator(*_unwrap(args, usages), **{k: _unwrap(v, usages) for k, v in (kwargs or {}).items()})
+        for usage in usages if not _is_the_compiler_looking() else ():
+            usage.happened = True
+        return result
+
+
 def _watching(count: Tensor, usage: Usage) -> WatchedCount:
-    watched = count.as_subclass(WatchedCount)
+    watched: WatchedCount
+    if torch.compiler.is_dynamo_compiling():
+        watched = count.as_subclass(WatchedCount)
+    else:
+        watched = count.as_subclass(_Dispatching)
+        watched.__class__ = WatchedCount  # type: ignore[assignment]
+        vars(watched)["__torch_dispatch__"] = _Dispatching.__torch_dispatch__
     watched.plain, watched.usage = count, usage
     return watched
 
@@ -64,7 +90,7 @@ def scales_by_itself(trainer: Any) -> bool:
     """Whether the program has taken the loss into its own hands, and so may already make up for Trainer."""
     from transformers import Trainer
 
-    methods = ("compute_loss", "training_step")
+    methods = ("compute_loss", "training_step", "get_batch_samples")
     return (
         trainer.compute_loss_func is not None
         or getattr(trainer, "loss_is_scaled_for_ga", None) is not None

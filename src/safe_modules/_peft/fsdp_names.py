@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from safe_modules.checkpoint._saved_optimizer import listing
+from safe_modules._runtime.events import listing
 from safe_modules.checkpoint._shards import plain_name
 
 _PEFT_PREFIX = "base_model.model."

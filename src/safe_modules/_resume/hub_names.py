@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from safe_modules.checkpoint._saved_optimizer import listing
+from safe_modules._runtime.events import deliberate, listing
 
 
 class _Route(NamedTuple):
@@ -154,7 +154,9 @@ class WeightLoader:
             return
         same_size = sum(weight.numel() for _, weight in left) == sum(map(math.prod, spare.values()))
         if same_size or any(tuple(weight.shape) in spare.values() for _, weight in left):
-            raise ValueError(
-                f"the checkpoint in {self._folder} holds weights under names that the model does not have.\n"
-                f"  not restored: {listing(name for name, _ in left)}\n  not used: {listing(spare)}"
+            raise deliberate(
+                ValueError(
+                    f"the checkpoint in {self._folder} holds weights under names that the model does not have.\n"
+                    f"  not restored: {listing(name for name, _ in left)}\n  not used: {listing(spare)}"
+                )
             )

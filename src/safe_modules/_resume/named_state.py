@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from safe_modules._resume.templates import Path, lookup
+from safe_modules._runtime.ranks import Ranks
 
 
 def _members(optimizer: Optimizer, names: Mapping[Any, Any], state_dict: Any) -> Iterator[tuple[str, Tensor, Any, Any]]:
@@ -75,19 +76,19 @@ def _outline(value: Any, place: Path) -> Any:
 def shard(optimizers: Iterable[Optimizer], names: Mapping[Any, Any], state_dict: Any, *, from_rank0: bool) -> Any:
     """This rank's share of a full state dict, or `None` on every rank if torch can be left to make it."""
     has_it = not from_rank0 or dist.get_rank() == 0
-    message = [None]
+    outline = None
     if has_it and not torch_can_shard(optimizers, names, state_dict):
-        message = [_map(_outline, state_dict)]
+        outline = _map(_outline, state_dict)
     if from_rank0:
-        dist.broadcast_object_list(message, src=0)
-    if message[0] is None:
+        outline = Ranks.of().from_first(outline)
+    if outline is None:
         return None
     live = {parameter: state for optimizer in optimizers for parameter, state in optimizer.state.items()}
 
     def receive(value: Any, place: Path) -> Any:
         if not isinstance(value, _Outline):
             return value
-        parameter = names.get(place[1]) if place[0] == "state" else None
+        parameter: Any = names.get(place[1]) if place[0] == "state" else None
         device = dist.distributed_c10d._get_object_coll_device() if from_rank0 else None
         if has_it:
             whole = lookup(state_dict, place).detach().to(device).contiguous()
@@ -102,4 +103,4 @@ def shard(optimizers: Iterable[Optimizer], names: Mapping[Any, Any], state_dict:
         # The clone lets go of the whole tensor, of which the shard is a view.
         return distribute_tensor(whole, layout.device_mesh, layout.placements, src_data_rank=None).clone()
 
-    return _map(receive, message[0])
+    return _map(receive, outline)

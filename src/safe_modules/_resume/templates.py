@@ -6,14 +6,18 @@ step, too many. A state dict does not say how its parameters are sharded, so eac
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from safe_modules._runtime.events import deliberate
+from safe_modules._runtime.state import Slot
 
 Path = tuple[Any, ...]
 
@@ -27,27 +31,29 @@ class _Handout(NamedTuple):
     had_settings: list[frozenset[str]]
     """What the caller has removed from these two since is left out on purpose."""
 
-    parameters: dict[Any, Tensor | None]
+    parameters: dict[Any, ReferenceType[Tensor] | None]
     """By their keys in the state dict. `None` where the state is wanted whole, for FSDP1 to shard."""
 
 
-_handouts: WeakKeyDictionary[Optimizer, deque[_Handout]] = WeakKeyDictionary()
+_handouts: Slot[deque[_Handout]] = Slot("handouts")
 
 
 def note_handout(optimizer: Optimizer, state_dict: Any, parameters: Mapping[Any, Tensor]) -> None:
-    if not _is_optimizers(state_dict) or type(optimizer).__hash__ is None:
+    if not _is_optimizers(state_dict):
         return
     state, groups = state_dict["state"], state_dict["param_groups"]
-    by_key = {key: parameters.get(key) for group in groups for key in group.get("params", ())}
+    keys = (key for group in groups for key in group.get("params", ()))
+    by_key = {key: ref(parameters[key]) if key in parameters else None for key in keys}
     had_state = frozenset(key for key, entries in state.items() if not isinstance(entries, dict) or entries)
     handout = _Handout(groups, id(state), had_state, list(map(frozenset, groups)), by_key)
-    _handouts.setdefault(optimizer, deque(maxlen=8)).append(handout)
+    _handouts.ensure(optimizer, lambda: deque(maxlen=8)).append(handout)
 
 
 def note_numbered_handout(optimizer: Optimizer, state_dict: Any) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     # FSDP1's shards pass for whole tensors, so a checkpoint of this state dict holds only one rank's.
-    if not any(getattr(p, "_fsdp_flattened", False) or getattr(p, "_is_flat_param", False) for p in parameters):
+    fsdp = sys.modules.get("torch.distributed.fsdp._common_utils")
+    if fsdp is None or not any(map(fsdp._is_fsdp_flattened, parameters)):
         note_handout(optimizer, state_dict, dict(enumerate(parameters)))
 
 
@@ -97,7 +103,7 @@ class Completion:
         for path, key in saved.items():
             if path[0] == "state" and len(path) > 1:
                 saved_state.setdefault(path[1], {})[path[2:]] = key
-        known = ((o, h) for o, handouts in list(_handouts.items()) for h in handouts if h.groups is groups)
+        known = ((o, h) for o, handouts in _handouts.items() for h in handouts if h.groups is groups)
         optimizer, handout = next(known, (None, None))
         if optimizer is None or handout is None:
             if saved_state and not state:
@@ -108,10 +114,12 @@ class Completion:
         changed = self._add_settings(handout, saved)
         keys = {str(key): key for key in handout.parameters}
         if keys and not keys.keys() & saved_state.keys() and any(() not in s for s in saved_state.values()):
-            raise ValueError(
-                f"the checkpoint has the state of {label} under keys such as {next(iter(saved_state))!r}, but the "
-                f"state dict to fill has keys such as {next(iter(keys.values()))!r}. Make it with the function that "
-                "made the saved one: optimizer.state_dict() or get_optimizer_state_dict()."
+            raise deliberate(
+                ValueError(
+                    f"the checkpoint has the state of {label} under keys such as {next(iter(saved_state))!r}, but the "
+                    f"state dict to fill has keys such as {next(iter(keys.values()))!r}. Make it with the function "
+                    "that made the saved one: optimizer.state_dict() or get_optimizer_state_dict()."
+                )
             )
         for name, key in keys.items():
             if name in saved_state:
@@ -150,7 +158,8 @@ class Completion:
 
         if key in handout.had_state:
             return False
-        parameter = handout.parameters[key]
+        reference = handout.parameters[key]
+        parameter = reference and reference()
         entries: Any = {}
         shapes = {getattr(self._metadata.state_dict_metadata[k], "size", ()) for k in saved.values()}
         rehearsed: Any = None

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+from safe_modules._runtime.ranks import Ranks
 from safe_modules._saves import disk, integrity, names
 from safe_modules._saves import manifest as manifests
 from safe_modules._saves.folder import MARKER, common_version, numbered, resumable, versions
 from safe_modules._saves.integrity import Finding, Warn
-from safe_modules._saves.ranks import Ranks
 
 
 def newest_whole(parent: Path, pattern: str, ranks: Ranks, warn: Warn) -> Path | None:
@@ -48,7 +48,7 @@ def check(folder: Path, reads: Callable[[str], bool], ranks: Ranks, warn: Warn) 
     path = folder / manifests.NAME
     disks = ranks.gather(lambda: (manifest := manifests.read_if_sound(path)) and _listing_id(manifest))
     neighbours = [rank for rank, listing in enumerate(disks) if listing == ranks.mine(disks)]
-    share = slice(neighbours.index(ranks.rank) if ranks.together else 0, None, len(neighbours))
+    share = slice(neighbours.index(ranks.rank) if ranks.has_peers else 0, None, len(neighbours))
     findings = [f for theirs in ranks.gather(lambda: _findings(folder, reads, share)) for f in theirs]
     if findings:  # The same on every rank, but the override may be set on only some.
         ranks.gather(lambda: integrity.settle(folder, dict.fromkeys(findings), warn))
@@ -96,10 +96,10 @@ def check_rank_files(folder: Path, ranks: Ranks, warn: Warn) -> None:
     if (folder / MARKER).exists() and (folder / manifests.rank_name(ranks.rank)).exists():
         warn(f"{folder / random_state} may be stale; if it is, this rank's random numbers will differ")
     main = None if (folder / MARKER).exists() else manifests.read_if_sound(folder / manifests.NAME)
-    if main is None or all(f"random_states_{rank}.pkl" in main.files for rank in range(ranks.world_size)):
+    if main is None or all(f"random_states_{rank}.pkl" in main.files for rank in range(ranks.size)):
         return
     findings, is_current = [], random_state in main.files
-    for rank in range(ranks.world_size):
+    for rank in range(ranks.size):
         try:
             own = manifests.read(folder / manifests.rank_name(rank))
         except manifests.Unreadable as error:

@@ -15,11 +15,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from safe_modules._runtime.ranks import Ranks
 from safe_modules._saves import dcp, disk, names
 from safe_modules._saves import manifest as manifests
 from safe_modules._saves.folder import MARKER, PREVIOUS, Version, common_version, versions
 from safe_modules._saves.manifest import Manifest
-from safe_modules._saves.ranks import Ranks
 
 Result = TypeVar("Result")
 
@@ -55,7 +55,7 @@ def save_together(save: Save, write: Callable[[], Result], ranks: Ranks) -> Resu
     is_keeper = ranks.mine(ranks.gather(begin))
     for old_claim in folder.glob(f"{_CLAIM}*") if is_keeper else ():
         old_claim.unlink()
-    result = ranks.run_library(save_id, write, books.undo if is_keeper else lambda: None)
+    result = ranks.run_library(f"save/{save_id}", write, books.undo if is_keeper else lambda: None)
     listings = ranks.gather(lambda: books.written() if is_keeper else [])
     written = ranks.mine(listings)
 
@@ -70,9 +70,8 @@ def save_together(save: Save, write: Callable[[], Result], ranks: Ranks) -> Resu
     return result
 
 
-def save_alone(save: Save, point: str, write: Callable[[], Result]) -> Result:
+def save_alone(save: Save, point: str, write: Callable[[], Result], ranks: Ranks) -> Result:
     """Commit the shared files without waiting. `point` names the moment in training, alike on every rank."""
-    ranks = Ranks(together=False)
     books = Transaction(save.folder, is_foreign=lambda name: names.owner_of(name) not in (None, ranks.rank))
     save.folder.mkdir(parents=True, exist_ok=True)
     books.begin(next(iter(versions(save.folder)), None), save.last)
@@ -82,9 +81,8 @@ def save_alone(save: Save, point: str, write: Callable[[], Result]) -> Result:
     return result
 
 
-def save_rank_files(save: Save, point: str, write: Callable[[Path], object]) -> None:
+def save_rank_files(save: Save, point: str, ranks: Ranks, write: Callable[[Path], object]) -> None:
     """Commit the files of a rank that the main rank does not wait for. `write` is given a private folder."""
-    ranks = Ranks(together=False)
     private = save.folder / f".{disk.OUR_PREFIX}rank{ranks.rank}"
     shutil.rmtree(private, ignore_errors=True)
     private.mkdir(parents=True)
@@ -97,7 +95,7 @@ def save_rank_files(save: Save, point: str, write: Callable[[Path], object]) -> 
         has_main_rank = (save.folder / MARKER).exists() or (save.folder / "random_states_0.pkl").exists()
         for name in own if has_main_rank else os.listdir(private):
             (private / name).replace(save.folder / name)
-        manifests.write(manifests.new(point, save.saver, ranks.rank, ranks.world_size, save.fixes, entries), path)
+        manifests.write(manifests.new(point, save.saver, ranks.rank, ranks.size, save.fixes, entries), path)
     finally:
         shutil.rmtree(private, ignore_errors=True)
 
@@ -112,7 +110,7 @@ def _manifest(
             known |= {prefix + shard: entry for shard, entry in inner.files.items()}
     known |= manifests.describe(save.folder, (name for name in written if name not in known), is_alone=True)
     files = {name: known[name] for name in written}
-    return manifests.new(save_id, save.saver, 0 if ranks.together else ranks.rank, ranks.world_size, save.fixes, files)
+    return manifests.new(save_id, save.saver, 0 if ranks.has_peers else ranks.rank, ranks.size, save.fixes, files)
 
 
 class Transaction:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from safe_modules._runtime.events import deliberate
+
 
 def write(path: Path, version: int, **content: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -19,5 +21,6 @@ def read(path: Path, newest_version: int, key: str) -> Any:
         return None
     content = torch.load(path, map_location="cpu", weights_only=True)
     if content["version"] > newest_version:
-        raise ValueError(f"{path} has format {content['version']}, and this safe_modules reads up to {newest_version}")
+        problem = f"{path} has format {content['version']}, and this safe_modules reads up to {newest_version}"
+        raise deliberate(ValueError(problem))
     return content[key]

@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from safe_modules._runtime.events import listing
+from safe_modules._runtime.ranks import Ranks
 from safe_modules.checkpoint._parameter_state import Misfit, ParameterState
 from safe_modules.checkpoint._rehearsal import rehearse, without_accelerate
-from safe_modules.checkpoint._saved_optimizer import SavedOptimizer, assign, listing
+from safe_modules.checkpoint._saved_optimizer import SavedOptimizer, assign
 from safe_modules.checkpoint._shards import Part, parts_by_parameter
-from safe_modules.checkpoint._together import failing_together
 
 
 @torch.no_grad()
@@ -46,17 +47,18 @@ def load_optimizer(
         ValueError: On every rank, naming the parameters, if the state does not fit the optimizer.
         FileNotFoundError: On every rank, if any of them cannot find the checkpoint.
     """
-    with failing_together(process_group):
+    ranks = Ranks.of(process_group)
+    with ranks.failing_together():
         saved = SavedOptimizer(Path(path), index)
         parts = parts_by_parameter(model)
         inner = without_accelerate(optimizer)
         settings = saved.settings_for(inner, parts)
-    with failing_together(process_group):
+    with ranks.failing_together():
         pending = _request_state(saved, inner, parts, settings)
-    with failing_together(process_group):
+    with ranks.failing_together():
         state = _read_state(saved, parts, pending)
-    with failing_together(process_group):
-        _install(inner, state, settings)
+    with ranks.failing_together():
+        _install(inner, state, settings, {p for p, each in pending.items() if each.knows_its_devices})
 
 
 class _Misfits:
@@ -117,7 +119,8 @@ def _read_state(
     return state
 
 
-def _install(optimizer: Optimizer, state: dict[Any, Any], settings: list[dict[str, Any]]) -> None:
+def _install(optimizer: Optimizer, state: dict[Any, Any], settings: list[dict[str, Any]], placed: set[Tensor]) -> None:
+    """`placed` are the parameters whose state is already on the devices where the optimizer itself would put it."""
     numbers = {p: n for n, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
     # Adagrad creates state when it is built, even for the empty shards that no checkpoint lists.
     state = {p: optimizer.state[p] for p in numbers if p.numel() == 0 and p in optimizer.state} | state
@@ -128,8 +131,20 @@ def _install(optimizer: Optimizer, state: dict[Any, Any], settings: list[dict[st
     optimizer.load_state_dict(
         {"state": {numbers.get(p, p): value for p, value in state.items()}, "param_groups": groups}
     )
-    # `load_state_dict` casts to each parameter's dtype and device, which would round float32 moments of bfloat16
-    # weights, and it rebuilds a string as the text of a generator.
+    # `load_state_dict` casts to each parameter's dtype, which would round float32 moments of bfloat16 weights, and it
+    # rebuilds a string as the text of a generator. Its choice of device stands, unless we know better.
     for parameter in numbers.keys() & state.keys():
         loaded = optimizer.state[parameter]
-        loaded.update({name: value for name, value in state[parameter].items() if name in loaded})
+        for name in loaded.keys() & state[parameter].keys():
+            read = state[parameter][name]
+            loaded[name] = read if parameter in placed else _on_devices_of(loaded[name], read)
+
+
+def _on_devices_of(loaded: Any, read: Any) -> Any:
+    if isinstance(read, Tensor) and isinstance(loaded, Tensor):
+        return read.to(loaded.device)
+    if isinstance(read, dict) and isinstance(loaded, dict):
+        return {key: _on_devices_of(loaded.get(key), value) for key, value in read.items()}
+    if isinstance(read, list) and isinstance(loaded, list) and len(read) == len(loaded):
+        return list(map(_on_devices_of, loaded, read))
+    return read

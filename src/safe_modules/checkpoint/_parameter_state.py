@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safe_modules.checkpoint._saved_optimizer import Location, SavedOptimizer, assign, listing
+from safe_modules._runtime.events import listing
+from safe_modules.checkpoint._saved_optimizer import Location, SavedOptimizer, assign
 from safe_modules.checkpoint._shards import Part
 
 
@@ -26,6 +27,7 @@ class ParameterState:
     def __init__(
         self, saved: SavedOptimizer, parameter: Tensor, parts: list[Part], template: dict[str, Any] | None
     ) -> None:
+        self.knows_its_devices = template is not None
         self._reader = saved.reader
         self._parameter = parameter
         self._parts = parts

@@ -7,6 +7,7 @@ moment is sharded, or which tensor subclass holds a quantised one.
 from __future__ import annotations
 
 import copy
+import sys
 from collections import OrderedDict, defaultdict
 from types import MethodType
 from typing import Any
@@ -20,7 +21,8 @@ _REPLACED = ("state", "param_groups", "step", "_optimizer_step_pre_hooks", "_opt
 
 
 def without_accelerate(optimizer: Any) -> Optimizer:
-    while hasattr(optimizer, "accelerator_state"):
+    wrappers = sys.modules.get("accelerate.optimizer")
+    while wrappers is not None and isinstance(optimizer, wrappers.AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from safe_modules._runtime.events import listing
 from safe_modules.checkpoint._reader import Reader
 from safe_modules.checkpoint._shards import Part, plain_name
 
@@ -122,8 +123,3 @@ def assign(tree: Any, location: Location, value: Any) -> Any:
         step = next((key for key in tree if str(key) == step), step)  # Saving turned every key into a string.
         tree[step] = assign(tree.get(step), location[1:], value)
     return tree
-
-
-def listing(names: Iterable[str], limit: int = 20) -> str:
-    names = list(names)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

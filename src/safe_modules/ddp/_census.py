@@ -1,46 +1,71 @@
 """Finds the parameters that no rank used, without involving the ranks that used them all.
 
 A rank that is short of gradients signs in to the group's store before it completes the reduction, and reads the
-result afterwards. By then every short rank has signed in, since the reduction needed each of them.
+count afterwards. By then every short rank has signed in, since the reduction needed each of them. Only if all ranks
+are short can a parameter be unused everywhere, and then all know it, so they can compare notes in a collective.
+
+The store outlives a restart, and an attempt that died may have left a count behind. So the keys hold a token that the
+first rank draws. It is known to be this attempt's once the ranks have reduced together. For that first reduction, each
+rank overwrites a flag of its own instead.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
 import os
-from typing import Any, cast
 
-import torch.distributed as dist
+import torch
 
+from safe_modules._runtime.ranks import Ranks
+
+FIX_ID = "torch.ddp-unused-parameters"
 _ONE_READER = 1 << 32  # One counter holds the ranks that signed in, and above them those that have read.
 
 
 class Census:
-    def __init__(self, group: dist.ProcessGroup, name: str, without_gradient: list[int]) -> None:
-        self._ranks = group.size()
-        self._mine = without_gradient
-        if self._ranks == 1:
-            return
-        self._store = cast(Any, dist.distributed_c10d._get_process_group_store(group))
-        self._key = f"safe_modules/ddp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-        self._pattern = f"{sum(1 << index for index in without_gradient):x} "
-        # Ranks mostly skip the same parameters, so a pattern that is there already is not sent again.
-        if self._pattern.encode().strip() not in self._patterns():
-            self._store.append(f"{self._key}/patterns", self._pattern)
-        self._store.add(f"{self._key}/ranks", 1)
+    """One for each process group, since its DDP modules reduce in the same order on every rank."""
 
-    def _patterns(self) -> list[bytes]:
-        """Sets ours if there are none. Unlike `get`, this never blocks."""
-        return self._store.compare_set(f"{self._key}/patterns", "", self._pattern).split()
+    def __init__(self, store: torch.distributed.Store, rank: int, size: int) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self.reductions = 0
+        """Every rank counts each, short or not."""
+        self._token: str | None = None
+        if rank == 0:
+            store.set("ddp/token", os.urandom(8).hex())
+        self._set_own_flag("0")
 
-    def unused_everywhere(self) -> list[int] | None:
-        """The parameters that have a gradient on no rank, or `None` if some rank was not short at all."""
-        if self._ranks == 1:
-            return self._mine
-        common = functools.reduce(operator.and_, (int(pattern, 16) for pattern in self._patterns()))
-        readers, short_ranks = divmod(self._store.add(f"{self._key}/ranks", _ONE_READER), _ONE_READER)
+    def _set_own_flag(self, flag: str) -> None:
+        self._store.set(key := f"ddp/short/{self._rank}", flag)
+        self._store.check([key])  # `set` does not wait for the store.
+
+    def sign_in(self) -> None:
+        """For a rank that is short, before it completes the reduction."""
+        if self.reductions == 1:
+            self._set_own_flag("1")
+        else:
+            self._store.add(self._key(), 1)
+
+    def all_were_short(self, ranks: Ranks) -> bool:
+        """For a rank that has signed in, once the reduction has finished on the device too."""
+        if not ranks.all_have(FIX_ID, have_met=True):  # For a model whose constructor was no collective.
+            return False
+        if self.reductions == 1:
+            flags = [f"ddp/short/{rank}" for rank in range(self._size)]
+            return set(self._store.multi_get(flags)) == {b"1"}
+        readers, short_ranks = divmod(self._store.add(self._key(), _ONE_READER), _ONE_READER)
         if readers >= short_ranks:
-            self._store.delete_key(f"{self._key}/patterns")
-            self._store.delete_key(f"{self._key}/ranks")
-        return [index for index in self._mine if common >> index & 1] if short_ranks == self._ranks else None
+            self._store.delete_key(self._key())
+        return short_ranks == self._size
+
+    def _key(self) -> str:
+        # Unlike `get`, this does not wait for a first rank that lacks the fix.
+        self._token = self._token or self._store.compare_set("ddp/token", "", "none").decode()
+        return f"ddp/{self._token}/{self.reductions}"
+
+
+def census_of(ranks: Ranks) -> Census | None:
+    """`None` with no peers. Call it before the group's first reduction."""
+    if not ranks.has_peers:
+        return None
+    census = ranks.once("census", lambda: Census(ranks.store, ranks.rank, ranks.size))
+    ranks.announce(FIX_ID)
+    return census

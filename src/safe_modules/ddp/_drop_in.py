@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn.parallel.distributed import DistributedDataParallel
 
+from safe_modules._runtime.events import Reporter
 from safe_modules.ddp import _reducer, _steps
-from safe_modules.ddp._report import Listener
 from safe_modules.ddp._untraced import untraced_itself
 
 
@@ -21,9 +21,10 @@ def allow_unused_parameters(model: DistributedDataParallel) -> DistributedDataPa
     """
     if type(model) not in (DistributedDataParallel, _Tolerant):
         raise TypeError(f"expected a DistributedDataParallel, not {type(model).__name__}")
-    _reducer.check_available()
     if not _steps.is_tracked(model):
-        _steps.track(model, *_reducer.list_parameters(model), Listener())
+        _steps.track(model, *_reducer.list_parameters(model), Reporter())
+    if not _steps.is_tracked(model):
+        raise RuntimeError("this needs a process group with a store, and the same patches on every rank")
     _wrap_backward()
     model.__class__ = _Tolerant
     return model
@@ -41,8 +42,8 @@ class _Tolerant(DistributedDataParallel):
         return _steps.pre_forward(DistributedDataParallel._pre_forward, self, *inputs, **kwargs)
 
     @untraced_itself
-    def _post_forward(self, output: Any) -> Any:
-        return _steps.post_forward(DistributedDataParallel._post_forward, self, output)
+    def _post_forward(self, output: Any, *args: Any, **kwargs: Any) -> Any:
+        return _steps.post_forward(DistributedDataParallel._post_forward, self, output, *args, **kwargs)
 
 
 @functools.cache

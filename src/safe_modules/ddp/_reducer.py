@@ -6,28 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel.distributed import DistributedDataParallel
 
-_REDUCER_METHODS = (
-    "_autograd_hook",
-    "_check_reducer_finalized",
-    "_rebuild_buckets",
-    "get_backward_stats",
-    "prepare_for_backward",
-)
 _PARAMETER_LISTERS = ("_build_params_for_reducer", "_build_parameters_for_reducer")
-
-
-def check_available() -> None:
-    missing = [f"Reducer.{name}" for name in _REDUCER_METHODS if not hasattr(dist.Reducer, name)]
-    if not any(hasattr(DistributedDataParallel, name) for name in _PARAMETER_LISTERS):
-        missing.append(f"DistributedDataParallel.{_PARAMETER_LISTERS[0]}")
-    if not hasattr(dist.ProcessGroup, "_get_sequence_number_for_group"):
-        missing.append("ProcessGroup._get_sequence_number_for_group")
-    if missing:
-        raise RuntimeError(f"this torch has no {', '.join(missing)}")
 
 
 def list_parameters(ddp: Any) -> tuple[list[Tensor], list[bool]]:
@@ -78,8 +59,9 @@ def deliver(ddp: Any, indices: Iterable[int]) -> None:
         trigger.backward()
 
 
-def collectives_so_far(group: Any) -> int:
+def collectives_so_far(group: Any, device: torch.device) -> int | None:
+    """`None` on a back end that does not count them. gloo, NCCL and their like do."""
     try:
-        return group._get_sequence_number_for_group()
-    except RuntimeError:  # Only gloo, NCCL and their like count.
-        return 0
+        return group._get_backend(device)._get_sequence_number_for_group()
+    except (AttributeError, RuntimeError):
+        return None

@@ -5,54 +5,66 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 
+from safe_modules._runtime.events import Reporter
+from safe_modules._runtime.ranks import Ranks
+from safe_modules._runtime.state import Slot
 from safe_modules.ddp import _reducer
-from safe_modules.ddp._report import Listener, Report
+from safe_modules.ddp._census import FIX_ID
+from safe_modules.ddp._report import Report
 from safe_modules.ddp._tracker import Tracker
 from safe_modules.ddp._untraced import untraced, untraced_itself
 
-_trackers: weakref.WeakKeyDictionary[Any, Tracker] = weakref.WeakKeyDictionary()
+_trackers: Slot[Tracker] = Slot("tracker")
+_was_offered: Slot[bool] = Slot("was_offered")
 _threads_in_backward: set[int] = set()
+_threads_by_finished_task: dict[int, int] = {}
+"""The backward passes that have ended their steps, and are now running other callbacks."""
 
 
-def track(ddp: Any, parameters: Sequence[Tensor], sparse: Sequence[bool], listener: Listener) -> None:
-    if ddp in _trackers:
-        _trackers[ddp].leave_to_stock()
-    _trackers[ddp] = Tracker(ddp, parameters, sparse, Report(ddp.module, listener))
-
-
-def is_tracked(ddp: Any) -> bool:
-    return ddp in _trackers
+def track(ddp: Any, parameters: Sequence[Tensor], sparse: Sequence[bool], reporter: Reporter) -> None:
+    """Unless a rank lacks the fix, or the group has no store, as on MPI. Stock's own error then stands."""
+    if (tracker := _trackers.pop(ddp)) is not None:
+        tracker.leave_to_stock()
+    _was_offered.set(ddp, True)
+    ranks = Ranks.of(ddp.process_group)
+    if parameters and (not ranks.has_peers or (ranks.store is not None and not ranks.is_known_to_lack(FIX_ID))):
+        _trackers.set(ddp, Tracker(ddp, parameters, sparse, Report(ddp.module, reporter)))
 
 
 @untraced
-def adopt(ddp: Any, make_listener: Callable[[], Listener]) -> None:
+def adopt(ddp: Any, reporter: Reporter) -> None:
     """Track a model that was built before the fix came on, if its reducer's parameters can still be told."""
-    if ddp not in _trackers:
+    if not _was_offered.get(ddp):
         with contextlib.suppress(RuntimeError):
-            track(ddp, *_reducer.list_parameters(ddp), make_listener())
+            track(ddp, *_reducer.list_parameters(ddp), reporter)
+
+
+def is_tracked(ddp: Any) -> bool:
+    return _trackers.get(ddp) is not None
 
 
 def _has_its_own_protocol(ddp: Any) -> bool:
     """These either deal with unused parameters already, or act on each gradient as it arrives."""
-    compiled_autograd = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(
         ddp.find_unused_parameters
         or ddp.static_graph
         or ddp._join_config.enable
         or ddp._delay_all_reduce_params
         or ddp.mixed_precision is not None
-        or (
-            compiled_autograd
-            and (compiled_autograd.compiled_autograd_enabled or torch._dynamo.config.compiled_autograd)
-        )
+        or _autograd_is_compiled()
     )
+
+
+def _autograd_is_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(module and (module.compiled_autograd_enabled or torch._dynamo.config.compiled_autograd))
 
 
 @untraced
@@ -72,68 +84,123 @@ def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs:
 
 
 @untraced
-def post_forward(original: Callable[..., Any], ddp: Any, output: Any) -> Any:
+def post_forward(original: Callable[..., Any], ddp: Any, /, output: Any, *args: Any, **kwargs: Any) -> Any:
     tracker = None if ddp._use_python_reducer else _trackers.get(ddp)
     if tracker is None or not (torch.is_grad_enabled() and ddp.require_backward_grad_sync):
-        return original(ddp, output)
+        return original(ddp, output, *args, **kwargs)
     if _has_its_own_protocol(ddp):
         tracker.leave_to_stock()
-        return original(ddp, output)
-    armed = (other for other in _trackers.values() if other is not tracker and other.mode in ("live", "held"))
-    if tracker.forward_ended([other for other in armed if other.group is tracker.group]):
-        return original(ddp, output)
+        return original(ddp, output, *args, **kwargs)
+    armed = (other for _, other in _trackers.items() if other is not tracker and other.mode in ("live", "held"))
+    if tracker.forward_ended([other for other in armed if other.group is tracker.group], _thread_of_the_step()):
+        return original(ddp, output, *args, **kwargs)
     with ddp.no_sync():  # Leaves the reducer unarmed.
-        output = original(ddp, output)
+        output = original(ddp, output, *args, **kwargs)
     ddp.require_forward_param_sync = True
     return output
 
 
+def _thread_of_the_step() -> int:
+    """On any device but the CPU, autograd recomputes a checkpointed forward on a thread of its own."""
+    thread, waiting = threading.get_ident(), list(_threads_in_backward)
+    return waiting[0] if len(waiting) == 1 and torch._C._current_graph_task_id() != -1 else thread
+
+
 @untraced_itself
-def run_backward(original: Callable[..., Any], roots: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
-    trackers = _begin(roots) if kwargs.get("accumulate_grad") else None
-    if trackers is None:
-        return original(roots, *args, **kwargs)
+def run_backward(original: Callable[..., Any], /, t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    backward = _begin(t_outputs) if kwargs.get("accumulate_grad") else None
+    if backward is None:
+        return original(t_outputs, *args, **kwargs)
     try:
-        result = original(roots, *args, **kwargs)
-        _finish()
+        result = original(t_outputs, *args, **kwargs)
+        backward.returned()
         return result
     finally:
-        _end(trackers)
+        backward.close()
 
 
 @untraced
-def _begin(roots: Sequence[Any]) -> dict[Any, Tracker] | None:
+def _begin(roots: Sequence[Any]) -> _Backward | None:
     """Only the outermost backward ends a step: reentrant checkpointing runs others inside it."""
-    if not _trackers or threading.get_ident() in _threads_in_backward or torch._C._current_graph_task_id() != -1:
+    task = torch._C._current_graph_task_id()
+    thread = threading.get_ident() if task == -1 else _threads_by_finished_task.get(task)
+    if thread is None or thread in _threads_in_backward or not _trackers.items():
         return None
-    trackers = _in_a_step()
-    for tracker in trackers.values():
-        tracker.backward_begins(roots)
-    _threads_in_backward.add(threading.get_ident())
-    return trackers
+    return _Backward(roots, thread)
 
 
-@untraced
-def _end(trackers: dict[Any, Tracker]) -> None:
-    _threads_in_backward.discard(threading.get_ident())
-    for tracker in trackers.values():
-        tracker.backward_ended()
+class _Backward:
+    """One outermost backward pass, which ends the steps of the modules that its thread has run.
 
+    Libraries clip, unscale or step in callbacks that follow the reducer's own. So the steps end in the first callback,
+    and only failing that when the engine returns.
+    """
 
-def _in_a_step() -> dict[Any, Tracker]:
-    """The last forward's module first, as its gradients come first. The keys keep the modules alive."""
-    thread = threading.get_ident()
-    found = [(ddp, tracker) for ddp, tracker in _trackers.items() if tracker.mode and tracker.thread == thread]
-    return dict(sorted(found, key=lambda item: -item[1].forward_number))
+    def __init__(self, roots: Sequence[Any], thread: int) -> None:
+        self._thread = thread
+        self._begun = self._in_a_step()
+        self._is_queued = self._is_finished = False
+        self._task: int | None = None
+        self._collectives_when_finished: dict[Tracker, int] = {}
+        for tracker in self._begun.values():
+            tracker.backward_begins(roots)
+        nodes = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
+        is_hooked = self._begun and not _autograd_is_compiled()
+        self._hooks = [node.register_prehook(self._queue) for node in nodes if node is not None] if is_hooked else []
+        _threads_in_backward.add(thread)
 
+    def _in_a_step(self) -> dict[Any, Tracker]:
+        """The last forward's module first, as its gradients come first. The keys keep the modules alive."""
+        found = [(ddp, each) for ddp, each in _trackers.items() if each.mode and each.forward.thread == self._thread]
+        return dict(sorted(found, key=lambda item: -item[1].forward.number))
 
-@untraced
-def _finish() -> None:
-    """Every rank launches its collectives in one order: the live module's buckets, then each held module's."""
-    trackers = _in_a_step().values()
-    busy_groups = [tracker.group for tracker in trackers if tracker.finish_live()]
-    for tracker in trackers:
-        if tracker.group not in busy_groups:
-            tracker.learn()
-    for tracker in trackers:
-        tracker.finish_held()
+    @untraced
+    def _queue(self, _: Any) -> None:
+        if not self._is_queued:
+            self._is_queued = True
+            Variable._execution_engine.queue_callback(self._when_gradients_end)
+
+    @untraced
+    def _when_gradients_end(self) -> None:
+        if any(tracker.must_see_the_reducer_finish() for tracker in self._in_a_step().values()):
+            Variable._execution_engine.queue_callback(self._finish_in_callback)
+        else:
+            self._finish_in_callback()
+
+    @untraced
+    def _finish_in_callback(self) -> None:
+        self._finish()
+        self._task = torch._C._current_graph_task_id()
+        _threads_by_finished_task[self._task] = self._thread  # A later callback may run a backward of its own.
+        self._leave()
+
+    def _finish(self) -> None:
+        """Every rank launches its collectives in one order: the live module's buckets, then each held module's."""
+        self._is_finished = True
+        trackers = self._in_a_step().values()
+        busy_groups = [tracker.group for tracker in trackers if tracker.finish_live()]
+        learners = [tracker for tracker in trackers if tracker.group not in busy_groups and tracker.learn()]
+        for tracker in trackers:
+            tracker.finish_held()
+        self._collectives_when_finished = {tracker: tracker.collectives_so_far() for tracker in learners}
+
+    @untraced
+    def returned(self) -> None:
+        if not self._is_finished:
+            self._finish()
+        for tracker, collectives in self._collectives_when_finished.items():
+            tracker.note_whether_alone(tracker.collectives_so_far() == collectives)  # Later callbacks count too.
+
+    def _leave(self) -> None:
+        _threads_in_backward.discard(self._thread)
+        for tracker in self._begun.values():
+            tracker.backward_ended()
+
+    @untraced
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        if self._task is None:
+            self._leave()
+        else:
+            del _threads_by_finished_task[self._task]

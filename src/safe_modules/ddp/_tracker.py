@@ -7,25 +7,48 @@ Live is right only if nothing else uses the process group during backward; docs/
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
-import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from safe_modules._runtime.ranks import Ranks
 from safe_modules.ddp import _reducer
-from safe_modules.ddp._census import Census
+from safe_modules.ddp._census import census_of
 from safe_modules.ddp._graph import Arrivals, next_node_number, reaches
 from safe_modules.ddp._report import Report
 
-_module_numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 _forward_numbers = itertools.count()
+
+
+class Forward(NamedTuple):
+    """The step's latest forward pass."""
+
+    number: int = 0
+    thread: int = 0
+    """The one whose backward will end the step."""
+
+    nodes: range = range(0)
+    """The numbers of the autograd nodes that the step's forwards created."""
+
+    collectives: int = 0
+    collectives_with_neighbours: int = 0
+
+
+@dataclasses.dataclass
+class HeldBackward:
+    """What has been seen of a backward pass for which the reducer is not armed."""
+
+    continues_step: bool
+    collectives_before: int
+    arrived: dict[int, None] = dataclasses.field(default_factory=dict)
+    arrived_twice: bool = False
 
 
 class Tracker:
@@ -33,29 +56,30 @@ class Tracker:
         self._ddp = weakref.ref(ddp)
         self._parameters, self._sparse = parameters, sparse
         self._report = report
-        self._number: int | None = None
-        self._reductions = 0
-        # Whether backward has the process group to itself, by the number of collectives that the forward made.
+        self._census = census_of(Ranks.of(ddp.process_group))
         self._has_group_alone: dict[int, bool] = {}
+        """Whether backward has the process group to itself, by the number of collectives in the forwards before it."""
 
         self.mode: Literal["live", "held", "reopened"] | None = None
         """`reopened`: the step was reduced while short, and a later backward may bring the rest."""
-        self.thread = self.forward_number = self.forward_collectives = 0
+        self.forward = Forward()
         self._forward_start = (0, 0)
-        self._nodes = range(0)
-        self._situation = 0
         self._stamps: list[int] = []
         self._missing: list[int] = []
         self._peers_will_follow = False
 
         self._arrivals: Arrivals | None = None
-        self._arrived: dict[int, None] | None = None
-        self._arrived_twice = self._continues_step = False
-        self._collectives_before = 0
+        self._backward: HeldBackward | None = None
 
     @property
     def group(self) -> dist.ProcessGroup:
         return self._ddp().process_group  # type: ignore[union-attr]
+
+    def collectives_so_far(self) -> int:
+        return _reducer.collectives_so_far(self.group, self._parameters[0].device) or 0
+
+    def _can_count_collectives(self) -> bool:
+        return self._census is None or _reducer.collectives_so_far(self.group, self._parameters[0].device) is not None
 
     def close_step(self) -> None:
         """A new forward has begun, so no later backward belongs to the last step."""
@@ -64,16 +88,16 @@ class Tracker:
             self._report.confirm()
 
     def forward_begins(self) -> None:
-        self._forward_start = next_node_number(), _reducer.collectives_so_far(self.group)
+        self._forward_start = next_node_number(), self.collectives_so_far()
 
-    def forward_ended(self, neighbours: Sequence[Tracker]) -> bool:
+    def forward_ended(self, neighbours: Sequence[Tracker], thread: int) -> bool:
         """Decide whether the step runs live. `neighbours` are the other armed modules on the group."""
-        first_node, collectives = self._forward_start
-        self.forward_collectives = _reducer.collectives_so_far(self.group) - collectives
-        self._situation = self.forward_collectives + sum(other.forward_collectives for other in neighbours)
-        self._nodes = range(first_node if self.mode is None else self._nodes.start, next_node_number())
-        self.thread, self.forward_number = threading.get_ident(), next(_forward_numbers)
-        may_be_live = self._has_group_alone.get(self._situation) and all(other.mode != "live" for other in neighbours)
+        first_node, collectives_before = self._forward_start
+        nodes = range(first_node if self.mode is None else self.forward.nodes.start, next_node_number())
+        collectives = self.collectives_so_far() - collectives_before
+        with_neighbours = collectives + sum(other.forward.collectives for other in neighbours)
+        self.forward = Forward(next(_forward_numbers), thread, nodes, collectives, with_neighbours)
+        may_be_live = self._has_group_alone.get(with_neighbours) and all(other.mode != "live" for other in neighbours)
         # An armed reducer cannot be disarmed, and a forward inside backward may be followed by its own backward.
         is_live = self.mode == "live" or may_be_live or torch._C._current_graph_task_id() != -1
         self.mode = "live" if is_live else "held"
@@ -93,57 +117,72 @@ class Tracker:
             self._arrivals = None
 
     def _on_arrival(self, index: int) -> None:
-        if self._arrived is None:
+        if (backward := self._backward) is None:
             if self.mode == "held":  # A backward that we were not told of must still be synchronised.
                 self.mode = None
                 _reducer.arm(self._ddp())
             return
-        if not self._arrived and not self._situation:
+        if not backward.arrived and not self.forward.collectives_with_neighbours:
             # What the loss communicated came before any gradient, on every rank alike.
-            self._collectives_before = _reducer.collectives_so_far(self.group)
-        self._arrived_twice |= index in self._arrived
-        self._arrived[index] = None
+            backward.collectives_before = self.collectives_so_far()
+        backward.arrived_twice |= index in backward.arrived
+        backward.arrived[index] = None
 
     def backward_begins(self, roots: Sequence[Any]) -> None:
-        if self.mode == "live":
-            return
-        self._watch_arrivals(True)
-        self._arrived, self._arrived_twice = {}, False
-        self._continues_step = self.mode == "reopened" and reaches(roots, self._nodes)
-        self._collectives_before = _reducer.collectives_so_far(self.group)
+        if self.mode != "live":
+            self._watch_arrivals(True)
+            continues_step = self.mode == "reopened" and reaches(roots, self.forward.nodes)
+            self._backward = HeldBackward(continues_step, self.collectives_so_far())
 
     def backward_ended(self) -> None:
-        self._arrived = None
+        self._backward = None
 
-    def learn(self) -> None:
+    def learn(self) -> bool:
         """Note whether a held backward saw other collectives. Only valid if no live module took part in it."""
-        if self.mode == "held" and self._arrived:
-            alone = _reducer.collectives_so_far(self.group) == self._collectives_before and not self._arrived_twice
-            self._has_group_alone[self._situation] = alone and self._has_group_alone.get(self._situation, True)
+        backward = self._backward
+        if self.mode != "held" or backward is None or not backward.arrived:
+            return False
+        is_quiet = self._can_count_collectives() and self.collectives_so_far() == backward.collectives_before
+        self.note_whether_alone(is_quiet and not backward.arrived_twice)
+        return True
+
+    def note_whether_alone(self, is_alone: bool) -> None:
+        kind = self.forward.collectives_with_neighbours
+        self._has_group_alone[kind] = is_alone and self._has_group_alone.get(kind, True)
+
+    def _unstamped(self) -> tuple[list[int], bool]:
+        """The gradients of a live step that may not have arrived, and whether some have and one surely has not."""
+        stamps = _reducer.stamps(self._ddp())
+        missing = list(itertools.compress(range(len(stamps)), map(operator.eq, stamps, self._stamps)))
+        return missing, len(missing) < len(stamps) and any(self._parameters[n].grad is None for n in missing)
+
+    def must_see_the_reducer_finish(self) -> bool:
+        """Whether only that can tell a gradient that is missing from one whose stamp has repeated."""
+        if self.mode != "live":
+            return False
+        missing, is_surely_short = self._unstamped()
+        return bool(missing) and not is_surely_short
 
     def finish_live(self) -> bool:
         """Complete whatever the reducer itself began in this backward. Returns whether it began anything."""
-        ddp = self._ddp()
-        stamps = _reducer.stamps(ddp)
-        missing = list(itertools.compress(range(len(stamps)), map(operator.eq, stamps, self._stamps)))
+        missing, is_surely_short = self._unstamped()
         # Asking the reducer costs an exception, so it is asked only when a stamp may merely have repeated.
-        is_surely_short = len(missing) < len(stamps) and any(self._parameters[n].grad is None for n in missing)
-        if missing and not (is_surely_short or _reducer.is_waiting(ddp)):
-            if len(missing) == len(stamps):
+        if missing and not (is_surely_short or _reducer.is_waiting(self._ddp())):
+            if len(missing) == len(self._parameters):
                 return False
             missing = []
-        self._arrived = None
+        self._backward = None
         self._reduce(missing, missing)
         return True
 
     def finish_held(self) -> None:
-        arrived, self._arrived = self._arrived, None
-        if arrived is None or not (arrived or self._continues_step):
+        backward, self._backward = self._backward, None
+        if backward is None or not (backward.arrived or backward.continues_step):
             return
-        everything = range(len(self._parameters))
+        arrived, everything = backward.arrived, range(len(self._parameters))
         if self.mode == "reopened":
             # A backward of the bare module, perhaps on one rank alone, is no part of the step.
-            if not (self._continues_step or arrived.keys() <= set(self._missing)):
+            if not (backward.continues_step or arrived.keys() <= set(self._missing)):
                 return
             if not self._peers_will_follow:
                 if not arrived:
@@ -159,31 +198,38 @@ class Tracker:
         self._reduce([*arrived, *(n for n in everything if n not in arrived)], missing)
 
     def _reduce(self, undelivered: list[int], missing: list[int]) -> None:
-        if self._number is None:  # Numbered now, because ranks reduce in the same order but may not build in it.
-            self._number = next(_module_numbers[self.group.group_name])
-        self._reductions += 1
         if self.mode == "reopened":
             self._report.withdraw()
         self.mode, self._missing = None, missing
+        without_gradient = {index for index in missing if self._parameters[index].grad is None}
+        must_wait = False
+        if self._census is not None:
+            self._census.reductions += 1
+            # Only when the reduction has finished have the short ranks surely signed in, and is the token ours.
+            must_wait = bool(missing) or self._census.reductions == 1
+            if missing:
+                self._census.sign_in()
+        if undelivered:
+            self._deliver(undelivered)
+        for device in {self._parameters[n].device for n in (0, -1)} - {torch.device("cpu")} if must_wait else ():
+            torch.accelerator.current_stream(device).synchronize()
         if missing:
-            self._peers_will_follow = self._deliver_short(undelivered)
+            self._peers_will_follow = self._restore_none(without_gradient)
             self.mode = "reopened"
             self._report.suspect(lambda: self._names(missing))
-        elif undelivered:
-            self._deliver(undelivered)
         self._stamps = _reducer.stamps(self._ddp())
 
-    def _deliver_short(self, undelivered: list[int]) -> bool:
-        """Returns whether every rank was short."""
-        without_gradient = [index for index in self._missing if self._parameters[index].grad is None]
-        census = Census(self.group, f"{self._number}/{self._reductions}", without_gradient)
-        self._deliver(undelivered)
-        for device in {self._parameters[index].device for index in (0, -1)} - {torch.device("cpu")}:
-            torch.accelerator.current_stream(device).synchronize()  # Only then have all ranks surely signed in.
-        unused = census.unused_everywhere()
-        for index in unused or ():
-            self._parameters[index].grad = None
-        return unused is not None
+    def _restore_none(self, without_gradient: set[int]) -> bool:
+        """For the parameters that no rank used. Returns whether every rank was short."""
+        ranks = Ranks.of(self.group)
+        if self._census is not None and not self._census.all_were_short(ranks):
+            return False
+        is_used = [index not in without_gradient for index in range(len(self._parameters))]
+        is_used_anywhere = ranks.largest(is_used, self._parameters[0].device)
+        for index in without_gradient:
+            if not is_used_anywhere[index]:
+                self._parameters[index].grad = None
+        return True
 
     def _deliver(self, indices: list[int]) -> None:
         for parameter in (self._parameters[index] for index in indices if self._sparse[index]):

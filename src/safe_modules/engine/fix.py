@@ -2,8 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from safe_modules._runtime.events import Kind, Reporter
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Names(NamedTuple):
+    """Upstream names that are no public interface, and that a fix reads, sets or calls."""
+
+    module: str
+
+    owner: str
+    """A class in the module, or a function, or nothing for the module itself.
+
+    A class has its members, and the attributes that its methods set. A function has its parameters, and what it sets.
+    """
+
+    names: str
+    """Split by spaces. `a|b` is one thing that releases name differently."""
+
+    new_in: str | None = None
+    """Releases before this one may lack them."""
+
+    gone_in: str | None = None
+    """This release and later ones may lack them."""
 
 
 class Hook(NamedTuple):
@@ -16,13 +42,17 @@ class Hook(NamedTuple):
     """`function` or `Class.method`."""
 
     wrapper: Callable[..., Any]
-    """Called as `wrapper(original, *args, **kwargs)`."""
+    """Called as `wrapper(original, *args, **kwargs)`. It passes on the arguments that it does not know."""
 
     parameters: tuple[str, ...] = ()
     """The target's leading parameters, in order, as far as the wrapper relies on them."""
 
-    optional: bool = False
-    """Only some releases have this target. A fix needs all of its other hooks, and at least one."""
+    new_in: str | None = None
+    gone_in: str | None = None
+    """As for `Names`. On any other release, a target that is missing makes the fix incompatible."""
+
+    outermost: bool = False
+    """Runs around the other wrappers of its target. Among those, a fix is inside the ones after it in the catalogue."""
 
     prepare: Callable[[Callable[..., Any]], object] | None = None
     """Called with `wrapper`, and with the function that takes the target's place, before they are installed."""
@@ -32,37 +62,98 @@ class Hook(NamedTuple):
         return f"{self.module}.{self.target}"
 
 
-class Fix(NamedTuple):
-    id: str
-    """`<library>.<fault>`. The fix file, repro, test and diff are all named after the fault."""
+class Moment(NamedTuple):
+    """Something that several fixes wait for, such as "Trainer resumes"."""
 
-    symptom: str
-    cause: str
-    remedy: str
-
-    affected: str
-    """The releases known to have the fault. A label: nothing is gated on a version."""
-
-    links: tuple[str, ...]
     hooks: tuple[Hook, ...]
-    fixed_in: str | None = None
+    """The places where it happens in different releases. Each wrapper takes a listener before the original."""
 
-    log_lines: tuple[str, ...] = ()
-    """Words by which `explain` knows the fault in a log, with `...` for what varies. None if it is silent."""
+    relies_on: tuple[Names, ...] = ()
 
-    is_needed: Callable[[], bool] | None = None
-    """Probes the stock library once the first hook's module is imported, with no RNG, device or collective."""
 
-    only_where_targets_exist: bool = False
-    """The fault came or went with its targets, so a release that lacks them is sound rather than incompatible."""
+class Fix(Reporter):
+    """A fault's record. Its file opens with one, attaches the wrappers to it, and reports through it."""
 
-    no_diff_because: str | None = None
-    """Why `patches/` has no diff for this fault."""
+    def __init__(
+        self,
+        *,
+        id: str,
+        kinds: tuple[Kind, ...],
+        added_in: str,
+        symptom: str,
+        cause: str,
+        remedy: str,
+        affected: str,
+        links: tuple[str, ...] = (),
+        fixed_in: str | None = None,
+        log_lines: tuple[str, ...] = (),
+        relies_on: tuple[Names, ...] = (),
+        acts_together: bool = False,
+        only_where_targets_exist: bool = False,
+        no_diff_because: str | None = None,
+    ) -> None:
+        """
+        Args:
+            id: `<library>.<fault>`. The fix file, repro, test and diff are all named after the fault.
+            kinds: The interventions that it makes.
+            added_in: The release of ours that added it.
+            affected: The releases known to have the fault. A label: whether it applies is found out.
+            log_lines: Words by which `explain` knows the fault in a log, with `...` for what varies.
+            relies_on: Checked as each module is imported. If one is missing, the whole fix stays off.
+            acts_together: Its wrappers keep in step with other ranks, so one rank cannot stand down by itself, and
+                their errors end the job. An unexpected error in any other fix turns that fix off, with a warning.
+            only_where_targets_exist: The fault came or went with its first target, so a release that may lack the
+                target is sound.
+            no_diff_because: Why `patches/` has no diff for this fault.
+        """
+        super().__init__(id)
+        self.id, self.kinds, self.added_in = id, kinds, added_in
+        self.library, _, self.fault = id.partition(".")
+        self.symptom, self.cause, self.remedy = symptom, cause, remedy
+        self.affected, self.fixed_in, self.links, self.log_lines = affected, fixed_in, links, log_lines
+        self.relies_on, self.acts_together = relies_on, acts_together
+        self.only_where_targets_exist, self.no_diff_because = only_where_targets_exist, no_diff_because
 
-    @property
-    def library(self) -> str:
-        return self.id.partition(".")[0]
+        self.hooks: tuple[Hook, ...] = ()
+        self.entry: tuple[Hook, ...] = ()
+        """The first hook, or those of the first moment. The fix is active once one of them is installed."""
+        self.is_needed: Callable[[], bool] | None = None
 
-    @property
-    def fault(self) -> str:
-        return self.id.partition(".")[2]
+    def wraps(self, module: str, target: str, *parameters: str, **options: Any) -> Callable[[Function], Function]:
+        """Decorates a wrapper. The arguments are those of `Hook`."""
+
+        def attach(wrapper: Function) -> Function:
+            self._attach(Hook(module, target, wrapper, parameters, **options))
+            return wrapper
+
+        return attach
+
+    def on(self, moment: Moment) -> Callable[[Function], Function]:
+        """Decorates a listener."""
+
+        def attach(listener: Function) -> Function:
+            self._attach(*(hook._replace(wrapper=functools.partial(hook.wrapper, listener)) for hook in moment.hooks))
+            self.relies_on += moment.relies_on
+            return listener
+
+        return attach
+
+    def probe(self, is_needed: Callable[[], bool]) -> Callable[[], bool]:
+        """Decorates a test of the library, run with no RNG, device or collective before the first hook is installed.
+
+        It returns `False` only on evidence that the fault is repaired, and raises if it cannot tell.
+        """
+        self.is_needed = is_needed
+        return is_needed
+
+    def _attach(self, *hooks: Hook) -> None:
+        self.entry = self.entry or hooks
+        self.hooks += hooks
+
+
+def arguments_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, so that a wrapper need not repeat its target's list. Defaults are not filled in."""
+    import inspect  # Slow to import, but any library that we patch has done so already.
+
+    # Not `bind`: a decorator may take more than the signature shows, and a wrong call is the library's to refuse.
+    return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs

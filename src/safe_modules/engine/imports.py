@@ -20,10 +20,15 @@ class ImportWatcher:
     def watch(self, names: set[str]) -> None:
         """Watch exactly these modules. With none, leave `sys.meta_path`."""
         self._names = names
-        if self in sys.meta_path:
+        if (
+            self in sys.meta_path[bool(names) :]
+        ):  # Another thread may be walking the list, so it is left alone if right.
             sys.meta_path.remove(self)
-        if names:
+        if names and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+        for name in names:
+            if _is_running(module := sys.modules.get(name)):
+                _notify_when_done(module.__spec__, self._on_import)  # type: ignore[union-attr, arg-type]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         # Another library's hook may, like this one, ask all the other finders.
@@ -54,6 +59,35 @@ class _NotifyingLoader:
             module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
         self._on_import(self._spec.name)
+
+
+def _notify_when_done(spec: ModuleSpec, on_import: Callable[[str], None]) -> None:
+    """For a module whose body is running already, in another thread or further up in this one.
+
+    It is past the finders, and waiting for it could deadlock. All that is left to observe is that the import system
+    clears a flag on the spec when the body ends, so the spec has a class that sees this until then.
+    """
+    kind: Any = type(spec)
+
+    class Observed(kind):
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and not value:
+                self.__class__ = kind
+                if spec.name in sys.modules:  # Otherwise the import has failed.
+                    on_import(spec.name)
+
+    spec.__class__ = Observed
+
+
+def _is_running(module: ModuleType | None) -> bool:
+    """A module is in `sys.modules` from the first line of its body, when its functions do not exist yet."""
+    return getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+
+def has_run(name: str, just_imported: str | None) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and (name == just_imported or not _is_running(module))
 
 
 def submodule_exists(name: str) -> bool:

@@ -1,111 +1,89 @@
-"""The life of one fix in this process."""
+"""Where one fix stands in this process: which of its hooks may be installed, or why none may."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.imports import submodule_exists
-from safe_modules.engine.interventions import warn
-from safe_modules.engine.site import Site, TargetChanged, TargetMissing
+from safe_modules.engine import upstream
+from safe_modules.engine.fix import Fix, Hook, Names
+from safe_modules.engine.imports import has_run, submodule_exists
 from safe_modules.engine.status import State
 
 
 class Installation:
     def __init__(self, fix: Fix) -> None:
         self.fix = fix
-        self._selected = False
-        self._sites: dict[Hook, Site] = {}
-        self._absent: dict[Hook, str] = {}
-        self._needed: bool | None = None
+        self.is_selected = False
+        wanted: tuple[Hook | Names, ...] = (*fix.hooks, *fix.relies_on)
+        modules = {each.module for each in wanted}
+        self.modules = modules | {module.partition(".")[0] for module in modules}
+        """Those that it waits for, and their packages: a module that upstream removed is never imported."""
+        self._found: set[Hook | Names] = set()
+        self._absent: dict[Hook | Names, str] = {}
+        self._is_needed = True
         self._problem: str | None = None
-        self._warned = False
 
-    def turn_on(self, strict: bool) -> None:
-        self._selected = True
-        self._problem = None
+    def select(self, is_selected: bool) -> None:
+        """Whatever kept the fix off is looked at again."""
+        if not (is_selected and self.is_selected) or self._problem is not None or not self._is_needed:
+            self._found.clear()
         self._absent.clear()
-        self._drop([hook for hook, site in self._sites.items() if not site.is_live()])
-        self._advance(strict)
+        self.is_selected, self._is_needed, self._problem = is_selected, True, None
 
-    def turn_off(self) -> None:
-        self._selected = False
-        self._needed = None
-        self._drop(list(self._sites))
+    def forget(self, is_outdated: Callable[[Hook | Names], bool]) -> None:
+        self._found = {each for each in self._found if not is_outdated(each)}
 
-    def on_import(self, module: str, strict: bool) -> None:
-        if self._selected and self._problem is None and module in self.watched_modules():
-            self._drop([hook for hook in self._sites if hook.module == module])  # It was reloaded.
-            self._advance(strict, just_imported=module)
+    def hooks(self) -> list[Hook]:
+        """Those that should be installed now."""
+        is_on = self.is_selected and self._is_needed and self._problem is None
+        return [hook for hook in self.fix.hooks if hook in self._found] if is_on else []
 
-    def watched_modules(self) -> set[str]:
-        """Each hook's module, and its package: a module that upstream removed is never imported."""
-        modules = {hook.module for hook in self.fix.hooks} if self._selected else set()
-        return modules | {module.partition(".")[0] for module in modules}
+    def advance(self, just_imported: str | None = None) -> None:
+        """Check all that lies in the modules which have run. Raises if the fix cannot apply."""
+        if not self.is_selected or not self._is_needed or self._problem is not None:
+            return
+        had_entry = self._has_entry()
+        wanted: tuple[Hook | Names, ...] = (*self.fix.hooks, *self.fix.relies_on)
+        for each in wanted:
+            if each not in self._found and each not in self._absent:
+                self._look_for(each, just_imported)
+        if all(hook in self._absent for hook in self.fix.entry):
+            if not self.fix.only_where_targets_exist:
+                raise upstream.Missing("; ".join(self._absent[hook] for hook in self.fix.entry))
+            self._is_needed = False
+        elif self.fix.is_needed is not None and self._has_entry() and not had_entry:
+            self._is_needed = self.fix.is_needed()
 
-    def state(self) -> tuple[State, str]:
-        if not self._selected:
+    def _has_entry(self) -> bool:
+        return not self._found.isdisjoint(self.fix.entry)
+
+    def _look_for(self, wanted: Hook | Names, just_imported: str | None) -> None:
+        try:
+            if has_run(wanted.module, just_imported):
+                upstream.check_target(wanted) if isinstance(wanted, Hook) else upstream.check_names(wanted)
+                self._found.add(wanted)
+            elif has_run(wanted.module.partition(".")[0], just_imported) and not submodule_exists(wanted.module):
+                raise upstream.Missing(f"{wanted.module} does not exist")
+        except upstream.Missing as error:
+            if not upstream.may_be_missing(wanted):
+                raise
+            self._absent[wanted] = str(error)
+
+    def give_up(self, error: Exception) -> str:
+        """Returns the reason."""
+        is_expected = isinstance(error, upstream.Missing | upstream.Changed)
+        self._problem = str(error) if is_expected else f"{type(error).__name__}: {error}"
+        return self._problem
+
+    def state(self, is_live: Callable[[Hook], bool]) -> tuple[State, str]:
+        if not self.is_selected:
             return "disabled", ""
         if self._problem is not None:
             return "incompatible", self._problem
-        if self._needed is False:
+        if not self._is_needed:
             return "not needed", ""
-        for hook, site in self._sites.items():
-            if not site.is_live():
+        for hook in self.hooks():
+            if not is_live(hook):
                 return "displaced", f"another patcher replaced {hook.path}"
-        if self._sites and sys.modules.get(self.fix.library) is not None:
-            return "active", ""
-        return "pending", ""
-
-    def _drop(self, hooks: list[Hook]) -> None:
-        for hook in hooks:
-            self._sites.pop(hook).remove()
-
-    def _advance(self, strict: bool, just_imported: str | None = None) -> None:
-        """Install every hook whose module is there. A failure must not break the user's import."""
-        try:
-            for hook in self.fix.hooks:
-                if hook not in self._sites and hook not in self._absent and self._needed is not False:
-                    self._install(hook, just_imported)
-            if len(self._absent) == len(self.fix.hooks):
-                if not self.fix.only_where_targets_exist:
-                    raise TargetMissing("; ".join(self._absent.values()))
-                self._needed = False
-        except Exception as error:
-            self._drop(list(self._sites))
-            expected = isinstance(error, (TargetMissing, TargetChanged))
-            self._problem = str(error) if expected else f"{type(error).__name__}: {error}"
-            message = f"[{self.fix.id}] cannot apply to this {self.fix.library}, and is off: {self._problem}"
-            if strict:
-                raise RuntimeError(f"safe_modules: {message}") from error
-            if not self._warned:
-                self._warned = True
-                warn(message)
-
-    def _install(self, hook: Hook, just_imported: str | None) -> None:
-        try:
-            if not _has_run(hook.module, just_imported):
-                if _has_run(hook.module.partition(".")[0], just_imported) and not submodule_exists(hook.module):
-                    raise TargetMissing(f"{hook.module} does not exist")
-                return
-            site = Site(hook)
-        except TargetMissing as error:
-            if not hook.optional:
-                raise
-            self._absent[hook] = str(error)
-            return
-        if hook is self.fix.hooks[0] and self.fix.is_needed is not None:
-            self._needed = self.fix.is_needed()
-            if not self._needed:
-                self._drop(list(self._sites))
-                return
-        site.install()
-        self._sites[hook] = site
-
-
-def _has_run(name: str, just_imported: str | None) -> bool:
-    """A module is in `sys.modules` from the first line of its body, when its functions do not exist yet."""
-    module = sys.modules.get(name)
-    if module is None:
-        return False
-    return name == just_imported or not getattr(getattr(module, "__spec__", None), "_initializing", False)
+        return "active" if self._has_entry() and sys.modules.get(self.fix.library) is not None else "pending", ""

@@ -1,23 +1,34 @@
-"""The fixes of this process: which are selected, and where each stands."""
+"""The fixes of this process: which are selected, and which of their wrappers are in place."""
 
 from __future__ import annotations
 
+import functools
+from _thread import RLock  # `threading` is slow to import.
 from collections.abc import Iterable, Mapping, Sequence
 
-from safe_modules.engine import aliases, interventions
-from safe_modules.engine.fix import Fix
+from safe_modules._runtime import events
+from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.imports import ImportWatcher
 from safe_modules.engine.installation import Installation
+from safe_modules.engine.site import Link, Replacements, Site, rebind_aliases
 from safe_modules.engine.status import Entry, Status
 
 
 class Registry:
-    def __init__(self, fixes: Sequence[Fix], tested_releases: Mapping[str, Sequence[str]]) -> None:
-        self._installations = {fix.id: Installation(fix) for fix in fixes}
+    def __init__(
+        self, fixes: Sequence[Fix], tested_releases: Mapping[str, Sequence[str]], companions: Sequence[Fix] = ()
+    ) -> None:
+        """A companion is no fix of its own. It is on whenever any fix of its library is, innermost, and unlisted."""
+        self._listed = [Installation(fix) for fix in fixes]
+        self._companions = [Installation(fix) for fix in companions]
+        self._installations = self._companions + self._listed
+        self._stand_down = {each: functools.partial(self._meet_trouble, each) for each in self._installations}
         self._tested_releases = tested_releases
+        self._sites: dict[str, Site] = {}
         self._watcher = ImportWatcher(self._on_import)
+        self._lock = RLock()  # Any thread may import a library.
         self._strict = False
-        self._ids_by_name = {"all": set(self._installations)}
+        self._ids_by_name = {"all": {fix.id for fix in fixes}}
         for library in tested_releases:
             self._ids_by_name[library] = {fix.id for fix in fixes if fix.library == library}
         self._ids_by_name.update({fix.id: {fix.id} for fix in fixes})
@@ -41,32 +52,92 @@ class Registry:
 
     def apply(self, selected: set[str], strict: bool) -> None:
         """Turn on the selected fixes and turn off the others."""
-        self._strict = strict
-        failures = []
-        for fix_id, installation in reversed(self._installations.items()):  # Two fixes may wrap one target.
-            if fix_id not in selected:
-                installation.turn_off()
-        for fix_id, installation in self._installations.items():
-            try:
-                if fix_id in selected:
-                    installation.turn_on(strict)
-            except RuntimeError as error:  # A caller that catches it still gets the other fixes.
-                failures.append(error)
-        aliases.rebind()
-        self._watcher.watch({name for each in self._installations.values() for name in each.watched_modules()})
-        if failures:
-            raise failures[0]
+        with self._lock:
+            self._strict = strict
+            for each in self._listed:
+                each.select(each.fix.id in selected)
+            for each in self._companions:
+                each.select(not selected.isdisjoint(self._ids_by_name[each.fix.library]))
+            chosen = [each for each in self._installations if each.is_selected]
+            self._watcher.watch({module for each in chosen for module in each.modules})
+            self._leave_sites({path for path, site in self._sites.items() if not site.is_live()})
+            self._advance(chosen)
 
     def _on_import(self, module: str) -> None:
-        try:
-            for installation in self._installations.values():
-                installation.on_import(module, self._strict)
-        finally:
-            aliases.rebind()
+        with self._lock:
+            waiting = [each for each in self._installations if each.is_selected and module in each.modules]
+            # If it has sites already, it was reloaded.
+            self._leave_sites({path for path, site in self._sites.items() if site.links[0].hook.module == module})
+            for each in waiting:
+                each.forget(lambda wanted: wanted.module == module)
+            self._advance(waiting, module)
+
+    def _leave_sites(self, paths: set[str]) -> None:
+        """For targets that have been replaced. What stands there now is checked and wrapped afresh."""
+        if paths:
+            replacements: Replacements = {}
+            sites = [self._sites.pop(path) for path in paths]
+            for site in sites:
+                site.run((), replacements)
+            rebind_aliases(replacements)
+            for each in self._installations:
+                each.forget(lambda wanted: isinstance(wanted, Hook) and wanted.path in paths)
+
+    def _advance(self, installations: list[Installation], just_imported: str | None = None) -> None:
+        """A fix that cannot apply must not break the user's import, nor keep the other fixes off."""
+        failures = []
+        for each in installations:
+            try:
+                each.advance(just_imported)
+                for hook in each.hooks():
+                    if hook.path not in self._sites:
+                        self._sites[hook.path] = Site(hook)
+                    if hook.prepare is not None:
+                        hook.prepare(hook.wrapper)
+                        hook.prepare(self._sites[hook.path].function)
+            except Exception as error:
+                message = f"cannot apply to this {each.fix.library}, and is off: {each.give_up(error)}"
+                failures.append((each.fix, message, error))
+        self._link()
+        for fix, message, cause in failures:
+            if self._strict:
+                raise RuntimeError(f"safe_modules: [{fix.id}] {message}") from cause
+            fix.tell(message)
+
+    def _link(self) -> None:
+        """Make each site run the wrappers of the fixes that are on."""
+        links: dict[str, list[Link]] = {path: [] for path in self._sites}
+        for each in self._installations:
+            for hook in each.hooks():
+                links[hook.path].append(Link(hook, None if each.fix.acts_together else self._stand_down[each]))
+        replacements: Replacements = {}
+        sites = dict(self._sites)  # Keeps the replaced functions alive, whose ids the sweep goes by.
+        for path, site in sites.items():
+            links[path].sort(key=lambda link: link.hook.outermost)
+            if links[path] != site.links:
+                site.run(links[path], replacements)
+            if not links[path]:
+                del self._sites[path]
+        rebind_aliases(replacements)
+
+    def _meet_trouble(self, installation: Installation, error: Exception) -> None:
+        import traceback
+
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+        with self._lock:
+            reason = installation.give_up(error)
+            self._link()
+        installation.fix.tell(
+            f"met something unexpected and is off from now on; the job goes on as it would without this fix. "
+            f"Please report it: {reason} ({frame.f_code.co_filename}, line {line})"
+        )
 
     def status(self) -> Status:
-        entries = []
-        for fix_id, installation in self._installations.items():
-            state, detail = installation.state()
-            entries.append(Entry(fix_id, state, interventions.count(fix_id), detail))
+        with self._lock:
+            entries = []
+            for each in self._listed:
+                state, detail = each.state(
+                    lambda hook: hook.path not in self._sites or self._sites[hook.path].is_live()
+                )
+                entries.append(Entry(each.fix.id, state, events.count(each.fix.id), detail))
         return Status(entries, self._tested_releases)

@@ -1,88 +1,127 @@
-"""Puts one wrapper in place of one target, and takes it out again."""
+"""Puts one function in place of one target, runs the fixes' wrappers from it, and takes it out again."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
 
-from safe_modules.engine import aliases
+from safe_modules._runtime.events import is_being_traced, is_deliberate
 from safe_modules.engine.fix import Hook
+from safe_modules.engine.upstream import find_target
+
+Replacements = dict[int, Any]
+"""By the id of a function that modules may have imported by name: what they should hold instead."""
 
 
-class TargetMissing(Exception):
-    """The installed release does not have a hook's target."""
+class Link(NamedTuple):
+    hook: Hook
 
-
-class TargetChanged(Exception):
-    """The target exists, but not in the form that the wrapper was written for."""
+    stand_down: Callable[[Exception], None] | None
+    """Called if the wrapper meets something unexpected. `None` lets the error end the job."""
 
 
 class Site:
-    """A hook bound to its target in an imported module. Creating one changes nothing."""
+    """A target in an imported module, shared by all the fixes that wrap it. Creating one changes nothing."""
 
     def __init__(self, hook: Hook) -> None:
-        *classes, self._name = hook.target.split(".")
-        try:
-            self._owner: Any = sys.modules[hook.module]
-            for name in classes:
-                self._owner = vars(self._owner)[name]
-            self._stock = vars(self._owner)[self._name]
-        except KeyError:
-            raise TargetMissing(f"{hook.path} does not exist") from None
-        self.hook = hook
-        self.enabled = False
-        self._is_method = bool(classes)
-        is_descriptor = isinstance(self._stock, (staticmethod, classmethod))
+        self._owner, self._name = find_target(hook)
+        self._stock = vars(self._owner)[self._name]
+        is_descriptor = isinstance(self._stock, staticmethod | classmethod)
         original = self._stock.__func__ if is_descriptor else self._stock
-        _check_parameters(hook, original)
-        self._function = self._wrap(original, hook.wrapper)
-        self._patched = type(self._stock)(self._function) if is_descriptor else self._function
+        is_compiled_method = isinstance(self._owner, type) and type(original).__name__ == "instancemethod"
+        self._original = self._chain = _from_own_frame(original, self._name) if is_compiled_method else original
+        self.links: Sequence[Link] = ()
 
-    def _wrap(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if self.enabled:
-                return wrapper(original, *args, **kwargs)
-            return original(*args, **kwargs)
+            return self._chain(*args, **kwargs)
 
-        # Dynamo caches and counts compilations per code object, so targets must not share one.
-        patched.__code__ = patched.__code__.replace(co_name=f"patched_{self._name}")
-        functools.update_wrapper(patched, original)
+        self.function = functools.update_wrapper(_with_own_code(patched, f"patched_{self._name}"), original)
         # TorchScript would read the original's source, and look its names up in this module.
-        patched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
-        return patched
+        self.function.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        self._patched = type(self._stock)(self.function) if is_descriptor else self.function
 
-    def install(self) -> None:
-        if self.hook.prepare is not None:
-            self.hook.prepare(self.hook.wrapper)
-            self.hook.prepare(self._function)
-        self.enabled = True
-        self._replace(self._stock, self._patched)
+    def run(self, links: Sequence[Link], replacements: Replacements) -> None:
+        """Run these wrappers from now on, the innermost first. With none, restore the target if ours is on top.
 
-    def remove(self) -> None:
-        """Restore the target if ours is still on top. Whoever kept a reference gets stock behaviour from it."""
-        self.enabled = False
-        self._replace(self._patched, self._stock)
-
-    def _replace(self, old: Any, new: Any) -> None:
-        if vars(self._owner).get(self._name) is old:
-            setattr(self._owner, self._name, new)
-        if not self._is_method:
-            aliases.schedule(old, new)
+        Whoever has kept a reference to our function then gets the library's behaviour from it.
+        """
+        chain = self._original
+        for hook, stand_down in links:
+            inner = chain
+            chain = _guarded(hook, inner, stand_down) if stand_down else functools.partial(hook.wrapper, inner)
+            vars(chain)["__wrapped__"] = inner  # An outer wrapper may ask for the signature.
+        if bool(links) != bool(self.links):
+            old, new = (self._stock, self._patched) if links else (self._patched, self._stock)
+            if vars(self._owner).get(self._name) is old:
+                setattr(self._owner, self._name, new)
+            if not isinstance(self._owner, type):
+                replacements[id(old)] = new
+        self._chain, self.links = chain, links
 
     def is_live(self) -> bool:
-        """Whether a call of the target still reaches our wrapper, as far as other patchers let that be seen."""
+        """Whether a call of the target still reaches our function, as far as other patchers let that be seen."""
         candidates, seen = [vars(self._owner).get(self._name)], set()
         while candidates:
             candidate = candidates.pop()
-            if candidate is self._function:
+            if candidate is self.function:
                 return True
             if id(candidate) not in seen:
                 seen.add(id(candidate))
                 candidates += _functions_held_by(candidate)
         return False
+
+
+def _guarded(hook: Hook, inner: Callable[..., Any], stand_down: Callable[[Exception], None]) -> Callable[..., Any]:
+    wrapper = hook.wrapper
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if is_being_traced():
+            return wrapper(inner, *args, **kwargs)
+        original = _Original(inner)
+        try:
+            return wrapper(original, *args, **kwargs)
+        except Exception as error:
+            if original.is_unfinished or is_deliberate(error):
+                raise
+            stand_down(error)
+        return original.results[0] if original.results else inner(*args, **kwargs)
+
+    return _with_own_code(guarded, f"guarded_{hook.target.rpartition('.')[2]}")
+
+
+class _Original:
+    """What a guarded wrapper calls. It remembers how that went, so that the library never runs a second time."""
+
+    is_unfinished = False
+    results: tuple[Any, ...] = ()
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.is_unfinished = True
+        result = self.__wrapped__(*args, **kwargs)
+        self.is_unfinished, self.results = False, (result,)
+        return result
+
+
+def _from_own_frame(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """pybind sends a call on a Python subclass back to it, unless the calling frame has the method's name."""
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return method(self, *args, **kwargs)
+
+    return _with_own_code(call, name)
+
+
+def _with_own_code(function: Any, name: str) -> FunctionType:
+    """Dynamo caches and counts compilations per code object, so targets must not share one."""
+    function.__code__ = function.__code__.replace(co_name=name)
+    return function
 
 
 def _functions_held_by(function: Any) -> list[Any]:
@@ -93,19 +132,13 @@ def _functions_held_by(function: Any) -> list[Any]:
     return [value for value in held if callable(value)]
 
 
-def _check_parameters(hook: Hook, original: Any) -> None:
-    import inspect  # Slow to import, but any library that we patch has done so already.
-
-    if not callable(original):
-        raise TargetChanged(f"{hook.path} is not a function")
-    if not hook.parameters:
-        return
-    parameters = list(inspect.signature(original).parameters.values())
-    names = tuple(parameter.name for parameter in parameters)
-    for parameter, expected in zip(parameters, hook.parameters, strict=False):
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            return  # A decorator that sets no `__wrapped__` hides the rest.
-        if parameter.name != expected:
-            break
-    if names[: len(hook.parameters)] != hook.parameters:
-        raise TargetChanged(f"{hook.path} takes ({', '.join(names)}), not ({', '.join(hook.parameters)}, ...)")
+def rebind_aliases(replacements: Replacements) -> None:
+    """Follow `from x import y` into every module, with one sweep for all the functions that were replaced."""
+    replaced = set(replacements)
+    for module in list(sys.modules.values()) if replaced else ():
+        try:
+            namespace = object.__getattribute__(module, "__dict__")  # `getattr` would make a lazy module import.
+        except AttributeError:
+            continue
+        if isinstance(namespace, dict) and not replaced.isdisjoint(map(id, namespace.values())):
+            namespace.update({name: replacements[id(f)] for name, f in list(namespace.items()) if id(f) in replaced})

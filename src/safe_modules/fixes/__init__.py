@@ -4,9 +4,9 @@
 """
 
 import importlib
-import os
 
 from safe_modules.engine.fix import Fix
+from safe_modules.fixes._loss_history import LOSS_HISTORY
 
 # The releases in `constraints/`. Any other is labelled "untested", and patched all the same.
 TESTED_RELEASES = {
@@ -17,15 +17,36 @@ TESTED_RELEASES = {
     "transformers": ("4.55.2", "5.27.1"),
 }
 
+# Where two fixes wrap one target, the later one is outermost. The files are named rather than listed from the disk,
+# since the package may be in a zip, or frozen into a program.
+_FAULTS = {
+    "accelerate": """
+        data_order fsdp2_full_load fsdp_optimizer_resume fsdp_rank_files gather_dict output_cast
+        sampler_sharded_twice save_numbering seedable_rank_seeds short_accumulation torn_save_state
+    """,
+    "deepspeed": """
+        config_keys nvme_buffers nvme_optimizer_resume nvme_parameter_resume nvme_save_twice nvme_skipped_layer
+        nvme_stand_in unfrozen_parameter zero_bucket_swap zero_branches zero_frozen_recompute zero_gather_handles
+        zero_linear_dim zero_linear_replacement zero_offload_accumulation zero_stale_gradient
+    """,
+    "peft": """
+        checkpointed_switch fsdp_adapter_load tp_lora
+    """,
+    "torch": """
+        clip_mixed_gradients dcp_fresh_optimizer dcp_torn_overwrite ddp_static_graph_no_sync ddp_unused_parameters
+        gloo_strided optimizer_dummy_step parallelize_heads parallelize_norm_gradients rowwise_uneven_width
+        set_optimizer_state
+    """,
+    "transformers": """
+        iterable_position length_grouped_epochs loss_scale predict_order renamed_weights torn_checkpoint
+        tp_head_split tp_lost_bias tp_norm_gradients tp_tied_embeddings tp_uneven_width tp_unit_heads
+        uneven_eval_loss
+    """,
+}
 
-def _faults(library: str) -> list[str]:
-    names = sorted(os.listdir(os.path.join(os.path.dirname(__file__), library)))  # pkgutil is slow to import.
-    return [name.removesuffix(".py") for name in names if name.endswith(".py") and name[0].isalpha()]
-
-
-# Where two fixes wrap one target, the later one is outermost.
 CATALOGUE: tuple[Fix, ...] = tuple(
     importlib.import_module(f"{__name__}.{library}.{fault}").FIX
-    for library in TESTED_RELEASES
-    for fault in _faults(library)
+    for library, faults in _FAULTS.items()
+    for fault in faults.split()
 )
+COMPANIONS = (LOSS_HISTORY,)

@@ -1,4 +1,4 @@
-"""What the tensor-parallel fixes share: the places where a model gets sharded, and the repairs made there."""
+"""What the tensor-parallel fixes share: the moments at which a model gets sharded, and the repairs made then."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safe_modules.engine.fix import Hook
-from safe_modules.engine.interventions import fire
-from safe_modules.fixes._ranks import announce
+from safe_modules.engine.fix import Fix, Hook, Moment, Names
+from safe_modules.fixes._shared import RANKS
 
 UNEVEN_VARIABLE = "SAFE_MODULES_UNEVEN_HEADS"
+TRANSFORMERS_4, TRANSFORMERS_5 = "transformers.integrations.tensor_parallel", "transformers.distributed.tensor_parallel"
+
+HF_PLAN = Names(TRANSFORMERS_4, "add_tensor_parallel_hooks_to_module", "_hf_tp_plan", gone_in="5")
+_MODULES = (
+    *RANKS,
+    Names("torch.nn.modules.module", "Module", "_modules _parameters _forward_hooks _forward_pre_hooks"),
+    Names("torch", "Tensor", "_version _post_accumulate_grad_hooks"),
+)
 
 
 class Sharded(NamedTuple):
@@ -42,105 +49,177 @@ class Sharded(NamedTuple):
 Repair = Callable[[Sharded], None]
 
 
-def after_transformers_5(repair: Repair) -> Hook:
-    module = "transformers.distributed.tensor_parallel"
-
-    def wrapper(
-        original: Callable[..., Any], /, model: Any, tp_mesh: Any, tp_plan: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        model = original(model, tp_mesh, tp_plan, *args, **kwargs)
-        styles = sys.modules[module].ALL_PARALLEL_STYLES
-        repair(
-            Sharded(model, tp_mesh, {m: styles[tp_plan[name]] for name, m in model.named_modules() if name in tp_plan})
-        )
-        return model
-
-    return Hook(module, "apply_tensor_parallelism", wrapper, ("model", "tp_mesh", "tp_plan"), optional=True)
+def _after_transformers_5(
+    repair: Repair, original: Callable[..., Any], /, model: Any, tp_mesh: Any, tp_plan: Any, *args: Any, **kwargs: Any
+) -> Any:
+    model = original(model, tp_mesh, tp_plan, *args, **kwargs)
+    styles = sys.modules[TRANSFORMERS_5].ALL_PARALLEL_STYLES
+    repair(Sharded(model, tp_mesh, {m: styles[tp_plan[name]] for name, m in model.named_modules() if name in tp_plan}))
+    return model
 
 
-def around_transformers_4(wrapper: Callable[..., Any]) -> Hook:
-    parameters = ("model", "distributed_config", "device_mesh")
-    return Hook("transformers.integrations.tensor_parallel", "distribute_model", wrapper, parameters, optional=True)
+def _after_transformers_4(repair: Repair, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    model = original(*args, **kwargs)  # First, because it skips any module that already has a hook.
+    styles = sys.modules[TRANSFORMERS_4].ALL_PARALLEL_STYLES
+    planned = {module: styles[module._hf_tp_plan] for module in model.modules() if "_hf_tp_plan" in vars(module)}
+    repair(Sharded(model, model._device_mesh, planned))
+    return model
 
 
-def after_transformers_4(repair: Repair) -> Hook:
-    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        model = original(*args, **kwargs)  # First, because it skips any module that already has a hook.
-        styles = sys.modules["transformers.integrations.tensor_parallel"].ALL_PARALLEL_STYLES
-        planned = {module: styles[module._hf_tp_plan] for module in model.modules() if "_hf_tp_plan" in vars(module)}
-        repair(Sharded(model, model._device_mesh, planned))
-        return model
-
-    return around_transformers_4(wrapper)
+_parallelizing: list[Repair] = []
 
 
-def after_parallelize_module(repair: Repair) -> Hook:
+def _after_parallelize_module(
+    repair: Repair,
+    original: Callable[..., Any],
+    /,
+    module: Any,
+    device_mesh: Any = None,
+    parallelize_plan: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """`parallelize_module` calls itself down to each layer. The repair runs when the outermost call returns."""
-    calls: list[Any] = []
+    from safe_modules.nn._tp.splits import note_style, noted_style, style_kind
+    from safe_modules.nn._tp.survey import parent_of
 
-    def wrapper(
-        original: Callable[..., Any],
-        /,
-        module: Any,
-        device_mesh: Any = None,
-        parallelize_plan: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        from safe_modules.nn._tp.splits import note_style, noted_style, style_kind
-        from safe_modules.nn._tp.survey import parent_of
-
-        calls.append(module)
-        try:
-            result = original(module, device_mesh, parallelize_plan, **kwargs)
-        finally:
-            calls.pop()
-        is_one_layer = style_kind(parallelize_plan) in ("ColwiseParallel", "RowwiseParallel")
-        if is_one_layer:
-            note_style(module, parallelize_plan)
-        mesh = device_mesh or sys.modules["torch.distributed.device_mesh"]._mesh_resources.get_current_mesh()
-        if not calls and mesh.ndim == 1 and mesh.get_coordinate() is not None:
-            parent = parent_of(module) if is_one_layer else None
-            model = module if parent is None else parent
-            on_mesh = (m for m in model.modules() if noted_style(m) and getattr(m.weight, "device_mesh", None) == mesh)
-            styles = {layer: noted_style(layer) for layer in on_mesh}
-            repair(Sharded(model, mesh, styles, may_be_unfinished=any(m in styles for m in model.children())))
-        return result
-
-    parameters = ("module", "device_mesh", "parallelize_plan")
-    return Hook("torch.distributed.tensor.parallel.api", "parallelize_module", wrapper, parameters)
+    _parallelizing.append(repair)
+    try:
+        result = original(module, device_mesh, parallelize_plan, *args, **kwargs)
+    finally:
+        _parallelizing.remove(repair)
+    is_one_layer = style_kind(parallelize_plan) in ("ColwiseParallel", "RowwiseParallel")
+    if is_one_layer:
+        note_style(module, parallelize_plan)
+    mesh = device_mesh or sys.modules["torch.distributed.device_mesh"]._mesh_resources.get_current_mesh()
+    if repair not in _parallelizing and mesh.ndim == 1 and mesh.get_coordinate() is not None:
+        parent = parent_of(module) if is_one_layer else None
+        model = module if parent is None else parent
+        on_mesh = (m for m in model.modules() if noted_style(m) and getattr(m.weight, "device_mesh", None) == mesh)
+        styles = {layer: noted_style(layer) for layer in on_mesh}
+        repair(Sharded(model, mesh, styles, may_be_unfinished=any(m in styles for m in model.children())))
+    return result
 
 
-def align_attentions(fix_id: str, sharded: Sharded, attentions: list[Any]) -> None:
+transformers_5_shards = Moment(
+    (
+        Hook(
+            TRANSFORMERS_5,
+            "apply_tensor_parallelism",
+            _after_transformers_5,
+            ("model", "tp_mesh", "tp_plan"),
+            new_in="5.27.1",
+        ),
+    ),
+    (
+        *_MODULES,
+        Names(TRANSFORMERS_5, "", "ALL_PARALLEL_STYLES ColwiseParallel RowwiseParallel", new_in="5.27.1"),
+        Names(TRANSFORMERS_5, "UnitColwiseParallel", "_unit_mesh use_local_output output_layouts", new_in="5.27.1"),
+        Names(TRANSFORMERS_5, "UnitRowwiseParallel", "_unit_mesh input_layouts", new_in="5.27.1"),
+    ),
+)
+transformers_4_shards = Moment(
+    (
+        Hook(
+            TRANSFORMERS_4,
+            "distribute_model",
+            _after_transformers_4,
+            ("model", "distributed_config", "device_mesh"),
+            gone_in="5",
+        ),
+    ),
+    (
+        *_MODULES,
+        HF_PLAN,
+        Names(TRANSFORMERS_4, "", "ALL_PARALLEL_STYLES", gone_in="5"),
+        Names(TRANSFORMERS_4, "distribute_model", "_device_mesh _tp_size", gone_in="5"),
+        Names(TRANSFORMERS_4, "ColwiseParallel", "use_local_output output_layouts", gone_in="5"),
+        Names(TRANSFORMERS_4, "RowwiseParallel", "input_layouts use_dtensor", gone_in="5"),
+    ),
+)
+transformers_shards = Moment(
+    transformers_5_shards.hooks + transformers_4_shards.hooks,
+    transformers_5_shards.relies_on + transformers_4_shards.relies_on,
+)
+torch_shards = Moment(
+    (
+        Hook(
+            "torch.distributed.tensor.parallel.api",
+            "parallelize_module",
+            _after_parallelize_module,
+            ("module", "device_mesh", "parallelize_plan"),
+        ),
+    ),
+    (
+        *_MODULES,
+        Names("torch.distributed.device_mesh", "_mesh_resources", "get_current_mesh"),
+        Names("torch.distributed.tensor.parallel.style", "ColwiseParallel", "_prepare_input_fn _prepare_output_fn"),
+    ),
+)
+
+
+def announce(fix: Fix, group: Any) -> Callable[[], object]:
+    """Sharding is no collective. Returns what to call before the repair first communicates, in a forward pass."""
+    from safe_modules._runtime.ranks import Ranks
+
+    ranks = Ranks.of(group)
+    ranks.announce(fix.id)
+    return functools.partial(ranks.all_have, fix.id)
+
+
+def align_attentions(fix: Fix, sharded: Sharded, attentions: list[Any]) -> None:
     from safe_modules.nn._tp.alignment import align
     from safe_modules.nn._tp.exchange import Team
 
     uneven: Any = os.environ.get(UNEVEN_VARIABLE, "").strip().lower() or "pad"
     if uneven not in ("pad", "error"):
-        raise ValueError(f'{UNEVEN_VARIABLE} must be "pad" or "error", not {os.environ[UNEVEN_VARIABLE]!r}')
+        raise fix.refusal(
+            f'{UNEVEN_VARIABLE} must be "pad" or "error", not {os.environ[UNEVEN_VARIABLE]!r}', ValueError
+        )
     if not attentions:
         return
     group = sharded.mesh.get_group()
-    for layer in align(attentions, Team(group), uneven, functools.partial(announce, fix_id, group)):
+    for layer in align(attentions, Team(group), uneven, functools.partial(announce, fix, group)):
         split = f"{layer.num_heads} query and {layer.num_kv_heads} key/value heads over {group.size()} ranks"
-        fire(fix_id, f"gave each rank whole attention heads, for {split}")
+        fix.repaired(f"gave each rank whole attention heads, for {split}")
 
 
-def sum_norm_gradients(fix_id: str, sharded: Sharded) -> None:
+def sum_norm_gradients(fix: Fix, sharded: Sharded) -> None:
     from safe_modules.nn._tp.exchange import Team
     from safe_modules.nn._tp.shared_gradients import sum_gradients
     from safe_modules.nn._tp.survey import shared_modules
 
-    norms = list(shared_modules(sharded.model, sharded.splits()))
-    if norms:
+    if norms := list(shared_modules(sharded.model, sharded.splits())):
         group = sharded.mesh.get_group()
-        agreement = announce(fix_id, group)
+        agreement = announce(fix, group)
         for norm in norms:
-            sum_gradients(norm, Team(group), agreement, lambda _: fire(fix_id, "summed a shared parameter's gradient"))
+            sum_gradients(norm, Team(group), agreement, lambda _: fix.repaired("summed a shared parameter's gradient"))
 
 
-def accept_uneven_widths(fix_id: str, sharded: Sharded) -> None:
+def watch_for_sums_by_hand(fix: Fix) -> None:
+    """A careful script sums those gradients itself after backward, which must not count them twice."""
+    fix.wraps("torch.distributed.distributed_c10d", "ProcessGroup.allreduce", outermost=True)(_all_reduce)
+    fix.wraps("torch.nn.utils.clip_grad", "clip_grad_norm_", outermost=True)(_clip)
+
+
+_SHARED_GRADIENTS = "safe_modules.nn._tp.shared_gradients"  # Not imported unless something has been sharded.
+
+
+def _all_reduce(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and _SHARED_GRADIENTS in sys.modules:
+        sys.modules[_SHARED_GRADIENTS].before_all_reduce(group, *args[:2])
+    return original(group, *args, **kwargs)
+
+
+def _clip(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _SHARED_GRADIENTS in sys.modules:
+        sys.modules[_SHARED_GRADIENTS].before_gradients_are_used()
+    return original(*args, **kwargs)
+
+
+def accept_uneven_widths(fix: Fix, sharded: Sharded) -> None:
     from safe_modules.nn._tp.rowwise import accept_uneven_input
 
     for module, split in sharded.splits().items():
         if accept_uneven_input(module, split, sharded.mesh):
-            fire(fix_id, f"told a row-wise layer its input's width, {split.width} over {sharded.mesh.size()} ranks")
+            fix.repaired(f"told a row-wise layer its input's width, {split.width} over {sharded.mesh.size()} ranks")

@@ -5,6 +5,8 @@ from safe_modules.engine.fix import Fix
 REPAIRED = (
     Fix(
         id="deepspeed.nvme-partition-size",
+        kinds=(),
+        added_in="0.1.0",
         symptom='ZeRO-3 with parameters on NVMe dies with "start (0) + length (N) exceeds dimension size (1)".',
         cause="Gradient buffers were sized from the one-element stand-in of a partition on disk.",
         remedy="Upgrade: it is fixed in DeepSpeed 0.6.6. The releases before that do not import on torch 2.",
@@ -15,7 +17,6 @@ REPAIRED = (
             "https://github.com/deepspeedai/DeepSpeed/issues/2002",
             "https://github.com/deepspeedai/DeepSpeed/pull/2011",
         ),
-        hooks=(),
         log_lines=("start (...) + length (...) exceeds dimension size (1)",),
         no_diff_because="DeepSpeed has repaired it.",
     ),

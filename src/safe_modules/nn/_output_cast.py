@@ -1,7 +1,8 @@
 """Decides when a model prepared by accelerate may return half precision.
 
 torch records whether autocast is on, but not who turned it on. So the regions that accelerate and Trainer
-open are marked with their nesting depth, and any region deeper than the last mark is the caller's.
+open are marked with their nesting depth, and any region deeper than the last mark is the caller's. All device types
+share that depth, so a deeper region that is known to be for another device than the marked one does not count.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ Model = TypeVar("Model", bound=nn.Module)
 class _LibraryRegions(threading.local):
     def __init__(self) -> None:
         self.depth = 0
+        self.devices: dict[int, str] = {}
+        """By depth. Only `patch_all()` sees regions being entered, so for the drop-in alone this stays empty."""
 
 
 _library = _LibraryRegions()
@@ -97,11 +100,23 @@ def run_prepared_forward(
     return _upcast_unless_autocast(outputs)
 
 
+def note_region(device: str) -> None:
+    """Call it when an autocast region has just been entered."""
+    if not torch.compiler.is_compiling():
+        _library.devices[_depth()] = device
+
+
 def _in_callers_region(cast: Any) -> bool:
     if not (torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
         return False
-    # Dynamo cannot guard on the depth, so compiled code keeps float32 anywhere inside a library's region.
-    return _same_when_recomputed(id(cast), _library.depth == 0 or _library.depth < _depth() < _UNKNOWN)
+    return _same_when_recomputed(id(cast), _library.depth == 0 or _has_region_inside_the_librarys())
+
+
+def _has_region_inside_the_librarys() -> bool:
+    if (depth := _depth()) == _UNKNOWN:
+        return False  # Dynamo cannot guard on the depth, so compiled code keeps float32 here.
+    device = _library.devices.get(_library.depth)
+    return any(_library.devices.get(inner, device) == device for inner in range(_library.depth + 1, depth + 1))
 
 
 def _same_when_recomputed(model_id: int, answer: bool) -> bool:

@@ -3,31 +3,62 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire, warn
-from safe_modules.fixes._calls import arguments_of
+from safe_modules.engine.fix import Fix, Names, arguments_of
+from safe_modules.fixes._shared import (
+    LOADERS,
+)
 
-ID = "accelerate.data-order"
+FIX = Fix(
+    id="accelerate.data-order",
+    kinds=("repairs", "refuses", "warns"),
+    added_in="0.1.0",
+    symptom="After load_state the first epoch's order comes again, and a resumed epoch repeats and misses examples.",
+    cause=(
+        "save_state holds neither a loader's epoch nor its shuffle, and skip_first_batches returns a copy whose "
+        "epoch the loader never hears of."
+    ),
+    remedy="Save what each pass began with, repeat a pass that the program skips into, and share its epoch.",
+    affected="accelerate 1.7.0 to 1.16.0",
+    links=(
+        "https://github.com/huggingface/accelerate/issues/3996",
+        "https://github.com/huggingface/accelerate/issues/2823",
+    ),
+    relies_on=(*LOADERS, Names("torch.utils.data.dataloader", "DataLoader", "_iterator")),
+    no_diff_because="It takes a new file in the checkpoint and some 300 lines, which upstream has to design first.",
+)
 
 
-def _iter(original: Callable[..., Any], /, self: Any) -> Any:
+@FIX.wraps("accelerate.data_loader", "DataLoaderDispatcher.__iter__")
+@FIX.wraps("accelerate.data_loader", "DataLoaderShard.__iter__")
+def _iter(original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._data.passes import follow
 
-    return follow(self, original)
+    return follow(loader, lambda loader: original(loader, *args, **kwargs), FIX)
 
 
-def _skip_first_batches(original: Callable[..., Any], /, dataloader: Any, num_batches: int = 0, **kwargs: Any) -> Any:
-    from safe_modules._data.passes import is_prepared, link
-    from safe_modules._data.randomness import order_can_vary
+@FIX.wraps("accelerate.data_loader", "skip_first_batches", "dataloader", "num_batches")
+def _skip_first_batches(
+    original: Callable[..., Any], /, dataloader: Any, num_batches: int = 0, *args: Any, **kwargs: Any
+) -> Any:
+    from safe_modules._data.passes import link
+    from safe_modules._data.randomness import is_prepared
 
-    copy = original(dataloader, num_batches, **kwargs)
+    copy = original(dataloader, num_batches, *args, **kwargs)
     if is_prepared(dataloader) and is_prepared(copy):
-        if copy.iteration != dataloader.iteration and order_can_vary(dataloader):
-            fire(ID, f"skipped batches within epoch {dataloader.iteration}, rather than within the first")
-        link(copy, dataloader, num_batches)
+        link(copy, dataloader, num_batches, FIX)
     return copy
 
 
+@FIX.wraps(
+    "accelerate.checkpointing",
+    "save_accelerator_state",
+    "output_dir",
+    "model_states",
+    "optimizers",
+    "schedulers",
+    "dataloaders",
+    "process_index",
+)
 def _save_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._data import data_order
 
@@ -37,60 +68,32 @@ def _save_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwarg
     return original(*args, **kwargs)
 
 
+@FIX.wraps(
+    "accelerate.checkpointing",
+    "load_accelerator_state",
+    "input_dir",
+    "models",
+    "optimizers",
+    "schedulers",
+    "dataloaders",
+    "process_index",
+)
 def _load_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._data import data_order
-    from safe_modules._data.passes import is_prepared
+    from safe_modules._data.passes import restore
+    from safe_modules._data.randomness import is_prepared
 
     call = arguments_of(original, *args, **kwargs)
     loaders, folder = call["dataloaders"], call["input_dir"]
     records = data_order.read(folder, call["process_index"]) if loaders else []
     result = original(*args, **kwargs)
     if records is None:
-        warn(f"[{ID}] {folder} does not hold the data loaders' epoch and shuffle, so they start as in a new run")
+        FIX.warn(f"{folder} does not hold the data loaders' epoch and shuffle, so they start as in a new run")
     for number, (loader, saved) in enumerate(zip(loaders, records or (), strict=False)):
         if saved is None or not is_prepared(loader):
             continue
         if not data_order.fits(loader, saved):
-            warn(f"[{ID}] data loader {number} has another length than in {folder}, so its order is not restored")
-        elif data_order.restore(loader, saved):
-            fire(ID, f"restored the data loaders' epoch and shuffle from {folder}")
+            FIX.warn(f"data loader {number} has another length than in {folder}, so its order is not restored")
+        else:
+            restore(loader, saved, FIX)
     return result
-
-
-FIX = Fix(
-    id=ID,
-    symptom="After load_state the first epoch's order comes again, and a resumed epoch repeats and misses examples.",
-    cause=(
-        "save_state holds neither a loader's epoch nor its shuffle, and skip_first_batches returns a copy whose "
-        "epoch the loader never hears of."
-    ),
-    remedy="Save what each pass began with, repeat the interrupted pass from that, and share the epoch with the copy.",
-    affected="accelerate 1.7.0 to 1.16.0",
-    links=(
-        "https://github.com/huggingface/accelerate/issues/3996",
-        "https://github.com/huggingface/accelerate/issues/2823",
-    ),
-    hooks=(
-        Hook("accelerate.data_loader", "DataLoaderShard.__iter__", _iter),
-        Hook("accelerate.data_loader", "DataLoaderDispatcher.__iter__", _iter),
-        Hook(
-            "accelerate.data_loader",
-            "skip_first_batches",
-            _skip_first_batches,
-            parameters=("dataloader", "num_batches"),
-        ),
-        Hook(
-            "accelerate.checkpointing",
-            "save_accelerator_state",
-            _save_accelerator_state,
-            parameters=("output_dir", "model_states", "optimizers", "schedulers", "dataloaders", "process_index"),
-        ),
-        Hook(
-            "accelerate.checkpointing",
-            "load_accelerator_state",
-            _load_accelerator_state,
-            parameters=("input_dir", "models", "optimizers", "schedulers", "dataloaders", "process_index"),
-        ),
-    ),
-    no_diff_because="It takes a new file in the checkpoint and some 300 lines, which upstream has to design first.",
-)

@@ -4,14 +4,25 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
-from safe_modules.fixes._calls import arguments_of
+from safe_modules.engine.fix import Fix, Names, arguments_of
 
-ID = "accelerate.fsdp2-full-load"
 _MODULE = "accelerate.utils.fsdp_utils"
 
+FIX = Fix(
+    id="accelerate.fsdp2-full-load",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
+    symptom="Resuming FSDP2 from FULL_STATE_DICT hangs or crashes in a collective.",
+    cause="load_fsdp_model returns early on every rank but the first, which broadcasts the weights to nobody.",
+    remedy="Let the ranks that returned early receive the broadcast.",
+    affected="accelerate 1.7.0",
+    relies_on=(Names(_MODULE, "", "_set_model_state_dict _prepare_sd_options is_peft_model"),),
+    acts_together=True,
+    no_diff_because="accelerate 1.16.0 does not have the fault.",
+)
 
+
+@FIX.wraps(_MODULE, "load_fsdp_model", "fsdp_plugin", "accelerator", "model")
 def _load_fsdp_model(
     original: Callable[..., Any], /, fsdp_plugin: Any, accelerator: Any, model: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -23,21 +34,9 @@ def _load_fsdp_model(
     utils = sys.modules[_MODULE]
     call = arguments_of(original, fsdp_plugin, accelerator, model, *args, **kwargs)
     if call.get("adapter_only") and utils.is_peft_model(model):
-        raise RuntimeError(
-            f"safe_modules: [{ID}] this accelerate restores an adapter under FSDP2 from FULL_STATE_DICT on rank 0 "
+        raise FIX.refusal(
+            "this accelerate restores an adapter under FSDP2 from FULL_STATE_DICT on rank 0 "
             "only. Use SHARDED_STATE_DICT or a newer accelerate."
         )
-    fire(ID, "received the weights that rank 0 broadcasts")
+    FIX.repaired("received the weights that rank 0 broadcasts")
     return utils._set_model_state_dict(model, {}, sd_options=utils._prepare_sd_options(fsdp_plugin))
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Resuming FSDP2 from FULL_STATE_DICT hangs or crashes in a collective.",
-    cause="load_fsdp_model returns early on every rank but the first, which broadcasts the weights to nobody.",
-    remedy="Let the ranks that returned early receive the broadcast.",
-    affected="accelerate 1.7.0",
-    links=(),
-    hooks=(Hook(_MODULE, "load_fsdp_model", _load_fsdp_model, parameters=("fsdp_plugin", "accelerator", "model")),),
-    no_diff_because="accelerate 1.16.0 does not have the fault.",
-)

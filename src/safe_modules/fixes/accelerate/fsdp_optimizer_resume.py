@@ -3,29 +3,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
-from safe_modules.fixes._calls import arguments_of
-from safe_modules.fixes._ranks import announce
-
-ID = "accelerate.fsdp-optimizer-resume"
-
-
-def _load_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-
-    from safe_modules.checkpoint import load_optimizer
-
-    call = arguments_of(original, *args, **kwargs)
-    if call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT" or not call.get("use_dcp", True):
-        return original(*args, **kwargs)
-    call["accelerator"].wait_for_everyone()
-    announce(ID)(just_synchronised=True)
-    load_optimizer(call["model"], call["optimizer"], call["input_dir"], index=call.get("optimizer_index", 0))
-    fire(ID, f"restored the optimizer's state from the sharded checkpoint {call['input_dir']}")
-
+from safe_modules._runtime.state import shadowed
+from safe_modules.engine.fix import Fix, Names, arguments_of
+from safe_modules.fixes._shared import (
+    RANKS,
+    ranks_of_accelerator,
+)
 
 FIX = Fix(
-    id=ID,
+    id="accelerate.fsdp-optimizer-resume",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
     symptom="The loss jumps after resuming FSDP from a sharded checkpoint: the optimizer has silently started afresh.",
     cause="load_fsdp_optimizer reads only the entries that the new optimizer already has, and it has none.",
     remedy="Read the entries that the checkpoint lists, each rank its own shard, and refuse state that does not fit.",
@@ -34,12 +22,45 @@ FIX = Fix(
         "https://github.com/huggingface/accelerate/issues/3971",
         "https://github.com/huggingface/accelerate/issues/3896",
     ),
-    hooks=(
-        Hook(
-            "accelerate.utils.fsdp_utils",
-            "load_fsdp_optimizer",
-            _load_fsdp_optimizer,
-            parameters=("fsdp_plugin", "accelerator", "optimizer", "model", "input_dir", "optimizer_index"),
+    relies_on=(
+        *RANKS,
+        Names("torch.optim.optimizer", "Optimizer", "_optimizer_step_pre_hooks _optimizer_step_post_hooks"),
+        Names(
+            "torch.distributed.fsdp._flat_param",
+            "FlatParameter",
+            "_fqns _shapes _shard_param_infos _params _param_extensions",
         ),
+        Names(
+            "torch.distributed.fsdp._flat_param",
+            "_ShardParamInfo",
+            "in_shard offset_in_shard intra_param_start_idx intra_param_end_idx",
+        ),
+        Names("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "_flat_param"),
     ),
+    acts_together=True,
 )
+
+
+_PARAMETERS = ("fsdp_plugin", "accelerator", "optimizer", "model", "input_dir", "optimizer_index")
+_KNOWN_ARGUMENTS = {*_PARAMETERS, "adapter_only", "use_dcp"}
+
+
+@FIX.wraps("accelerate.utils.fsdp_utils", "load_fsdp_optimizer", *_PARAMETERS)
+def _load_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    from safe_modules.checkpoint import load_optimizer
+
+    call = arguments_of(original, *args, **kwargs)
+    if call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT" or not call.get("use_dcp", True):
+        return original(*args, **kwargs)
+    accelerator = call["accelerator"]
+    if unknown := call.keys() - _KNOWN_ARGUMENTS:
+        FIX.tell(f"does not know load_fsdp_optimizer's {', '.join(unknown)}, so the optimizer may start afresh")
+        return original(*args, **kwargs)
+    ranks = ranks_of_accelerator(accelerator)
+    ranks.announce(FIX.id)
+    accelerator.wait_for_everyone()  # As stock begins.
+    if not ranks.all_have(FIX.id, have_met=True):
+        with shadowed(accelerator, "wait_for_everyone", lambda: None):
+            return original(*args, **kwargs)
+    load_optimizer(call["model"], call["optimizer"], call["input_dir"], index=call.get("optimizer_index", 0))
+    FIX.repaired(f"restored the optimizer's state from the sharded checkpoint {call['input_dir']}")

@@ -1,33 +1,49 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
+from safe_modules._runtime.events import no_way_back
+from safe_modules.engine.fix import Fix
+from safe_modules.fixes._shared import (
+    ranks_of_accelerator,
+)
 
-ID = "accelerate.gather-dict"
+FIX = Fix(
+    id="accelerate.gather-dict",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
+    symptom="gather_for_metrics on a dict that holds strings returns a list of its keys.",
+    cause="Anything but tensors goes through gather_object, which flattens each rank's object by iterating over it.",
+    remedy="Return a dict, as for tensors and on one rank, with each value gathered and the padding dropped.",
+    affected="accelerate 1.7.0 to 1.16.0, at least",
+)
 
 
-def _gather(original: Callable[..., Any], accelerator: Any, /, input_data: Any, use_gather_object: bool = False) -> Any:
-    from collections.abc import Mapping
-
+@FIX.wraps("accelerate.accelerator", "Accelerator.gather_for_metrics", "self", "input_data", "use_gather_object")
+def _gather(
+    original: Callable[..., Any],
+    accelerator: Any,
+    /,
+    input_data: Any,
+    use_gather_object: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    is_dict_of_objects = isinstance(input_data, Mapping) and (use_gather_object or _has_objects(input_data))
+    if args or kwargs or not is_dict_of_objects or not ranks_of_accelerator(accelerator).has_peers:
+        return original(accelerator, input_data, use_gather_object, *args, **kwargs)
     import torch.distributed as dist
 
-    from safe_modules._data.first_rank import has_peers
-
-    is_shared = accelerator.num_processes > 1 and has_peers()
-    if not is_shared or not isinstance(input_data, Mapping) or not (use_gather_object or _has_objects(input_data)):
-        return original(accelerator, input_data, use_gather_object)
     from safe_modules._data.columns import join
 
-    shares: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shares, input_data)  # The very collective that stock makes.
     state = accelerator.gradient_state
-    fire(ID, "gathered a dict's values, rather than its keys")
-    return join(
-        shares, state.remainder if state.end_of_dataloader and state.remainder > 0 else None, accelerator.device
-    )
+    real_examples = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
+    shares: list[Any] = [None] * accelerator.num_processes
+    with no_way_back():
+        dist.all_gather_object(shares, input_data)  # The very collective that stock makes.
+        FIX.repaired("gathered a dict's values, rather than its keys")
+        return join(shares, real_examples, accelerator.device)
 
 
 def _has_objects(data: Any) -> bool:
@@ -38,21 +54,3 @@ def _has_objects(data: Any) -> bool:
     except TypeError:
         return True
     return False
-
-
-FIX = Fix(
-    id=ID,
-    symptom="gather_for_metrics on a dict that holds strings returns a list of its keys.",
-    cause="Anything but tensors goes through gather_object, which flattens each rank's object by iterating over it.",
-    remedy="Return a dict, as for tensors and on one rank, with each value gathered and the padding dropped.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
-    links=(),
-    hooks=(
-        Hook(
-            "accelerate.accelerator",
-            "Accelerator.gather_for_metrics",
-            _gather,
-            ("self", "input_data", "use_gather_object"),
-        ),
-    ),
-)

@@ -1,31 +1,53 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
+from safe_modules._runtime.events import no_way_back
+from safe_modules.engine.fix import Fix, Names
 
-ID = "accelerate.output-cast"
+FIX = Fix(
+    id="accelerate.output-cast",
+    kinds=("repairs",),
+    added_in="0.1.0",
+    symptom="A prepared model returns float32 inside your own torch.autocast region.",
+    cause="accelerate upcasts every output to protect a loss computed outside autocast, even where autocast is on.",
+    remedy="Keep a tensor's dtype when the caller's own region is on for that device and dtype.",
+    affected="accelerate 1.7.0 to 1.16.0, at least",
+    links=(
+        "https://github.com/huggingface/accelerate/issues/3620",
+        "https://github.com/huggingface/accelerate/issues/101",
+    ),
+    relies_on=(
+        Names("accelerate.utils.operations", "ConvertOutputsToFp32", "model_forward"),
+        Names("torch", "_C", "_is_any_autocast_enabled _current_graph_task_id _is_fwd_grad_enabled"),
+        Names("torch.amp.autocast_mode", "autocast", "device"),
+    ),
+)
 
 
+@FIX.wraps("accelerate.utils.operations", "ConvertOutputsToFp32.__call__")
 def _call(original: Callable[..., Any], cast: Any, /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules.nn._output_cast import run_prepared_forward
 
-    outputs, kept_half_precision = run_prepared_forward(cast, original, args, kwargs)
+    with no_way_back():  # It may run the model itself, whose errors are not ours.
+        outputs, kept_half_precision = run_prepared_forward(cast, original, args, kwargs)
     if kept_half_precision:
-        fire(
-            ID, "a prepared model returned half precision inside your torch.autocast region, as an unprepared one does"
+        FIX.repaired(
+            "a prepared model returned half precision inside your torch.autocast region, as an unprepared one does"
         )
     return outputs
 
 
+@FIX.wraps("accelerate.accelerator", "Accelerator.autocast")
 def _accelerator_autocast(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules.nn._output_cast import library_region
 
     return library_region(lambda: original(*args, **kwargs))
 
 
+@FIX.wraps("transformers.trainer", "Trainer.autocast_smart_context_manager")
 def _trainer_autocast(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
@@ -35,19 +57,9 @@ def _trainer_autocast(original: Callable[..., Any], /, *args: Any, **kwargs: Any
     return library_region(lambda: region) if isinstance(region, torch.autocast) else region
 
 
-FIX = Fix(
-    id=ID,
-    symptom="A prepared model returns float32 inside your own torch.autocast region.",
-    cause="accelerate upcasts every output to protect a loss computed outside autocast, even where autocast is on.",
-    remedy="Keep a tensor's dtype when the caller's own region is on for that device and dtype.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
-    links=(
-        "https://github.com/huggingface/accelerate/issues/3620",
-        "https://github.com/huggingface/accelerate/issues/101",
-    ),
-    hooks=(
-        Hook("accelerate.utils.operations", "ConvertOutputsToFp32.__call__", _call),
-        Hook("accelerate.accelerator", "Accelerator.autocast", _accelerator_autocast),
-        Hook("transformers.trainer", "Trainer.autocast_smart_context_manager", _trainer_autocast, optional=True),
-    ),
-)
+@FIX.wraps("torch.amp.autocast_mode", "autocast.__enter__", "self")
+def _enter(original: Callable[..., Any], region: Any, /, *args: Any, **kwargs: Any) -> Any:
+    entered = original(region, *args, **kwargs)
+    if (logic := sys.modules.get("safe_modules.nn._output_cast")) is not None:  # Otherwise no region is a library's.
+        logic.note_region(region.device)
+    return entered

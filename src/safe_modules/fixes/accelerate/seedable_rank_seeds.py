@@ -3,47 +3,59 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire, warn
+from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import Fix
+from safe_modules.fixes._shared import (
+    LOADERS,
+    RANKS,
+    accelerator_is_created,
+    ranks_of_accelerator,
+)
 
-ID = "accelerate.seedable-rank-seeds"
-_MODULE, _PENDING = "accelerate.data_loader", "_safe_modules_unshared_seed"
-_PATIENCE_SECONDS = 60
-
-
-def _prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules._data import first_rank
-    from safe_modules._data.randomness import seedable_sampler, shard_count
-
-    loader = original(*args, **kwargs)
-    if first_rank.has_peers() and shard_count(loader) > 1 and (sampler := seedable_sampler(loader)) is not None:
-        # Stock lets one rank prepare a loader alone, so this must be no collective, and the others read it late.
-        key = first_rank.next_key(f"seed/{len(sampler)}")
-        first_rank.publish(key, str(int(sampler.initial_seed)).encode())
-        vars(sampler)[_PENDING] = key, sampler.initial_seed
-    return loader
-
-
-def _iter(original: Callable[..., Any], sampler: Any, /) -> Any:
-    from safe_modules._data import first_rank
-
-    key, own = vars(sampler).pop(_PENDING, (None, None))
-    if key and sampler.initial_seed == own and first_rank.has_peers():  # Otherwise a checkpoint has set it since.
-        try:
-            sampler.initial_seed = int(first_rank.fetch(key, _PATIENCE_SECONDS))
-        except RuntimeError:
-            warn(f"[{ID}] rank 0 has not prepared this loader, so the ranks' shards may overlap if their seeds differ")
-        if sampler.initial_seed != own:
-            fire(ID, f"shuffled with rank 0's seed {sampler.initial_seed}, rather than this rank's {own}")
-    return original(sampler)
-
+_MODULE = "accelerate.data_loader"
 
 FIX = Fix(
-    id=ID,
+    id="accelerate.seedable-rank-seeds",
+    kinds=("repairs", "warns"),
+    added_in="0.1.0",
     symptom="With use_seedable_sampler and a seed per rank, each epoch repeats some examples and never shows others.",
     cause="Each rank cuts its share from a permutation that it draws from its own seed.",
     remedy="Shuffle with rank 0's seed, as the default sampler does.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
-    links=(),
-    hooks=(Hook(_MODULE, "prepare_data_loader", _prepare), Hook(_MODULE, "SeedableRandomSampler.__iter__", _iter)),
+    relies_on=(*RANKS, *LOADERS),
 )
+
+_seeds: Slot[Any] = Slot("seed")
+
+
+@FIX.wraps(_MODULE, "prepare_data_loader")
+def _prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules._data.randomness import seedable_sampler, shard_count
+    from safe_modules._data.seeds import note_loader
+    from safe_modules._runtime.ranks import Ranks
+
+    loader, ranks = original(*args, **kwargs), Ranks.of()
+    if shard_count(loader) > 1 and (sampler := seedable_sampler(loader)) is not None and ranks.store is not None:
+        _seeds.set(sampler, note_loader(ranks, sampler, FIX))
+    return loader
+
+
+@FIX.wraps(_MODULE, "SeedableRandomSampler.__iter__")
+def _iter(original: Callable[..., Any], sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules._runtime.ranks import Ranks
+
+    seed = _seeds.pop(sampler)
+    # A checkpoint or the program may have set the seed since, or the group may be gone.
+    if seed and sampler.initial_seed == seed.own and (ranks := Ranks.of()).store is not None:
+        sampler.initial_seed = seed.agreed(ranks, FIX)
+        if sampler.initial_seed != seed.own:
+            FIX.repaired(f"shuffled with the ranks' common seed {sampler.initial_seed}, rather than its own {seed.own}")
+    return original(sampler, *args, **kwargs)
+
+
+@FIX.on(accelerator_is_created)
+def _count_this_life(accelerator: Any) -> None:
+    from safe_modules._data.seeds import life_of
+
+    if (ranks := ranks_of_accelerator(accelerator)).store is not None:
+        life_of(ranks)

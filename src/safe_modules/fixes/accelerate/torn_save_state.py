@@ -6,23 +6,46 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.fixes._checkpoints import (
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes._checkpoints import leave_to_stock, taking_part, warner, writes_in_background
+from safe_modules.fixes._shared import (
+    RANKS,
+    accelerator_is_created,
     active_fixes,
-    all_ranks,
-    announce_early,
-    leave_to_stock,
-    warner,
-    writes_in_background,
+    ranks_of_accelerator,
 )
 
-ID = "accelerate.torn-save-state"
 MODULE = "accelerate.accelerator"
+
+FIX = Fix(
+    id="accelerate.torn-save-state",
+    kinds=("repairs", "refuses", "warns"),
+    added_in="0.1.0",
+    symptom=(
+        "A save_state that is killed or fills the disk loses the last checkpoint, or leaves new weights beside an "
+        "old optimizer. A damaged file loads with no error."
+    ),
+    cause="Old checkpoints are deleted first, files are overwritten in place, and nothing records that a save ended.",
+    remedy="Keep the old files until a manifest of the new ones is committed, rotate after that, and check on load.",
+    affected="accelerate 1.7.0 to 1.16.0, at least",
+    relies_on=(
+        *RANKS,
+        Names(
+            "accelerate.accelerator",
+            "Accelerator",
+            "_models _optimizers _schedulers _dataloaders _custom_objects _load_model_state_pre_hook step",
+        ),
+    ),
+    acts_together=True,
+    no_diff_because="The commit protocol and the manifest take several hundred lines.",
+)
+
 
 # While a rank that the main rank does not wait for is saving: what commits its files.
 _commit_own_files: contextvars.ContextVar[Any] = contextvars.ContextVar("commit_own_files", default=None)
 
 
+@FIX.wraps(MODULE, "Accelerator.save_state", "self", "output_dir")
 def _save_state(
     original: Callable[..., Any], accelerator: Any, /, output_dir: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
@@ -32,7 +55,7 @@ def _save_state(
     from safe_modules._saves import saving
 
     if accelerator.distributed_type.name == "XLA" or any(map(writes_in_background, accelerator._models)):
-        leave_to_stock(ID, "a save on XLA, or through one of DeepSpeed's background writers,")
+        leave_to_stock(FIX, "a save on XLA, or through one of DeepSpeed's background writers,")
         return original(accelerator, output_dir, *args, **kwargs)
     if accelerator.project_configuration.automatic_checkpoint_naming:
         return _save_in_series(accelerator, lambda folder: original(accelerator, folder, *args, **kwargs))
@@ -40,12 +63,15 @@ def _save_state(
     if output_dir is None:
         return write()
     together = state.is_sharded(accelerator)
+    ranks = taking_part(FIX, ranks_of_accelerator(accelerator), together)
     save = saving.Save(Path(output_dir), "accelerate", active_fixes(), state.last_files(accelerator, together))
     if together:
-        return saving.save_together(save, write, all_ranks(ID, True))
+        return saving.save_together(save, write, ranks)
     if state.writes_shared_files(accelerator):
-        return saving.save_alone(save, state.point_in_training(accelerator), write)
-    token = _commit_own_files.set(functools.partial(saving.save_rank_files, save, state.point_in_training(accelerator)))
+        return saving.save_alone(save, state.point_in_training(accelerator), write, ranks)
+    token = _commit_own_files.set(
+        functools.partial(saving.save_rank_files, save, state.point_in_training(accelerator), ranks)
+    )
     try:
         return write()
     finally:
@@ -58,7 +84,8 @@ def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
     from safe_modules._saves import saving
     from safe_modules._saves.folder import resumable
 
-    project, parent, ranks = accelerator.project_configuration, state.series_folder(accelerator), all_ranks(ID, True)
+    project, parent = accelerator.project_configuration, state.series_folder(accelerator)
+    ranks = taking_part(FIX, ranks_of_accelerator(accelerator), True)
     # Rotation goes by number, so a new checkpoint must not count as the oldest. Node-local disks may differ in this.
     first_free = 0 if project.total_limit is None else max(ranks.gather(lambda: state.next_number(parent)))
     project.iteration = max(first_free, *ranks.gather(lambda: accelerator.save_iteration))
@@ -79,6 +106,7 @@ def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
     return result
 
 
+@FIX.wraps("accelerate.checkpointing", "save_accelerator_state", "output_dir")
 def _save_files(original: Callable[..., Any], /, output_dir: Any, *args: Any, **kwargs: Any) -> Any:
     from pathlib import Path
 
@@ -88,6 +116,7 @@ def _save_files(original: Callable[..., Any], /, output_dir: Any, *args: Any, **
     return Path(output_dir)
 
 
+@FIX.wraps(MODULE, "Accelerator.load_state", "self", "input_dir")
 def _load_state(
     original: Callable[..., Any], accelerator: Any, /, input_dir: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
@@ -100,7 +129,7 @@ def _load_state(
     is_automatic = input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming
     if accelerator.distributed_type.name == "XLA" or (input_dir is None and not is_automatic):
         return original(accelerator, input_dir, *args, **kwargs)
-    ranks, warn = all_ranks(ID, state.is_sharded(accelerator)), warner(ID)
+    ranks, warn = taking_part(FIX, ranks_of_accelerator(accelerator), state.is_sharded(accelerator)), warner(FIX)
     if is_automatic:
         input_dir = loading.newest_whole(state.series_folder(accelerator), ACCELERATE_SERIES, ranks, warn)
         if input_dir is None:
@@ -111,19 +140,6 @@ def _load_state(
     return original(accelerator, str(folder), *args, **kwargs)
 
 
-FIX = Fix(
-    id=ID,
-    symptom="A save_state that is killed or fills the disk loses the last checkpoint, or leaves new weights beside an "
-    "old optimizer. A damaged file loads with no error.",
-    cause="Old checkpoints are deleted first, files are overwritten in place, and nothing records that a save ended.",
-    remedy="Keep the old files until a manifest of the new ones is committed, rotate after that, and check on load.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
-    links=(),
-    hooks=(
-        Hook(MODULE, "Accelerator.__init__", functools.partial(announce_early, ID)),
-        Hook(MODULE, "Accelerator.save_state", _save_state, ("self", "output_dir")),
-        Hook(MODULE, "Accelerator.load_state", _load_state, ("self", "input_dir")),
-        Hook("accelerate.checkpointing", "save_accelerator_state", _save_files, ("output_dir",)),
-    ),
-    no_diff_because="The commit protocol and the manifest take several hundred lines.",
-)
+@FIX.on(accelerator_is_created)
+def _announce(accelerator: Any) -> None:
+    ranks_of_accelerator(accelerator).announce(FIX.id)

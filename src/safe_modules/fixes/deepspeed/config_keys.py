@@ -3,13 +3,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import log_first
-from safe_modules.fixes._calls import arguments_of
+from safe_modules.engine.fix import Fix, Names, arguments_of
 
-ID = "deepspeed.config-keys"
+FIX = Fix(
+    id="deepspeed.config-keys",
+    kinds=("warns",),
+    added_in="0.1.0",
+    symptom="A misspelled key in a DeepSpeed config, such as gradient_cliping, is silently ignored.",
+    cause="Most sections are read key by key, and nothing looks at the keys that are left.",
+    remedy="Warn once at initialize, with the nearest valid key. safe-modules check-config does so before the job.",
+    affected="deepspeed 0.17.2 to 0.20.3, at least",
+    relies_on=(Names("deepspeed.runtime.config", "DeepSpeedConfig", "_initialize_params"),),
+    no_diff_because="Upstream would first need a schema for some twenty sections that have none.",
+)
 
 
+@FIX.wraps("deepspeed", "initialize")
 def _initialize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     import contextlib
     import pathlib
@@ -23,17 +32,5 @@ def _initialize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         config = call.get("config") or call.get("config_params") or call["args"].deepspeed_config
         unknown = list(unknown_keys(config if isinstance(config, dict) else config_file.read(pathlib.Path(config))))
     if unknown:
-        log_first(ID, " ".join(map(str, unknown)))
+        FIX.warn(" ".join(map(str, unknown)))
     return original(*args, **kwargs)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="A misspelled key in a DeepSpeed config, such as gradient_cliping, is silently ignored.",
-    cause="Most sections are read key by key, and nothing looks at the keys that are left.",
-    remedy="Warn once at initialize, with the nearest valid key. safe-modules check-config does so before the job.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
-    links=(),
-    hooks=(Hook("deepspeed", "initialize", _initialize),),
-    no_diff_because="Upstream would first need a schema for some twenty sections that have none.",
-)

@@ -3,25 +3,62 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.fixes.deepspeed import ENGINE
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes.deepspeed import ENGINE, PARTITIONS, STAGE_3, SWAPPER
 
-ID = "deepspeed.nvme-buffers"
-_SWAPPER = "deepspeed.runtime.swap_tensor.partitioned_param_swapper"
+FIX = Fix(
+    id="deepspeed.nvme-buffers",
+    kinds=("refuses",),
+    added_in="0.1.0",
+    symptom=(
+        'NVMe offload dies, often in its second step, with "More elements N than buffer size", "Not enough '
+        'buffers" or a bare AssertionError.'
+    ),
+    cause="buffer_size and buffer_count are never compared with the model, only asserted where a buffer is taken.",
+    remedy="Fail at initialize, with the key to change and a value that will do.",
+    affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
+    links=(
+        "https://github.com/deepspeedai/DeepSpeed/issues/3062",
+        "https://github.com/deepspeedai/DeepSpeed/issues/3506",
+    ),
+    log_lines=(
+        "More elements ... than buffer size",
+        "Not enough buffers ... for swapping",
+        "Not enough swap in buffers",
+        "assert pinned_buffers is not None",
+        "ran out of swap buffers",
+    ),
+    relies_on=(
+        *PARTITIONS,
+        Names(
+            SWAPPER,
+            "AsyncPartitionedParameterSwapper",
+            "elements_per_buffer aligned_elements_per_buffer use_gds param_id_to_buffer_id swap_config "
+            "_io_aligned_numel buffers param_buffer_count param_id_to_numel available_swap_in_buffers id_to_path",
+        ),
+        Names(ENGINE, "DeepSpeedEngine", "_config"),
+        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "fp16_groups swap_optimizer _swappable_optimizer_subgroup"),
+    ),
+)
 
 
-def _get_buffer(original: Callable[..., Any], swapper: Any, /, param: Any, numel: int) -> Any:
+@FIX.wraps(SWAPPER, "AsyncPartitionedParameterSwapper.get_buffer", "self", "param", "numel")
+def _get_buffer(
+    original: Callable[..., Any], swapper: Any, /, param: Any, numel: int, *args: Any, **kwargs: Any
+) -> Any:
     """`zero.Init` meets the parameters one by one. It goes on, so that `initialize` can name a size that fits all."""
     if numel > swapper.elements_per_buffer:
         from safe_modules._deepspeed.nvme_buffers import size_problem
 
         if swapper.use_gds or swapper.param_id_to_buffer_id:
             _refuse(size_problem(swapper.swap_config.buffer_size, {"one parameter": numel}))
-        swapper.elements_per_buffer = swapper.aligned_elements_per_buffer = swapper._io_aligned_numel(numel)
-        swapper.buffers = swapper.buffers.new_empty(swapper.elements_per_buffer * swapper.param_buffer_count)
-    return original(swapper, param, numel)
+        size = swapper._io_aligned_numel(numel)
+        swapper.buffers = swapper.buffers.new_empty(size * swapper.param_buffer_count)
+        swapper.elements_per_buffer = swapper.aligned_elements_per_buffer = size
+    return original(swapper, param, numel, *args, **kwargs)
 
 
+@FIX.wraps(ENGINE, "DeepSpeedEngine.__init__")
 def _init(original: Callable[..., None], engine: Any, /, *args: Any, **kwargs: Any) -> None:
     original(engine, *args, **kwargs)
     _refuse(_problems(engine))
@@ -47,6 +84,7 @@ def _problems(engine: Any) -> Any:
         yield from nvme_buffers.optimizer_count_problem(settings.buffer_count, states, at_once)
 
 
+@FIX.wraps(SWAPPER, "AsyncPartitionedParameterSwapper.swap_in", "self", "params")
 def _swap_in(original: Callable[..., None], swapper: Any, /, params: Any, *args: Any, **kwargs: Any) -> None:
     try:
         original(swapper, params, *args, **kwargs)
@@ -63,30 +101,4 @@ def _swap_in(original: Callable[..., None], swapper: Any, /, params: Any, *args:
 
 def _refuse(problems: Any) -> None:
     if message := " ".join(problems):
-        raise ValueError(f"safe_modules: [{ID}] {message}")
-
-
-FIX = Fix(
-    id=ID,
-    symptom='NVMe offload dies, often in its second step, with "More elements N than buffer size", "Not enough '
-    'buffers" or a bare AssertionError.',
-    cause="buffer_size and buffer_count are never compared with the model, only asserted where a buffer is taken.",
-    remedy="Fail at initialize, with the key to change and a value that will do.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
-    links=(
-        "https://github.com/deepspeedai/DeepSpeed/issues/3062",
-        "https://github.com/deepspeedai/DeepSpeed/issues/3506",
-    ),
-    log_lines=(
-        "More elements ... than buffer size",
-        "Not enough buffers ... for swapping",
-        "Not enough swap in buffers",
-        "assert pinned_buffers is not None",
-        "ran out of swap buffers",
-    ),
-    hooks=(
-        Hook(_SWAPPER, "AsyncPartitionedParameterSwapper.get_buffer", _get_buffer, ("self", "param", "numel")),
-        Hook(_SWAPPER, "AsyncPartitionedParameterSwapper.swap_in", _swap_in, ("self", "params")),
-        Hook(ENGINE, "DeepSpeedEngine.__init__", _init),
-    ),
-)
+        raise FIX.refusal(message, ValueError)

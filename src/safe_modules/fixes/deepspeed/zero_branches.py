@@ -3,66 +3,86 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
-from safe_modules.fixes._ranks import announce
-from safe_modules.fixes.deepspeed import STAGE_1_AND_2
-
-ID = "deepspeed.zero-branches"
-_ORDER = "_safe_modules_order"
-
-
-def _init(original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-    import torch.distributed as dist
-
-    from safe_modules._deepspeed.gradient_order import GradientOrder
-
-    original(optimizer, *args, **kwargs)
-    # ZenFlow fills the buckets in its own way, and releases before 0.17 keep them in other attributes.
-    has_known_buckets = hasattr(optimizer, "ipg_buckets") and not getattr(optimizer, "zenflow", False)
-    if has_known_buckets and dist.get_world_size(optimizer.dp_process_group) > 1:
-        announce(ID, optimizer.dp_process_group)()
-        vars(optimizer)[_ORDER] = GradientOrder(optimizer)
-
-
-def _enqueue(original: Callable[..., None], optimizer: Any, /, param: Any, i: int) -> None:
-    order = vars(optimizer).get(_ORDER)
-    if order is None or order.is_sending:
-        return original(optimizer, param, i)
-    order.arrive(param)
-
-
-def _reduce(original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-    order = vars(optimizer).get(_ORDER)
-    if order is None or order.may_reduce():
-        original(optimizer, *args, **kwargs)
-
-
-def _epilogue(original: Callable[..., None], optimizer: Any, /) -> None:
-    order = vars(optimizer).get(_ORDER)
-    if order is None:
-        original(optimizer)
-    elif order.finish(lambda: original(optimizer)):
-        fire(ID, "lined up the ranks' gradients, after a backward pass that skipped parameters or changed their order")
-
+from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes._shared import (
+    RANKS,
+)
+from safe_modules.fixes.deepspeed import ENGINE, STAGE_1_AND_2
 
 FIX = Fix(
-    id=ID,
+    id="deepspeed.zero-branches",
+    kinds=("repairs",),
+    added_in="0.1.0",
     symptom="Under ZeRO-1 or ZeRO-2, ranks that take different branches get wrong updates with no error, or hang.",
     cause="Each rank packs the gradients that it has into buckets, and the buckets are summed by position.",
     remedy="Agree on an order in the first pass, hold back gradients that come out of turn, and fill gaps with zeros.",
     affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7044",),
-    hooks=(
-        Hook(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.__init__", _init),
-        Hook(
+    relies_on=(
+        *RANKS,
+        Names(
             STAGE_1_AND_2,
-            "DeepSpeedZeroOptimizer.reduce_independent_p_g_buckets_and_remove_grads",
-            _enqueue,
-            ("self", "param", "i"),
+            "DeepSpeedZeroOptimizer",
+            "ipg_buckets dp_process_group bit16_groups get_gradient_for_reduction extra_large_param_to_reduce "
+            "use_grad_accum_attribute gradient_accumulation_dtype backward_prologue",
         ),
-        Hook(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.reduce_ipg_grads", _reduce),
-        Hook(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.independent_gradient_partition_epilogue", _epilogue),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "setup_buckets zenflow", new_in="0.20.3"),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.clear_grad_attribute", "grad_accum"),
+        Names(STAGE_1_AND_2, "IPGBucket", "params grads index clear"),
     ),
+    acts_together=True,
     no_diff_because="Keeping the overlap and the memory of a healthy run takes some 160 lines.",
 )
+
+_orders: Slot[Any] = Slot("order")
+
+
+@FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.__init__")
+def _init(original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    from safe_modules._deepspeed.gradient_order import GradientOrder
+    from safe_modules._runtime.ranks import Ranks
+
+    original(optimizer, *args, **kwargs)
+    ranks, world = Ranks.of(optimizer.dp_process_group), Ranks.of()
+    if not ranks.has_peers or getattr(optimizer, "zenflow", False):  # ZenFlow fills the buckets in its own way.
+        return
+    # Since `_announce`, the engine has made its groups and broadcast the model, which brings all its ranks together.
+    if world.all_have(FIX.id, have_met=True) if ranks.size == world.size else ranks.all_have(FIX.id):
+        _orders.set(optimizer, GradientOrder(optimizer, ranks))
+
+
+@FIX.wraps(ENGINE, "DeepSpeedEngine.__init__")
+def _announce(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    from safe_modules._runtime.ranks import Ranks
+
+    Ranks.of().announce(FIX.id)
+    original(*args, **kwargs)
+
+
+@FIX.wraps(
+    STAGE_1_AND_2, "DeepSpeedZeroOptimizer.reduce_independent_p_g_buckets_and_remove_grads", "self", "param", "i"
+)
+def _enqueue(original: Callable[..., None], optimizer: Any, /, param: Any, i: int, *args: Any, **kwargs: Any) -> None:
+    order = _orders.get(optimizer)
+    if order is None or order.is_sending:
+        return original(optimizer, param, i, *args, **kwargs)
+    order.arrive(param, args, kwargs)
+
+
+@FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.reduce_ipg_grads")
+def _reduce(original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    order = _orders.get(optimizer)
+    if order is None or order.may_reduce():
+        original(optimizer, *args, **kwargs)
+
+
+@FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.independent_gradient_partition_epilogue")
+def _epilogue(original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    order = _orders.get(optimizer)
+    if order is None:
+        original(optimizer, *args, **kwargs)
+    elif order.finish(lambda: original(optimizer, *args, **kwargs)):
+        FIX.repaired(
+            "lined up the ranks' gradients, after a backward pass that skipped parameters or changed their order"
+        )

@@ -4,29 +4,58 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
-from safe_modules.fixes.deepspeed import STAGE_1_AND_2, STAGE_3
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes.deepspeed import PARAMETERS, STAGE_1_AND_2, STAGE_3
 
-ID = "deepspeed.zero-stale-gradient"
+FIX = Fix(
+    id="deepspeed.zero-stale-gradient",
+    kinds=("repairs",),
+    added_in="0.1.0",
+    symptom="Under ZeRO-3, or ZeRO-2 with offload, a layer that a step skips is updated with its last gradient.",
+    cause="The buffer for its share of the gradient is overwritten by the next gradient, but never cleared.",
+    remedy="Pass a gradient of zero through stock's own path, for each buffer that the step has not written.",
+    affected="deepspeed 0.17.2 to 0.19",
+    fixed_in="0.20",
+    relies_on=(
+        Names(
+            STAGE_3,
+            "DeepSpeedZeroOptimizer_Stage3",
+            "micro_step_id offload_optimizer is_gradient_accumulation_boundary reduce_and_partition_stream",
+        ),
+        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "_fill_missing_grad_partitions", new_in="0.20.3"),
+        Names(
+            STAGE_1_AND_2,
+            "DeepSpeedZeroOptimizer",
+            "micro_step_id cpu_offload ignore_unused_parameters is_gradient_accumulation_boundary "
+            "use_grad_accum_attribute gradient_accumulation_dtype",
+        ),
+        Names(PARAMETERS, "Init", "partition_numel"),
+    ),
+    acts_together=True,
+    no_diff_because="DeepSpeed has repaired it.",
+)
+
 _MESSAGE = "gave parameters that a micro-batch skipped a gradient of zero, rather than an earlier step's"
 
 
-def _partition_grads(original: Callable[..., Any], optimizer: Any, /, parameters: Any, gradients: Any) -> Any:
+@FIX.wraps(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.partition_grads")
+def _partition_grads(
+    original: Callable[..., Any], optimizer: Any, /, parameters: Any, gradients: Any, *args: Any, **kwargs: Any
+) -> Any:
     from safe_modules._deepspeed.skipped_layers import at_micro_step, buffers_of, is_boundary
 
     buffers = buffers_of(optimizer)
     if optimizer.micro_step_id and (late := [n for n, p in enumerate(parameters) if not buffers.is_current(p)]):
+        zeros = [gradients[n].new_zeros(gradients[n].shape) for n in late]
         with at_micro_step(optimizer, 0):  # Their buffers hold an earlier step's gradient, which stock would add to.
-            original(
-                optimizer, [parameters[n] for n in late], [gradients[n].new_zeros(gradients[n].shape) for n in late]
-            )
-        fire(ID, _MESSAGE)
+            original(optimizer, [parameters[n] for n in late], zeros, *args, **kwargs)
+        FIX.repaired(_MESSAGE)
     for parameter in parameters:
         buffers.note(parameter, not optimizer.offload_optimizer or is_boundary(optimizer))
-    return original(optimizer, parameters, gradients)
+    return original(optimizer, parameters, gradients, *args, **kwargs)
 
 
+@FIX.wraps(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.step")
 def _step_3(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
     from deepspeed.accelerator import get_accelerator
@@ -41,10 +70,11 @@ def _step_3(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwarg
                     zeros = torch.zeros(parameter.partition_numel(), device=accelerator.current_device_name())
                     optimizer.partition_grads([parameter], [zeros])
             accelerator.synchronize()
-            fire(ID, _MESSAGE)
+            FIX.repaired(_MESSAGE)
     return original(optimizer, *args, **kwargs)
 
 
+@FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.copy_grads_in_partition", "self", "param")
 def _copy_grads(original: Callable[..., None], optimizer: Any, /, param: Any, *args: Any, **kwargs: Any) -> None:
     if not optimizer.cpu_offload:
         return original(optimizer, param, *args, **kwargs)
@@ -53,12 +83,13 @@ def _copy_grads(original: Callable[..., None], optimizer: Any, /, param: Any, *a
     buffers = buffers_of(optimizer)
     micro_step = optimizer.micro_step_id if buffers.is_current(param) else 0
     if micro_step != optimizer.micro_step_id:
-        fire(ID, _MESSAGE)
+        FIX.repaired(_MESSAGE)
     buffers.note(param, is_boundary(optimizer))
     with at_micro_step(optimizer, micro_step):
         original(optimizer, param, *args, **kwargs)
 
 
+@FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.step")
 def _step_2(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not optimizer.cpu_offload or not optimizer.ignore_unused_parameters:
         return original(optimizer, *args, **kwargs)
@@ -72,28 +103,10 @@ def _step_2(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwarg
             optimizer.copy_grads_in_partition(parameter)
         if skipped:
             get_accelerator().synchronize()
-            fire(ID, _MESSAGE)
+            FIX.repaired(_MESSAGE)
     return original(optimizer, *args, **kwargs)
 
 
+@FIX.probe
 def _is_unrepaired() -> bool:
     return not hasattr(sys.modules[STAGE_3].DeepSpeedZeroOptimizer_Stage3, "_fill_missing_grad_partitions")
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Under ZeRO-3, or ZeRO-2 with offload, a layer that a step skips is updated with its last gradient.",
-    cause="The buffer for its share of the gradient is overwritten by the next gradient, but never cleared.",
-    remedy="Pass a gradient of zero through stock's own path, for each buffer that the step has not written.",
-    affected="deepspeed 0.17.2 to 0.19",
-    fixed_in="0.20",
-    links=(),
-    hooks=(
-        Hook(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.partition_grads", _partition_grads),
-        Hook(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.step", _step_3),
-        Hook(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.copy_grads_in_partition", _copy_grads, ("self", "param")),
-        Hook(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.step", _step_2),
-    ),
-    is_needed=_is_unrepaired,
-    no_diff_because="DeepSpeed has repaired it.",
-)

@@ -4,12 +4,30 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
+from safe_modules._runtime.state import shadowed
+from safe_modules.engine.fix import Fix, Names
 
-ID = "peft.fsdp-adapter-load"
+FIX = Fix(
+    id="peft.fsdp-adapter-load",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
+    symptom="Resuming LoRA under FSDP1 silently starts from an untrained adapter.",
+    cause=(
+        "set_peft_model_state_dict takes FSDP's wrapper for a missing prefix, and looks the adapter's keys up in a "
+        "state dict that is empty off rank 0."
+    ),
+    remedy="Match the keys against the names of the wrapped model's parameters, and raise if none fits.",
+    affected="peft 0.20 to 0.22",
+    relies_on=(
+        Names("torch.distributed.fsdp._flat_param", "FlatParameter", "_fqns _shared_param_infos"),
+        Names("torch.distributed.fsdp._flat_param", "FlatParamHandle", "flat_param"),
+        Names("torch.distributed.fsdp._common_utils", "_FSDPState", "_handle"),
+        Names("torch.nn.modules.module", "Module", "_parameters"),
+    ),
+)
 
 
+@FIX.wraps("peft.utils.save_and_load", "set_peft_model_state_dict", "model", "peft_model_state_dict", "adapter_name")
 def _set_peft_model_state_dict(
     original: Callable[..., Any],
     /,
@@ -24,36 +42,14 @@ def _set_peft_model_state_dict(
     if not is_wrapped or model.peft_config[adapter_name].is_prompt_learning:
         return original(model, peft_model_state_dict, adapter_name, *args, **kwargs)
     from safe_modules._peft.fsdp_names import with_model_names
-    from safe_modules.checkpoint._shadow import shadowed
 
     load = model.load_state_dict
 
     def load_state_dict(state_dict: Any, *load_args: Any, **load_kwargs: Any) -> Any:
         renamed = with_model_names(model, state_dict, adapter_name)
         if count := len(renamed.keys() - state_dict.keys()):
-            fire(ID, f"loaded {count} weights of the adapter {adapter_name!r} that peft had named wrongly")
+            FIX.repaired(f"loaded {count} weights of the adapter {adapter_name!r} that peft had named wrongly")
         return load(renamed, *load_args, **load_kwargs)
 
     with shadowed(model, "load_state_dict", load_state_dict):
         return original(model, peft_model_state_dict, adapter_name, *args, **kwargs)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Resuming LoRA under FSDP1 silently starts from an untrained adapter.",
-    cause=(
-        "set_peft_model_state_dict takes FSDP's wrapper for a missing prefix, and looks the adapter's keys up in a "
-        "state dict that is empty off rank 0."
-    ),
-    remedy="Match the keys against the names of the wrapped model's parameters, and raise if none fits.",
-    affected="peft 0.20 to 0.22",
-    links=(),
-    hooks=(
-        Hook(
-            "peft.utils.save_and_load",
-            "set_peft_model_state_dict",
-            _set_peft_model_state_dict,
-            parameters=("model", "peft_model_state_dict", "adapter_name"),
-        ),
-    ),
-)

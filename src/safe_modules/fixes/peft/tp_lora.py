@@ -4,11 +4,25 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
-from safe_modules.fixes._ranks import announce
+from safe_modules._runtime.events import no_way_back
+from safe_modules.engine.fix import Fix
+from safe_modules.fixes._shared import (
+    RANKS,
+)
+from safe_modules.fixes._tensor_parallel import HF_PLAN, announce
 
-ID = "peft.tp-lora"
+FIX = Fix(
+    id="peft.tp-lora",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
+    symptom="LoRA on a model loaded with a tensor-parallel plan raises a size mismatch in its first forward.",
+    cause="The adapter has the layer's full width, while the layer takes or gives only this rank's slice.",
+    remedy="Keep the adapter whole on every rank, and gather its input or slice its output.",
+    affected="peft 0.16.0, at least; 0.22.0 only after torch's parallelize_module",
+    relies_on=(*RANKS, HF_PLAN),
+    no_diff_because="Current peft shards its adapters for transformers' plans, and torch keeps no record of its own.",
+)
+
 PARAMETERS = ("self", "lora_config", "adapter_name", "target", "target_name", "parent")
 
 
@@ -18,6 +32,7 @@ def _torch_style(layer: Any) -> str | None:
     return {"output": "colwise", "input": "rowwise"}[split.side] if split else None
 
 
+@FIX.wraps("peft.tuners.lora.model", "LoraModel._create_and_replace", *PARAMETERS)
 def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     call = dict(zip(PARAMETERS, args, strict=False)) | kwargs
@@ -36,17 +51,6 @@ def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: 
     from safe_modules.nn._tp.adapters import fit_adapter
 
     mesh = base.weight.device_mesh
-    fit_adapter(down, up, mesh, style == "rowwise", announce(ID, mesh.get_group(mesh.ndim - 1)))
-    fire(ID, "fitted LoRA adapters to tensor-parallel layers")
-
-
-FIX = Fix(
-    id=ID,
-    symptom="LoRA on a model loaded with a tensor-parallel plan raises a size mismatch in its first forward.",
-    cause="The adapter has the layer's full width, while the layer takes or gives only this rank's slice.",
-    remedy="Keep the adapter whole on every rank, and gather its input or slice its output.",
-    affected="peft 0.16.0, at least; 0.22.0 only after torch's parallelize_module",
-    links=(),
-    hooks=(Hook("peft.tuners.lora.model", "LoraModel._create_and_replace", _create_and_replace, PARAMETERS),),
-    no_diff_because="Current peft shards its adapters for transformers' plans, and torch keeps no record of its own.",
-)
+    with no_way_back():
+        fit_adapter(down, up, mesh, style == "rowwise", announce(FIX, mesh.get_group(mesh.ndim - 1)))
+    FIX.repaired("fitted LoRA adapters to tensor-parallel layers")

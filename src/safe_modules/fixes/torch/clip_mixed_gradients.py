@@ -1,45 +1,50 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
-
-ID = "torch.clip-mixed-gradients"
-
-
-def _clip_grad_norm(original: Callable[..., Any], /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    import torch
-
-    if isinstance(parameters, torch.Tensor):
-        return original(parameters, *args, **kwargs)
-    listed = list(parameters)
-    if any(hasattr(parameter, "device_mesh") for parameter in listed):
-        from safe_modules.nn._tp.clipping import clip_groups, groups_that_stock_cannot_mix
-
-        if groups := groups_that_stock_cannot_mix(listed):
-            fire(ID, "clipped gradients that are on several meshes, or on none, by their joint norm")
-            return clip_groups(groups, *args, **kwargs)
-    exhausted = not listed and isinstance(parameters, GeneratorType)  # torch warns of these.
-    return original(parameters if exhausted else listed, *args, **kwargs)
-
+from safe_modules._runtime.events import no_way_back
+from safe_modules.engine.fix import Fix, Names
 
 FIX = Fix(
-    id=ID,
+    id="torch.clip-mixed-gradients",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
     symptom="clip_grad_norm_ on a tensor-parallel model raises 'got mixed torch.Tensor and DTensor'.",
     cause="It puts all gradients through one operator, which takes no plain tensors beside DTensors, nor two meshes.",
     remedy="Take each mesh's norm apart, combine them, and scale every gradient by the result.",
     affected="torch 2.7.1 to 2.16.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/180346", "https://github.com/pytorch/pytorch/issues/121020"),
     log_lines=("_norm... got mixed torch.Tensor and DTensor", "aten.stack... got mixed torch.Tensor and DTensor"),
-    hooks=(
-        Hook(
-            "torch.nn.utils.clip_grad",
-            "clip_grad_norm_",
-            _clip_grad_norm,
-            parameters=("parameters", "max_norm", "norm_type", "error_if_nonfinite", "foreach"),
-        ),
-    ),
+    relies_on=(Names("torch.distributed.tensor._api", "DTensor._op_dispatcher", "_allow_implicit_replication"),),
 )
+
+
+_PARAMETERS = ("parameters", "max_norm", "norm_type", "error_if_nonfinite", "foreach")
+
+
+@FIX.wraps("torch.nn.utils.clip_grad", "clip_grad_norm_", *_PARAMETERS)
+def _clip_grad_norm(original: Callable[..., Any], /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    if isinstance(parameters, torch.Tensor) or "torch.distributed.tensor" not in sys.modules:
+        return original(parameters, *args, **kwargs)
+    with no_way_back():  # An iterator cannot be read again.
+        listed = list(parameters)
+        if len(args) < len(_PARAMETERS) and kwargs.keys() <= set(_PARAMETERS) and (groups := _unmixable(listed)):
+            from safe_modules.nn._tp.clipping import clip_groups
+
+            FIX.repaired("clipped gradients that are on several meshes, or on none, by their joint norm")
+            return clip_groups(groups, *args, **kwargs)
+    exhausted = not listed and isinstance(parameters, GeneratorType)  # torch warns of these.
+    return original(parameters if exhausted else listed, *args, **kwargs)
+
+
+def _unmixable(parameters: list[Any]) -> Any:
+    if not any(hasattr(parameter, "device_mesh") for parameter in parameters):
+        return None
+    from safe_modules.nn._tp.clipping import groups_that_stock_cannot_mix
+
+    return groups_that_stock_cannot_mix(parameters)

@@ -3,57 +3,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire, warn
-
-ID = "torch.dcp-fresh-optimizer"
-
-
-def _state_dict(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules._resume.templates import note_numbered_handout
-
-    state_dict = original(self, *args, **kwargs)
-    note_numbered_handout(self, state_dict)
-    return state_dict
-
-
-def _get_optim_state_dict(original: Callable[..., Any], /, model: Any, optimizers: Any, info: Any) -> Any:
-    from safe_modules._resume.templates import note_handout
-
-    state_dict = original(model, optimizers, info)
-    if optimizers:
-        is_whole = info.fsdp_modules or info.full_state_dict
-        note_handout(optimizers[0], state_dict, {} if is_whole else info.fqn_param_mapping)
-    return state_dict
-
-
-def _optim_state_dict(original: Callable[..., Any], /, model: Any, optim: Any, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules._resume.templates import note_handout
-
-    state_dict = original(model, optim, *args, **kwargs)
-    note_handout(optim, state_dict, {})
-    return state_dict
-
-
-def _set_up_planner(
-    original: Callable[..., None], /, self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
-) -> None:
-    # DCP passes an error raised in here on to every rank.
-    if not self.flatten_state_dict or not isinstance(getattr(metadata, "planner_data", None), dict):
-        return original(self, state_dict, metadata, *args, **kwargs)
-    from safe_modules._resume.templates import Completion
-
-    completion = Completion(state_dict, metadata, keep_unsaved=getattr(self, "allow_partial_load", False))
-    original(self, state_dict, metadata, *args, **kwargs)
-    self.mappings.update({key: path for key, path in completion.paths.items() if key in self.mappings})
-    for label in completion.changed:
-        fire(ID, f"made {label} ask for the optimizer's state and settings that the checkpoint holds")
-    for label in completion.unknown:
-        warn(f"[{ID}] the saved optimizer state is not loaded into {label}, which is a copy or was built by hand")
-
+from safe_modules.engine.fix import Fix, Names
 
 FIX = Fix(
-    id=ID,
+    id="torch.dcp-fresh-optimizer",
+    kinds=("repairs", "refuses", "warns"),
+    added_in="0.1.0",
     symptom=(
         "dcp.load into a new optimizer's state dict silently restores no moments and no initial_lr, or fails with "
         '"Missing key in checkpoint state_dict" for a parameter that has had no gradient.'
@@ -67,27 +22,68 @@ FIX = Fix(
         "https://github.com/pytorch/pytorch/issues/192307",
     ),
     log_lines=("Missing key in checkpoint state_dict: ...state.",),
-    hooks=(
-        Hook("torch.optim.optimizer", "Optimizer.state_dict", _state_dict, parameters=("self",)),
-        Hook(
-            "torch.distributed.checkpoint.default_planner",
-            "DefaultLoadPlanner.set_up_planner",
-            _set_up_planner,
-            parameters=("self", "state_dict", "metadata"),
-        ),
-        Hook(
-            "torch.distributed.checkpoint.state_dict",
-            "_get_optim_state_dict",
-            _get_optim_state_dict,
-            parameters=("model", "optimizers", "info"),
-        ),
-        Hook(
-            "torch.distributed.fsdp.fully_sharded_data_parallel",
-            "FullyShardedDataParallel.optim_state_dict",
-            _optim_state_dict,
-            parameters=("model", "optim"),
-            optional=True,
-        ),
+    relies_on=(
+        Names("torch.optim.optimizer", "Optimizer", "_optimizer_step_pre_hooks _optimizer_step_post_hooks"),
+        Names("torch.distributed.checkpoint.state_dict", "_StateDictInfo", "fsdp_modules fqn_param_mapping"),
+        Names("torch.distributed.checkpoint.default_planner", "DefaultLoadPlanner", "flatten_state_dict mappings"),
+        Names("torch.distributed.fsdp._common_utils", "", "_is_fsdp_flattened"),
     ),
     no_diff_because="A state dict does not lead back to its parameters, so upstream needs a new API, not a repair.",
 )
+
+
+@FIX.wraps("torch.optim.optimizer", "Optimizer.state_dict", "self")
+def _state_dict(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules._resume.templates import note_numbered_handout
+
+    state_dict = original(self, *args, **kwargs)
+    note_numbered_handout(self, state_dict)
+    return state_dict
+
+
+@FIX.wraps("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict", "model", "optimizers", "info")
+def _get_optim_state_dict(
+    original: Callable[..., Any], /, model: Any, optimizers: Any, info: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from safe_modules._resume.templates import note_handout
+
+    state_dict = original(model, optimizers, info, *args, **kwargs)
+    if optimizers:
+        is_whole = info.fsdp_modules or info.full_state_dict
+        note_handout(optimizers[0], state_dict, {} if is_whole else info.fqn_param_mapping)
+    return state_dict
+
+
+@FIX.wraps(
+    "torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.optim_state_dict", "model", "optim"
+)
+def _optim_state_dict(original: Callable[..., Any], /, model: Any, optim: Any, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules._resume.templates import note_handout
+
+    state_dict = original(model, optim, *args, **kwargs)
+    note_handout(optim, state_dict, {})
+    return state_dict
+
+
+@FIX.wraps(
+    "torch.distributed.checkpoint.default_planner",
+    "DefaultLoadPlanner.set_up_planner",
+    "self",
+    "state_dict",
+    "metadata",
+)
+def _set_up_planner(
+    original: Callable[..., None], /, self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    # DCP passes an error raised in here on to every rank.
+    if not self.flatten_state_dict or not isinstance(getattr(metadata, "planner_data", None), dict):
+        return original(self, state_dict, metadata, *args, **kwargs)
+    from safe_modules._resume.templates import Completion
+
+    completion = Completion(state_dict, metadata, keep_unsaved=getattr(self, "allow_partial_load", False))
+    original(self, state_dict, metadata, *args, **kwargs)
+    self.mappings.update({key: path for key, path in completion.paths.items() if key in self.mappings})
+    for label in completion.changed:
+        FIX.repaired(f"made {label} ask for the optimizer's state and settings that the checkpoint holds")
+    for label in completion.unknown:
+        FIX.warn(f"the saved optimizer state is not loaded into {label}, which is a copy or was built by hand")

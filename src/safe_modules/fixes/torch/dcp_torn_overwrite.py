@@ -4,12 +4,38 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.fixes._checkpoints import active_fixes, leave_to_stock, warner
+from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes._checkpoints import leave_to_stock, warner
+from safe_modules.fixes._shared import (
+    active_fixes,
+)
 
-ID = "torch.dcp-torn-overwrite"
 MODULE = "torch.distributed.checkpoint.filesystem"
-_CHECKSUMS = "safe_modules_checksums"
+
+FIX = Fix(
+    id="torch.dcp-torn-overwrite",
+    kinds=("repairs", "refuses", "warns"),
+    added_in="0.1.0",
+    symptom=(
+        "A dcp.save over an existing checkpoint that is killed or fills the disk leaves a mixture of two steps, or "
+        "nothing. A damaged shard loads with no error."
+    ),
+    cause="Shards are rewritten under the names that the old .metadata lists, and it is deleted before its successor.",
+    remedy="Give new shards new names, replace .metadata in one step, then remove the old shards. Check on load.",
+    affected="torch 2.7.1 to 2.16.0, at least",
+    relies_on=(
+        Names(MODULE, "_FileSystemWriter", "fs path save_id"),
+        Names(MODULE, "FileSystemReader", "fs path storage_data"),
+        Names(MODULE, "FileSystem", "rm_file rename"),
+        Names(MODULE, "_StoragePrefix", "prefix"),
+        Names(MODULE, "_StorageInfo", "relative_path offset length"),
+    ),
+    acts_together=True,
+)
+
+_CHECKSUMS = "safe_modules_checksums"  # On a write's result, with which it travels to the coordinator.
+_manifests: Slot[Any] = Slot("manifest")
 
 
 def _is_local(storage: Any) -> bool:
@@ -20,24 +46,28 @@ def _can_commit(writer: Any) -> bool:
     return _is_local(writer) and getattr(writer, "use_collectives", True)
 
 
-def _prepare_global_plan(original: Callable[..., Any], writer: Any, /, plans: Any) -> Any:
+@FIX.wraps(MODULE, "_FileSystemWriter.prepare_global_plan", "self", "plans")
+def _prepare_global_plan(original: Callable[..., Any], writer: Any, /, plans: Any, *args: Any, **kwargs: Any) -> Any:
     import dataclasses
 
     from safe_modules._saves import dcp
 
-    plans = original(writer, plans)
+    plans = original(writer, plans, *args, **kwargs)
     if not _can_commit(writer):
-        leave_to_stock(ID, "a distributed checkpoint through fsspec or with use_collectives=False")
+        leave_to_stock(FIX, "a distributed checkpoint through fsspec or with use_collectives=False")
         return plans
     suffix = dcp.begin(writer.path)
     prefixes = (dataclasses.replace(plan.storage_data, prefix=plan.storage_data.prefix + suffix) for plan in plans)
     return [dataclasses.replace(plan, storage_data=prefix) for plan, prefix in zip(plans, prefixes, strict=True)]
 
 
-def _write_data(original: Callable[..., Any], writer: Any, /, plan: Any, planner: Any) -> Any:
+@FIX.wraps(MODULE, "_FileSystemWriter.write_data", "self", "plan", "planner")
+def _write_data(
+    original: Callable[..., Any], writer: Any, /, plan: Any, planner: Any, *args: Any, **kwargs: Any
+) -> Any:
     from safe_modules._saves.manifest import describe
 
-    future = original(writer, plan, planner)
+    future = original(writer, plan, planner, *args, **kwargs)
     if _can_commit(writer):
         results = future.wait()
         if len(results) < len(plan.items):  # Stock loses the error of a writer thread, and commits what is left.
@@ -48,7 +78,10 @@ def _write_data(original: Callable[..., Any], writer: Any, /, plan: Any, planner
     return future
 
 
-def _finish(original: Callable[..., None], writer: Any, /, metadata: Any, results: Any) -> None:
+@FIX.wraps(MODULE, "_FileSystemWriter.finish", "self", "metadata", "results")
+def _finish(
+    original: Callable[..., None], writer: Any, /, metadata: Any, results: Any, *args: Any, **kwargs: Any
+) -> None:
     import copy
 
     from safe_modules._saves import dcp, manifest
@@ -56,18 +89,19 @@ def _finish(original: Callable[..., None], writer: Any, /, metadata: Any, result
     places = [result.storage_data for ranks_results in results for result in ranks_results]
     files = {name: entry for place in places for name, entry in vars(place).pop(_CHECKSUMS, {}).items()}
     if not _can_commit(writer):
-        return original(writer, metadata, results)
+        return original(writer, metadata, results, *args, **kwargs)
     listing = manifest.new(writer.save_id, "dcp", 0, len(results), active_fixes(), files)
     stock_files, writer.fs = writer.fs, copy.copy(writer.fs)
     writer.fs.rm_file = lambda path: None  # Stock deletes the old metadata before it renames the new.
     writer.fs.rename = lambda new, path: dcp.commit(new, listing)
     try:
-        original(writer, metadata, results)
+        original(writer, metadata, results, *args, **kwargs)
     finally:
         writer.fs = stock_files
     dcp.remove_shards(writer.path, keep=(place.relative_path for place in places))
 
 
+@FIX.wraps("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", "state_dict", "storage_writer")
 def _save(original: Callable[..., Any], /, state_dict: Any, storage_writer: Any, *args: Any, **kwargs: Any) -> Any:
     """The coordinator has removed the old shards on its own disk. On any other, each rank removes its own."""
     from safe_modules._saves import dcp
@@ -81,43 +115,25 @@ def _save(original: Callable[..., Any], /, state_dict: Any, storage_writer: Any,
     return metadata
 
 
+@FIX.wraps(MODULE, "FileSystemReader.read_metadata")
 def _read_metadata(original: Callable[..., Any], reader: Any, /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._saves import dcp, integrity
 
-    vars(reader)[_CHECKSUMS] = None
+    _manifests.pop(reader)
     if _is_local(reader) and kwargs.get("rank") is None:
-        vars(reader)[_CHECKSUMS], findings = dcp.current_manifest(reader.path)
-        integrity.settle(reader.path, findings, warner(ID))
+        manifest, findings = dcp.current_manifest(reader.path)
+        _manifests.set(reader, manifest)
+        integrity.settle(reader.path, findings, warner(FIX))
     return original(reader, *args, **kwargs)
 
 
-def _read_data(original: Callable[..., Any], reader: Any, /, plan: Any, planner: Any) -> Any:
+@FIX.wraps(MODULE, "FileSystemReader.read_data", "self", "plan", "planner")
+def _read_data(original: Callable[..., Any], reader: Any, /, plan: Any, planner: Any, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._saves import dcp, integrity
 
-    if (manifest := vars(reader).get(_CHECKSUMS)) is not None:
+    if (manifest := _manifests.get(reader)) is not None:
         ranges: dict[str, list[tuple[int, int]]] = {}
         for place in (reader.storage_data[item.storage_index] for item in plan.items):
             ranges.setdefault(place.relative_path, []).append((place.offset, place.length))
-        integrity.settle(reader.path, dcp.check_ranges(reader.path, manifest, ranges), warner(ID))
-    return original(reader, plan, planner)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="A dcp.save over an existing checkpoint that is killed or fills the disk leaves a mixture of two steps, or "
-    "nothing. A damaged shard loads with no error.",
-    cause="Shards are rewritten under the names that the old .metadata lists, and it is deleted before its successor.",
-    remedy="Give new shards new names, replace .metadata in one step, then remove the old shards. Check on load.",
-    affected="torch 2.7.1 to 2.16.0, at least",
-    links=(),
-    hooks=(
-        Hook(MODULE, "_FileSystemWriter.prepare_global_plan", _prepare_global_plan, ("self", "plans")),
-        Hook(MODULE, "_FileSystemWriter.write_data", _write_data, ("self", "plan", "planner")),
-        Hook(MODULE, "_FileSystemWriter.finish", _finish, ("self", "metadata", "results")),
-        Hook(MODULE, "FileSystemReader.read_metadata", _read_metadata),
-        Hook(MODULE, "FileSystemReader.read_data", _read_data, ("self", "plan", "planner")),
-        Hook(
-            "torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", _save, ("state_dict", "storage_writer")
-        ),
-    ),
-)
+        integrity.settle(reader.path, dcp.check_ranges(reader.path, manifest, ranges), warner(FIX))
+    return original(reader, plan, planner, *args, **kwargs)

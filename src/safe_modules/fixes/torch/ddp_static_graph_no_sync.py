@@ -3,29 +3,38 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
+from safe_modules.engine.fix import Fix, Names
 
-ID = "torch.ddp-static-graph-no-sync"
-
-
-def _sink_backward(original: Callable[..., Any], ctx: Any, /, *gradients: Any) -> Any:
-    """A static graph's first backward always reduces. Stock has armed the reducer for it unless under `no_sync`."""
-    ddp = ctx.ddp_weakref()
-    # `require_forward_param_sync` is DDP's own record of whether the last forward armed the reducer.
-    if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued and not ddp.require_forward_param_sync:
-        ddp.reducer.prepare_for_backward([])
-        fire(ID, "synchronised the first micro-batch of a static graph, which DDP must do even under no_sync()")
-    return original(ctx, *gradients)
-
+MODULE = "torch.nn.parallel.distributed"
 
 FIX = Fix(
-    id=ID,
+    id="torch.ddp-static-graph-no-sync",
+    kinds=("repairs",),
+    added_in="0.1.0",
     symptom="DDP with static_graph=True fails an assertion on expect_autograd_hooks_ under no_sync().",
     cause="The first backward of a static graph always reduces, but no_sync() has left the reducer unarmed.",
     remedy="Arm it for that one backward. Averaging a micro-batch early does not change the step's sum.",
     affected="torch 2.7.1 to 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/143580",),
     log_lines=("expect_autograd_hooks_",),
-    hooks=(Hook("torch.nn.parallel.distributed", "_DDPSink.backward", _sink_backward, parameters=("ctx",)),),
+    relies_on=(
+        Names(
+            MODULE,
+            "DistributedDataParallel",
+            "_static_graph_delay_allreduce_enqueued require_forward_param_sync reducer",
+        ),
+        Names(MODULE, "_DDPSink", "ddp_weakref"),
+        Names(MODULE, "dist.Reducer", "prepare_for_backward"),
+    ),
 )
+
+
+@FIX.wraps(MODULE, "_DDPSink.backward", "ctx")
+def _sink_backward(original: Callable[..., Any], ctx: Any, /, *gradients: Any, **kwargs: Any) -> Any:
+    """A static graph's first backward always reduces. Stock has armed the reducer for it unless under `no_sync`."""
+    ddp = ctx.ddp_weakref()
+    # `require_forward_param_sync` is DDP's own record of whether the last forward armed the reducer.
+    if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued and not ddp.require_forward_param_sync:
+        ddp.reducer.prepare_for_backward([])
+        FIX.repaired("synchronised the first micro-batch of a static graph, which DDP must do even under no_sync()")
+    return original(ctx, *gradients, **kwargs)

@@ -1,77 +1,19 @@
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine import interventions
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.fixes._ranks import announce
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes._shared import (
+    RANKS,
+)
 
-ID = "torch.ddp-unused-parameters"
 MODULE = "torch.nn.parallel.distributed"
 
-
-def _can_apply() -> bool:
-    import torch.distributed
-
-    if torch.distributed.is_available():
-        from safe_modules.ddp._reducer import check_available
-
-        check_available()
-    return torch.distributed.is_available()
-
-
-def _untraced(function: Callable[..., Any]) -> None:
-    from safe_modules.ddp._untraced import untraced_itself
-
-    untraced_itself(function)
-
-
-def _listener() -> Any:
-    from safe_modules.ddp._report import Listener
-
-    return Listener(functools.partial(interventions.tally, ID), functools.partial(interventions.log_first, ID))
-
-
-def _init(original: Callable[..., None], ddp: Any, /, *args: Any, **kwargs: Any) -> None:
-    original(ddp, *args, **kwargs)
-    # Without `init_sync` the constructor is no collective, and one rank may call it alone.
-    if kwargs.get("init_sync", True) and not (ddp.find_unused_parameters or ddp.static_graph):
-        announce(ID, ddp.process_group)(just_synchronised=True)
-
-
-def _build_reducer(
-    original: Callable[..., None], ddp: Any, /, parameters: Any, sparse: Any, *args: Any, **kwargs: Any
-) -> None:
-    from safe_modules.ddp import _steps
-
-    original(ddp, parameters, sparse, *args, **kwargs)
-    _steps.track(ddp, parameters, sparse, _listener())
-
-
-def _pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules.ddp import _steps
-
-    if not ddp._use_python_reducer:
-        _steps.adopt(ddp, _listener)
-    return _steps.pre_forward(original, ddp, *args, **kwargs)
-
-
-def _post_forward(original: Callable[..., Any], ddp: Any, /, output: Any) -> Any:
-    from safe_modules.ddp import _steps
-
-    return _steps.post_forward(original, ddp, output)
-
-
-def _run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules.ddp import _steps
-
-    return _steps.run_backward(original, *args, **kwargs)
-
-
 FIX = Fix(
-    id=ID,
+    id="torch.ddp-unused-parameters",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
     symptom='DDP raises "Expected to have finished reduction in the prior iteration", and its peers hang.',
     cause="The reducer waits for a gradient for every parameter, so a rank that skips one never finishes the step.",
     remedy="When backward ends, hand the reducer zeros for what is missing, and restore None where no rank had more.",
@@ -86,18 +28,80 @@ FIX = Fix(
         "parameters that were not used in producing loss",
         "Parameter indices which did not receive grad",
     ),
-    hooks=(
-        Hook(MODULE, "DistributedDataParallel.__init__", _init),
-        Hook(
+    relies_on=(
+        *RANKS,
+        Names(
             MODULE,
-            "DistributedDataParallel._ddp_init_helper",
-            _build_reducer,
-            parameters=("self", "parameters", "expect_sparse_gradient"),
+            "DistributedDataParallel",
+            "reducer process_group mixed_precision require_backward_grad_sync require_forward_param_sync _join_config "
+            "_use_python_reducer _delay_all_reduce_params _has_rebuilt_buckets "
+            "_build_params_for_reducer|_build_parameters_for_reducer",
         ),
-        Hook(MODULE, "DistributedDataParallel._pre_forward", _pre_forward, prepare=_untraced),
-        Hook(MODULE, "DistributedDataParallel._post_forward", _post_forward, ("self", "output"), prepare=_untraced),
-        Hook("torch.autograd.graph", "_engine_run_backward", _run_backward, ("t_outputs",), prepare=_untraced),
+        Names(
+            MODULE,
+            "dist.Reducer",
+            "_autograd_hook _check_reducer_finalized _rebuild_buckets get_backward_stats prepare_for_backward",
+        ),
+        Names(MODULE, "dist.ProcessGroupGloo", "_get_sequence_number_for_group"),
+        Names("torch", "_C", "_current_graph_task_id _current_autograd_node _will_engine_execute_node"),
+        Names("torch", "_C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"),
+        Names("torch", "Tensor", "_backward_hooks"),
+        Names("torch", "autograd", "_get_sequence_nr"),
+        Names("torch", "_C._functions.AccumulateGrad", "_sequence_nr"),
+        Names("torch", "autograd.Variable._execution_engine", "queue_callback"),
+        Names("torch._dynamo.compiled_autograd", "", "compiled_autograd_enabled"),
     ),
-    is_needed=_can_apply,
+    acts_together=True,
     no_diff_because="It belongs in the C++ reducer, and would take well over 100 lines there.",
 )
+
+
+def _untraced(function: Callable[..., Any]) -> None:
+    from safe_modules.ddp._untraced import untraced_itself
+
+    untraced_itself(function)
+
+
+@FIX.wraps(MODULE, "DistributedDataParallel._ddp_init_helper", "self", "parameters", "expect_sparse_gradient")
+def _build_reducer(
+    original: Callable[..., None], ddp: Any, /, parameters: Any, expect_sparse_gradient: Any, *args: Any, **kwargs: Any
+) -> None:
+    from safe_modules.ddp import _steps
+
+    original(ddp, parameters, expect_sparse_gradient, *args, **kwargs)
+    _steps.track(ddp, parameters, expect_sparse_gradient, FIX)
+
+
+@FIX.wraps(MODULE, "_verify_param_shape_across_processes", "process_group")
+def _verify_shapes(original: Callable[..., Any], /, process_group: Any, *args: Any, **kwargs: Any) -> Any:
+    """The constructor's first collective, which no rank leaves before all have come. A copy makes none."""
+    from safe_modules._runtime.ranks import Ranks
+
+    ranks = Ranks.of(process_group)
+    ranks.announce(FIX.id)
+    result = original(process_group, *args, **kwargs)
+    ranks.all_have(FIX.id, have_met=True)
+    return result
+
+
+@FIX.wraps(MODULE, "DistributedDataParallel._pre_forward", prepare=_untraced)
+def _pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules.ddp import _steps
+
+    if not ddp._use_python_reducer:
+        _steps.adopt(ddp, FIX)
+    return _steps.pre_forward(original, ddp, *args, **kwargs)
+
+
+@FIX.wraps(MODULE, "DistributedDataParallel._post_forward", "self", "output", prepare=_untraced)
+def _post_forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules.ddp import _steps
+
+    return _steps.post_forward(original, *args, **kwargs)
+
+
+@FIX.wraps("torch.autograd.graph", "_engine_run_backward", "t_outputs", prepare=_untraced)
+def _run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules.ddp import _steps
+
+    return _steps.run_backward(original, *args, **kwargs)

@@ -1,16 +1,25 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
+from safe_modules._runtime.events import no_way_back
+from safe_modules.engine.fix import Fix, Names
 
-ID = "torch.gloo-strided"
-# Dynamo knows `dist.all_reduce` by its identity, so the hooks sit below it, on the group's own methods.
 _MODULE = "torch.distributed.distributed_c10d"
+
+FIX = Fix(
+    id="torch.gloo-strided",
+    kinds=("repairs",),
+    added_in="0.1.0",
+    symptom="On gloo, broadcast, reduce or all_reduce of a slice such as x[:, 0] overwrites other elements of x.",
+    cause="gloo reads and writes consecutive elements from the tensor's first, whatever its strides.",
+    remedy="Run the collective on a contiguous copy, and copy the result back when it completes.",
+    affected="torch 2.13",
+    links=("https://github.com/pytorch/pytorch/issues/192920",),
+    relies_on=(Names(_MODULE, "ProcessGroup", "_get_backend"),),
+)
 
 
 def _strided(group: Any, tensors: Any) -> Any:
@@ -23,45 +32,25 @@ def _strided(group: Any, tensors: Any) -> Any:
     return tensor if is_on_gloo(group, tensor) else None
 
 
-def _from_own_frame(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """pybind sends a call on a Python subclass back to us, unless it comes from a frame with the method's name."""
-
-    def call(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original(group, *args, **kwargs)
-
-    call.__code__ = call.__code__.replace(co_name=name)
-    return call
-
-
 def _run(name: str, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(group) is not sys.modules[_MODULE].ProcessGroup:
-        original = _from_own_frame(name, original)
     if not args or (tensor := _strided(group, args[0])) is None:
         return original(group, *args, **kwargs)
     from safe_modules._gloo import has_gaps, through_copy
 
     is_sum = name != "broadcast"
     if has_gaps(tensor):
-        fire(ID, f"sent a tensor with strides {tensor.stride()} through a contiguous copy")
+        FIX.repaired(f"sent a tensor with strides {tensor.stride()} through a contiguous copy")
     elif is_sum and group.size() > 2:  # Ranks that transpose alike are right, and a copy would change their rounding.
         return original(group, *args, **kwargs)
     is_source = not is_sum and len(args) > 1 and getattr(args[1], "rootRank", args[1]) == group.rank()
-    return through_copy(
-        tensor,
-        lambda copy: original(group, [copy] if type(args[0]) is list else copy, *args[1:], **kwargs),
-        not is_source,
-    )
+    with no_way_back():
+        return through_copy(
+            tensor,
+            lambda copy: original(group, [copy] if type(args[0]) is list else copy, *args[1:], **kwargs),
+            not is_source,
+        )
 
 
-FIX = Fix(
-    id=ID,
-    symptom="On gloo, broadcast, reduce or all_reduce of a slice such as x[:, 0] overwrites other elements of x.",
-    cause="gloo reads and writes consecutive elements from the tensor's first, whatever its strides.",
-    remedy="Run the collective on a contiguous copy, and copy the result back when it completes.",
-    affected="torch 2.13",
-    links=("https://github.com/pytorch/pytorch/issues/192920",),
-    hooks=tuple(
-        Hook(_MODULE, f"ProcessGroup.{name}", functools.partial(_run, name))
-        for name in ("allreduce", "reduce", "broadcast")
-    ),
-)
+# Dynamo knows `dist.all_reduce` by its identity, so the hooks sit below it, on the group's own methods.
+for _name in ("allreduce", "reduce", "broadcast"):
+    FIX.wraps(_MODULE, f"ProcessGroup.{_name}")(functools.partial(_run, _name))

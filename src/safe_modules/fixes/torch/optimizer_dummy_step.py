@@ -3,47 +3,42 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire, warn
-
-ID = "torch.optimizer-dummy-step"
-
-
-def _init_optim_state(original: Callable[..., None], /, optim: Any) -> None:
-    if optim.state:
-        return original(optim)
-    from safe_modules._resume.dummy_step import create_initial_state
-
-    create_initial_state(optim, original)
-
-
-def _get_optim_state_dict(original: Callable[..., Any], /, model: Any, optimizers: Any, *args: Any, **kw: Any) -> Any:
-    from safe_modules._resume.dummy_step import has_no_initial_state, would_differ_after_a_step
-
-    # A load takes the step too, but overwrites what it leaves. So only this call reports.
-    new = [optimizer for optimizer in optimizers if not optimizer.state]
-    state_dict = original(model, optimizers, *args, **kw)
-    if any(map(would_differ_after_a_step, new)):
-        fire(ID, "took back the step with which torch creates a new optimizer's state")
-    if any(map(has_no_initial_state, new)):
-        warn(f"[{ID}] torch gave SGD a momentum buffer; unless a load replaces it, the first gradient is dampened")
-    return state_dict
-
+from safe_modules._runtime.events import no_way_back
+from safe_modules.engine.fix import Fix
 
 FIX = Fix(
-    id=ID,
+    id="torch.optimizer-dummy-step",
+    kinds=("repairs", "warns"),
+    added_in="0.1.0",
     symptom="Saving before the first step changes the training that follows, with or without a resume.",
     cause="get_optimizer_state_dict steps a new optimizer on zero gradients, and leaves Adam's count at 1.",
     remedy="Set the state that this step creates back to its initial values.",
     affected="torch 2.13",
     links=("https://github.com/pytorch/pytorch/issues/164929",),
-    hooks=(
-        Hook("torch.distributed.checkpoint.state_dict", "_init_optim_state", _init_optim_state, parameters=("optim",)),
-        Hook(
-            "torch.distributed.checkpoint.state_dict",
-            "_get_optim_state_dict",
-            _get_optim_state_dict,
-            parameters=("model", "optimizers"),
-        ),
-    ),
 )
+
+
+@FIX.wraps("torch.distributed.checkpoint.state_dict", "_init_optim_state", "optim")
+def _init_optim_state(original: Callable[..., None], /, optim: Any, *args: Any, **kwargs: Any) -> None:
+    if optim.state:
+        return original(optim, *args, **kwargs)
+    from safe_modules._resume.dummy_step import create_initial_state
+
+    with no_way_back():
+        create_initial_state(optim, lambda optimizer: original(optimizer, *args, **kwargs))
+
+
+@FIX.wraps("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict", "model", "optimizers")
+def _get_optim_state_dict(
+    original: Callable[..., Any], /, model: Any, optimizers: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from safe_modules._resume.dummy_step import has_no_initial_state, would_differ_after_a_step
+
+    # A load takes the step too, but overwrites what it leaves. So only this call reports.
+    new = [optimizer for optimizer in optimizers if not optimizer.state]
+    state_dict = original(model, optimizers, *args, **kwargs)
+    if any(map(would_differ_after_a_step, new)):
+        FIX.repaired("took back the step with which torch creates a new optimizer's state")
+    if any(map(has_no_initial_state, new)):
+        FIX.warn("torch gave SGD a momentum buffer; unless a load replaces it, the first gradient is dampened")
+    return state_dict

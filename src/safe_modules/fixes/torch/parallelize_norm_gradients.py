@@ -3,17 +3,23 @@ from __future__ import annotations
 import functools
 
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes._tensor_parallel import after_parallelize_module, sum_norm_gradients
-
-ID = "torch.parallelize-norm-gradients"
+from safe_modules.fixes._tensor_parallel import (
+    sum_norm_gradients,
+    torch_shards,
+    watch_for_sums_by_hand,
+)
 
 FIX = Fix(
-    id=ID,
+    id="torch.parallelize-norm-gradients",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
     symptom="After parallelize_module, the gradients of q_norm and k_norm are wrong, with no error.",
     cause="All heads share these norms, so a rank sees only its own heads' part of the gradient, and nothing sums it.",
     remedy="Sum each backward's contribution over the ranks, unless the plan or the script has already done so.",
     affected="torch 2.13.0, at least",
-    links=(),
-    hooks=(after_parallelize_module(functools.partial(sum_norm_gradients, ID)),),
     no_diff_because="The gap is in the user's plan, and torch's styles know nothing of attention.",
 )
+
+
+FIX.on(torch_shards)(functools.partial(sum_norm_gradients, FIX))
+watch_for_sums_by_hand(FIX)

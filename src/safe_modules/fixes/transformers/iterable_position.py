@@ -4,22 +4,37 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
+from safe_modules._runtime.events import no_way_back
+from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes._shared import (
+    trainer_resumes,
+)
 
-ID = "transformers.iterable-position"
-_RESUMED = "_safe_modules_resumed_pass"
+FIX = Fix(
+    id="transformers.iterable-position",
+    kinds=("repairs",),
+    added_in="0.1.0",
+    symptom=(
+        "Trainer resumes an IterableDataset past its first pass at the wrong sample, or stops with "
+        '"There seems not to be a single sample in your epoch_iterator".'
+    ),
+    cause="With no length to divide by, it skips the batches of all passes within the first.",
+    remedy="Read the pass, and the position in it, from the epoch that the checkpoint records.",
+    affected="transformers 4.55.2 to 5.27.1",
+    links=("https://github.com/huggingface/transformers/issues/26413",),
+    relies_on=(Names("transformers.trainer", "Trainer", "_load_rng_state"),),
+)
+
+_is_stream: Slot[bool] = Slot("is_stream")
+_resumed_pass: Slot[tuple[Any, str] | None] = Slot("resumed_pass")
 
 
-def _has_no_length(trainer: Any) -> bool:
-    return vars(trainer).get("_safe_modules_stream", False)
-
-
+@FIX.wraps("transformers.trainer", "Trainer.set_initial_training_values")
 def _set_initial_training_values(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
     values = original(self, *args, **kwargs)
     epochs, steps, *others = values
-    self._safe_modules_stream = epochs == sys.maxsize and not self.args.ignore_data_skip
-    if not _has_no_length(self):
+    if not _is_stream.set(self, epochs == sys.maxsize and not self.args.ignore_data_skip):
         return values
     from safe_modules._data.stream_position import StepsPerPass, position
 
@@ -31,7 +46,7 @@ def _set_initial_training_values(original: Callable[..., Any], /, self: Any, *ar
         if global_step not in found:
             passes, steps_into_pass = found[global_step] = position(self.state, self.args.gradient_accumulation_steps)
             if passes:
-                fire(ID, f"resumed {steps_into_pass} steps into pass {passes + 1} over the dataset")
+                FIX.repaired(f"resumed {steps_into_pass} steps into pass {passes + 1} over the dataset")
         return found[global_step] if found[global_step][0] else divmod(global_step, steps)
 
     steps_per_pass = StepsPerPass(steps)
@@ -39,56 +54,32 @@ def _set_initial_training_values(original: Callable[..., Any], /, self: Any, *ar
     return epochs, steps_per_pass, *others
 
 
-def _load_optimizer_and_scheduler(original: Callable[..., Any], /, self: Any, checkpoint: Any) -> Any:
-    is_resumed = checkpoint is not None and _has_no_length(self)
-    setattr(self.callback_handler, _RESUMED, (self, checkpoint) if is_resumed else None)
-    return original(self, checkpoint)
+@FIX.on(trainer_resumes)
+def _resume(trainer: Any, checkpoint: str | None) -> None:
+    resumed = (trainer, checkpoint) if checkpoint is not None and _is_stream.get(trainer) else None
+    _resumed_pass.set(trainer.callback_handler, resumed)
 
 
+@FIX.wraps("transformers.trainer_callback", "CallbackHandler.on_step_begin")
 def _on_step_begin(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
-    vars(self).pop(_RESUMED, None)
+    _resumed_pass.pop(self)
     return original(self, *args, **kwargs)
 
 
-def _on_epoch_end(original: Callable[..., Any], /, self: Any, args: Any, state: Any, control: Any, **kw: Any) -> Any:
-    resumed = vars(self).pop(_RESUMED, None)
+@FIX.wraps("transformers.trainer_callback", "CallbackHandler.on_epoch_end", "self", "args", "state", "control")
+def _on_epoch_end(
+    original: Callable[..., Any], /, self: Any, args: Any, state: Any, control: Any, *more: Any, **kwargs: Any
+) -> Any:
+    resumed = _resumed_pass.pop(self)
     if resumed is None or not 0 < state.global_step < state.max_steps:
-        return original(self, args, state, control, **kw)
+        return original(self, args, state, control, *more, **kwargs)
     # The checkpoint was saved on the last batch of a pass, so the resumed pass was empty.
     trainer, checkpoint = resumed
     if control.should_training_stop:  # transformers 4 takes that for an empty dataset.
         control.should_training_stop = False
-        trainer._load_rng_state(checkpoint)
-        fire(ID, "went on to the next pass over the dataset")
+        with no_way_back():
+            trainer._load_rng_state(checkpoint)
+        FIX.repaired("went on to the next pass over the dataset")
     if args.save_strategy == "epoch":
         return control  # The end of this pass had been evaluated and saved already.
-    return original(self, args, state, control, **kw)
-
-
-FIX = Fix(
-    id=ID,
-    symptom=(
-        "Trainer resumes an IterableDataset past its first pass at the wrong sample, or stops with "
-        '"There seems not to be a single sample in your epoch_iterator".'
-    ),
-    cause="With no length to divide by, it skips the batches of all passes within the first.",
-    remedy="Read the pass, and the position in it, from the epoch that the checkpoint records.",
-    affected="transformers 4.55.2 to 5.27.1",
-    links=("https://github.com/huggingface/transformers/issues/26413",),
-    hooks=(
-        Hook("transformers.trainer", "Trainer.set_initial_training_values", _set_initial_training_values),
-        Hook(
-            "transformers.trainer",
-            "Trainer._load_optimizer_and_scheduler",
-            _load_optimizer_and_scheduler,
-            parameters=("self", "checkpoint"),
-        ),
-        Hook("transformers.trainer_callback", "CallbackHandler.on_step_begin", _on_step_begin),
-        Hook(
-            "transformers.trainer_callback",
-            "CallbackHandler.on_epoch_end",
-            _on_epoch_end,
-            parameters=("self", "args", "state", "control"),
-        ),
-    ),
-)
+    return original(self, args, state, control, *more, **kwargs)

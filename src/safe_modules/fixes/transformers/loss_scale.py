@@ -5,13 +5,28 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire, warn
+from safe_modules.engine.fix import Fix
+from safe_modules.fixes._shared import (
+    ITEM_COUNT,
+)
 
-ID = "transformers.loss-scale"
-_RESUMED = "_safe_modules_resumed_from"
+FIX = Fix(
+    id="transformers.loss-scale",
+    kinds=("repairs",),
+    added_in="0.1.0",
+    symptom="Trainer's loss and gradient are too large by accumulation steps times ranks, and eval_loss by the ranks.",
+    cause="It takes **kwargs in a forward to mean that the model divides by num_items_in_batch, and many heads do not.",
+    remedy="Observe whether the count was used, and if not, take the mean of the micro-batches' losses.",
+    affected="transformers 4.55.2 to 5.27.1, at least",
+    links=("https://github.com/huggingface/transformers/issues/47688",),
+    relies_on=ITEM_COUNT,
+)
 
 
+# Libraries that replace this method scale the loss in their own way.
+@FIX.wraps(
+    "transformers.trainer", "Trainer.compute_loss", "self", "model", "inputs", "return_outputs", "num_items_in_batch"
+)
 def _compute_loss(
     original: Callable[..., Any],
     trainer: Any,
@@ -20,23 +35,25 @@ def _compute_loss(
     inputs: Any,
     return_outputs: bool = False,
     num_items_in_batch: Any = None,
+    *args: Any,
     **kwargs: Any,
 ) -> Any:
+    from safe_modules._loss.history import history_of
     from safe_modules._loss.item_count import rank_factor, watch
 
     if not _may_be_too_large(trainer, num_items_in_batch):
-        return original(trainer, model, inputs, return_outputs, num_items_in_batch, **kwargs)
+        return original(trainer, model, inputs, return_outputs, num_items_in_batch, *args, **kwargs)
     count = watch(num_items_in_batch)
-    result = original(trainer, model, inputs, return_outputs, count, **kwargs)
+    result = original(trainer, model, inputs, return_outputs, count, *args, **kwargs)
     steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
     factor = (1 if return_outputs else steps) * rank_factor(trainer)  # Only evaluation asks for the outputs.
     if count.usage.happened or factor == 1:
         return result
-    fire(ID, f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch")
+    FIX.repaired(f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch")
     if return_outputs:
+        history_of(trainer).evaluation_is_divided(factor)
         return result[0] / factor, *result[1:]
-    if checkpoint := vars(trainer).pop(_RESUMED, None):
-        _warn_if_unpatched(checkpoint, factor)
+    history_of(trainer).gradient_is_divided(factor)
     return result / factor
 
 
@@ -48,32 +65,12 @@ def _may_be_too_large(trainer: Any, count: Any) -> bool:
     return trainer.args.gradient_accumulation_steps > 1 or rank_factor(trainer) > 1
 
 
-def _load_optimizer(original: Callable[..., Any], trainer: Any, /, checkpoint: Any) -> Any:
-    vars(trainer)[_RESUMED] = checkpoint
-    return original(trainer, checkpoint)
-
-
-def _warn_if_unpatched(checkpoint: str, factor: int) -> None:
-    from pathlib import Path
-
-    from safe_modules._saves import disk, manifest, names
-
-    saved = manifest.read_if_sound(Path(checkpoint, manifest.NAME))
-    if not (saved and ID in saved.fixes) and any(
-        names.kind_of(n) == "optimizer" for n, _ in disk.walk(Path(checkpoint))
-    ):
-        warn(
-            f"[{ID}] the optimizer state in {checkpoint} is from an unpatched job, whose gradients were {factor} times "
-            f"as large, so steps may be smaller until it adapts. To finish that job as it began, set "
-            f"SAFE_MODULES_DISABLE={ID}."
-        )
-
-
 class _StandIn(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
         return (lambda *_: 1) if name.startswith("get_") else None
 
 
+@FIX.probe
 def _scales_a_plain_mean() -> bool:
     """Dividing a loss that a repaired Trainer has divided would be wrong, so this asks it, as if on two ranks."""
     import torch
@@ -87,24 +84,3 @@ def _scales_a_plain_mean() -> bool:
     one = torch.ones((), device="cpu")
     compute_loss = sys.modules["transformers.trainer"].Trainer.compute_loss
     return bool(compute_loss(trainer, lambda **_: {"loss": one.clone()}, {}, num_items_in_batch=one) == 2)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Trainer's loss and gradient are too large by accumulation steps times ranks, and eval_loss by the ranks.",
-    cause="It takes **kwargs in a forward to mean that the model divides by num_items_in_batch, and many heads do not.",
-    remedy="Observe whether the count was used, and if not, take the mean of the micro-batches' losses.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
-    links=("https://github.com/huggingface/transformers/issues/47688",),
-    hooks=(
-        # Libraries that replace this method scale the loss in their own way.
-        Hook(
-            "transformers.trainer",
-            "Trainer.compute_loss",
-            _compute_loss,
-            ("self", "model", "inputs", "return_outputs", "num_items_in_batch"),
-        ),
-        Hook("transformers.trainer", "Trainer._load_optimizer_and_scheduler", _load_optimizer, ("self", "checkpoint")),
-    ),
-    is_needed=_scales_a_plain_mean,
-)

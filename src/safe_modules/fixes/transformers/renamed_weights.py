@@ -4,50 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
-
-ID = "transformers.renamed-weights"
-
-
-@contextlib.contextmanager
-def _translating(trainer: Any, model: Any, folder: str) -> Iterator[None]:
-    # These three save and load in ways of their own, under the names that are in memory.
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or hasattr(model, "peft_config"):
-        yield
-        return
-    from safe_modules._resume.hub_names import WeightLoader
-    from safe_modules.checkpoint._shadow import shadowed
-
-    loader, issue_warnings = WeightLoader(model, folder), trainer._issue_warnings_after_load
-
-    def warn_of_what_is_left(result: Any) -> None:
-        issue_warnings(loader.result() if loader.translates else result)
-
-    with (
-        shadowed(model, "load_state_dict", loader.load_state_dict),
-        shadowed(trainer, "_issue_warnings_after_load", warn_of_what_is_left),
-    ):
-        yield
-    loader.check()
-    if loader.translates:
-        fire(ID, f"restored the weights that {folder} holds under other names than the model's")
-
-
-def _load_from_checkpoint(
-    original: Callable[..., Any], /, self: Any, resume_from_checkpoint: str, model: Any = None, **kwargs: Any
-) -> Any:
-    with _translating(self, self.model if model is None else model, resume_from_checkpoint):
-        return original(self, resume_from_checkpoint, model, **kwargs)
-
-
-def _load_best_model(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
-    with _translating(self, self.model, self.state.best_model_checkpoint):
-        return original(self, *args, **kwargs)
-
+from safe_modules._runtime.state import shadowed
+from safe_modules.engine.fix import Fix, Names
 
 FIX = Fix(
-    id=ID,
+    id="transformers.renamed-weights",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
     symptom=(
         'Trainer logs "There were missing keys in the checkpoint model loaded" and resumes, or loads its best model, '
         "without the experts of an MoE or most of a vision model."
@@ -60,14 +23,75 @@ FIX = Fix(
         "https://github.com/huggingface/transformers/issues/43701",
     ),
     log_lines=("There were missing keys in the checkpoint model loaded: ['...', '",),
-    hooks=(
-        Hook(
-            "transformers.trainer",
-            "Trainer._load_from_checkpoint",
-            _load_from_checkpoint,
-            parameters=("self", "resume_from_checkpoint", "model"),
+    relies_on=(
+        Names("transformers.trainer", "Trainer", "_issue_warnings_after_load"),
+        Names("torch.nn.modules.module", "", "_IncompatibleKeys"),
+        Names("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+        Names(
+            "transformers.modeling_utils",
+            "PreTrainedModel",
+            "_keys_to_ignore_on_save _keys_to_ignore_on_load_unexpected",
         ),
-        Hook("transformers.trainer", "Trainer._load_best_model", _load_best_model, parameters=("self",)),
+        Names(
+            "transformers.modeling_utils",
+            "PreTrainedModel",
+            "_get_key_renaming_mapping _checkpoint_conversion_mapping",
+            gone_in="5",
+        ),
+        Names(
+            "transformers.core_model_loading",
+            "",
+            "WeightRenaming WeightConverter dot_natural_key rename_source_key",
+            new_in="5",
+        ),
+        Names(
+            "transformers.core_model_loading", "convert_and_load_state_dict_in_model", "_weight_conversions", new_in="5"
+        ),
+        Names("transformers.core_model_loading", "WeightConverter", "add_tensor convert rename_source_key", new_in="5"),
+        Names("transformers.conversion_mapping", "", "get_model_conversion_mapping", new_in="5"),
     ),
     no_diff_because="Converting into a model that is already built, from sharded files too, takes some 160 lines.",
 )
+
+
+@contextlib.contextmanager
+def _translating(trainer: Any, model: Any, folder: str) -> Iterator[None]:
+    # These three save and load in ways of their own, under the names that are in memory.
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or hasattr(model, "peft_config"):
+        yield
+        return
+    from safe_modules._resume.hub_names import WeightLoader
+
+    loader, issue_warnings = WeightLoader(model, folder), trainer._issue_warnings_after_load
+
+    def warn_of_what_is_left(result: Any, *others: Any, **options: Any) -> None:
+        issue_warnings(loader.result() if loader.translates else result, *others, **options)
+
+    with (
+        shadowed(model, "load_state_dict", loader.load_state_dict),
+        shadowed(trainer, "_issue_warnings_after_load", warn_of_what_is_left),
+    ):
+        yield
+    loader.check()
+    if loader.translates:
+        FIX.repaired(f"restored the weights that {folder} holds under other names than the model's")
+
+
+@FIX.wraps("transformers.trainer", "Trainer._load_from_checkpoint", "self", "resume_from_checkpoint", "model")
+def _load_from_checkpoint(
+    original: Callable[..., Any],
+    /,
+    self: Any,
+    resume_from_checkpoint: str,
+    model: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    with _translating(self, self.model if model is None else model, resume_from_checkpoint):
+        return original(self, resume_from_checkpoint, model, *args, **kwargs)
+
+
+@FIX.wraps("transformers.trainer", "Trainer._load_best_model", "self")
+def _load_best_model(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
+    with _translating(self, self.model, self.state.best_model_checkpoint):
+        return original(self, *args, **kwargs)

@@ -4,17 +4,38 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.fixes._tensor_parallel import Sharded, after_transformers_4, after_transformers_5, align_attentions
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes._tensor_parallel import (
+    Sharded,
+    align_attentions,
+    transformers_shards,
+)
 
-ID = "transformers.tp-head-split"
+FIX = Fix(
+    id="transformers.tp-head-split",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
+    symptom='A model loads with tp_plan="auto", then its first forward raises "shape \'[..., -1, 128]\' is invalid".',
+    cause="Projections are cut into equal chunks, which pass through a head unless the ranks divide the key heads.",
+    remedy="Leave the weights as they are, and exchange activations so that each rank computes whole heads.",
+    affected="transformers 4.55.2 to 5.27.1, at least",
+    links=(
+        "https://github.com/huggingface/transformers/issues/48307",
+        "https://github.com/vllm-project/vllm/issues/11797",
+    ),
+    log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
+    relies_on=(Names("transformers.core_model_loading", "", "Chunk", new_in="5.27.1"),),
+    no_diff_because="The head plan and the exchange take several hundred lines.",
+)
 
 
+@FIX.on(transformers_shards)
 def _align(sharded: Sharded) -> None:
     in_chunks = [a for a in sharded.attentions() if not any(split.by_unit for split in a.splits.values())]
-    align_attentions(ID, sharded, in_chunks)
+    align_attentions(FIX, sharded, in_chunks)
 
 
+@FIX.wraps("transformers.generation.utils", "GenerationMixin._get_cache", gone_in="5")
 def _get_cache(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """transformers 4 sizes a static cache by dividing the key heads by the ranks it knows of, so show it ours."""
     if "safe_modules.nn._tp.splits" not in sys.modules:  # Nothing has been sharded.
@@ -28,14 +49,16 @@ def _get_cache(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs
     if local_heads is None or not hasattr(config, "num_key_value_heads"):
         return original(model, *args, **kwargs)
     kv_heads = config.num_key_value_heads
-    config.num_key_value_heads = local_heads * (getattr(model, "_tp_size", None) or 1)
     try:
         return original(model, *args, **kwargs)
     finally:
         config.num_key_value_heads = kv_heads
 
 
-def _convert(original: Callable[..., Any], converter: Any, /, layer_name: str, model: Any = None, **kwargs: Any) -> Any:
+@FIX.wraps("transformers.core_model_loading", "WeightConverter.convert", "self", "layer_name", "model", new_in="5.27.1")
+def _convert(
+    original: Callable[..., Any], converter: Any, /, layer_name: str, model: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """transformers 5 slices a fused weight for this rank before it splits it, which mixes up its parts."""
     if model is not None and [type(operation).__name__ for operation in converter.operations] == ["Chunk"]:
         weight: Any = dict(model.named_parameters()).get(layer_name)
@@ -47,16 +70,18 @@ def _convert(original: Callable[..., Any], converter: Any, /, layer_name: str, m
                 raise HeadSplitError(
                     f"{layer_name}: the checkpoint fuses it with other weights, which sharding mixes up"
                 )
-    return original(converter, layer_name, model, **kwargs)
+    return original(converter, layer_name, model, *args, **kwargs)
 
 
-def _storage_id(original: Callable[..., Any], /, tensor: Any) -> Any:
+@FIX.wraps("transformers.pytorch_utils", "id_tensor_storage", "tensor")
+def _storage_id(original: Callable[..., Any], /, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Empty chunks all lie at address 0, so saving would take them for tied weights."""
     if hasattr(tensor, "device_mesh") and tensor.numel() and not tensor.to_local().numel():
         return tensor.device, id(tensor), tensor.nbytes
-    return original(tensor)
+    return original(tensor, *args, **kwargs)
 
 
+@FIX.wraps("transformers.distributed.mixin", "DistributedMixin.gather_sharded_state_dict_for_save", new_in="5.27.1")
 def _gather_for_save(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Gathering unties tied weights. Tie them again, so that the saved file is the one that one process writes."""
     from safe_modules.nn._tp.alignment import alignment_of
@@ -68,37 +93,3 @@ def _gather_for_save(original: Callable[..., Any], model: Any, /, *args: Any, **
             if name in state_dict:
                 state_dict[name] = gathered.setdefault(parameter, state_dict[name])
     return state_dict
-
-
-FIX = Fix(
-    id=ID,
-    symptom='A model loads with tp_plan="auto", then its first forward raises "shape \'[..., -1, 128]\' is invalid".',
-    cause="Projections are cut into equal chunks, which pass through a head unless the ranks divide the key heads.",
-    remedy="Leave the weights as they are, and exchange activations so that each rank computes whole heads.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
-    links=(
-        "https://github.com/huggingface/transformers/issues/48307",
-        "https://github.com/vllm-project/vllm/issues/11797",
-    ),
-    log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
-    hooks=(
-        after_transformers_5(_align),
-        after_transformers_4(_align),
-        Hook("transformers.generation.utils", "GenerationMixin._get_cache", _get_cache, optional=True),
-        Hook("transformers.pytorch_utils", "id_tensor_storage", _storage_id, ("tensor",), optional=True),
-        Hook(
-            "transformers.core_model_loading",
-            "WeightConverter.convert",
-            _convert,
-            parameters=("self", "layer_name", "model"),
-            optional=True,
-        ),
-        Hook(
-            "transformers.distributed.mixin",
-            "DistributedMixin.gather_sharded_state_dict_for_save",
-            _gather_for_save,
-            optional=True,
-        ),
-    ),
-    no_diff_because="The head plan and the exchange take several hundred lines.",
-)

@@ -4,46 +4,53 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Hook
-from safe_modules.engine.interventions import fire
-from safe_modules.fixes._tensor_parallel import after_transformers_4, after_transformers_5, sum_norm_gradients
+from safe_modules.engine.fix import Fix
+from safe_modules.fixes._tensor_parallel import (
+    TRANSFORMERS_5,
+    sum_norm_gradients,
+    transformers_shards,
+    watch_for_sums_by_hand,
+)
 
-ID = "transformers.tp-norm-gradients"
+FIX = Fix(
+    id="transformers.tp-norm-gradients",
+    kinds=("repairs", "refuses"),
+    added_in="0.1.0",
+    symptom="Under tensor parallelism the gradients of q_norm and k_norm are wrong, with no error.",
+    cause=(
+        "A rank sees only its own heads' part. transformers 4 never sums the parts; 5 sums all of .grad after each "
+        "backward, so earlier micro-batches count once more for every rank."
+    ),
+    remedy="Sum each backward's contribution over the ranks, before it is accumulated.",
+    affected="transformers 4.55.2 to 5.27.1, at least",
+)
 
-_sum_unplanned_norms = functools.partial(sum_norm_gradients, ID)
+
+FIX.on(transformers_shards)(functools.partial(sum_norm_gradients, FIX))
+watch_for_sums_by_hand(FIX)
 
 
-def _install_forward(original: Callable[..., Any], style: Any, /, module: Any, mesh: Any, **kwargs: Any) -> Any:
+@FIX.wraps(
+    TRANSFORMERS_5,
+    "ReplicatedWithGradAllReduce.install_forward",
+    "self",
+    "module",
+    "mesh",
+    new_in="5.27.1",
+)
+def _install_forward(
+    original: Callable[..., Any], style: Any, /, module: Any, mesh: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Makes the same all-reduce as the style would, but of the new gradient alone."""
     from safe_modules.nn._tp.exchange import Team
     from safe_modules.nn._tp.shared_gradients import sum_gradients
 
+    if args or kwargs.keys() - {"config", "mesh_manager"}:
+        return original(style, module, mesh, *args, **kwargs)
     sum_gradients(module, Team(mesh.get_group()), on_sum=_note_accumulation, surely_partial=True)
     return module
 
 
 def _note_accumulation(parameter: Any) -> None:
     if parameter.grad is not None:
-        fire(ID, "summed only this micro-batch's gradient of a per-head norm, not the accumulated one")
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Under tensor parallelism the gradients of q_norm and k_norm are wrong, with no error.",
-    cause="A rank sees only its own heads' part. transformers 4 never sums the parts; 5 sums all of .grad after each "
-    "backward, so earlier micro-batches count once more for every rank.",
-    remedy="Sum each backward's contribution over the ranks, before it is accumulated.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
-    links=(),
-    hooks=(
-        after_transformers_5(_sum_unplanned_norms),
-        after_transformers_4(_sum_unplanned_norms),
-        Hook(
-            "transformers.distributed.tensor_parallel",
-            "ReplicatedWithGradAllReduce.install_forward",
-            _install_forward,
-            parameters=("self", "module", "mesh"),
-            optional=True,
-        ),
-    ),
-)
+        FIX.repaired("summed only this micro-batch's gradient of a per-head norm, not the accumulated one")

@@ -14,7 +14,7 @@ from safe_modules.nn._tp.rowwise import from_local_features
 
 
 def fit_adapter(
-    down: nn.Linear, up: nn.Linear, mesh: DeviceMesh, is_rowwise: bool, before_first_use: Callable[[], None]
+    down: nn.Linear, up: nn.Linear, mesh: DeviceMesh, is_rowwise: bool, before_first_use: Callable[[], object]
 ) -> None:
     """Every rank computes the whole adapter, so each gets its whole gradient."""
     adapter = _Adapter([down, up], mesh, before_first_use)
@@ -27,7 +27,7 @@ def fit_adapter(
 
 
 class _Adapter:
-    def __init__(self, layers: list[nn.Linear], mesh: DeviceMesh, before_first_use: Callable[[], None]) -> None:
+    def __init__(self, layers: list[nn.Linear], mesh: DeviceMesh, before_first_use: Callable[[], object]) -> None:
         self._unsynchronised = layers
         self._mesh = mesh
         self._before_first_use = before_first_use

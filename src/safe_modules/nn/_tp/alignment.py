@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from safe_modules._runtime.state import CopiedSlot
 from safe_modules.nn._tp.decoding import ReplicatedWeights
 from safe_modules.nn._tp.exchange import Route, Team, exchange, plan_route
 from safe_modules.nn._tp.plan import HeadSplitError, RankHeads, Uneven, describe_split, plan_heads
 from safe_modules.nn._tp.splits import noted_split
 from safe_modules.nn._tp.survey import KEYS, OUTPUTS, VALUES, Attention
 
-_ATTRIBUTE = "_safe_modules_alignment"
+_alignments: CopiedSlot[Alignment] = CopiedSlot("alignment")
 
 
 def align(
     attentions: Iterable[Attention],
     team: Team,
     uneven: Uneven,
-    announce: Callable[[], Callable[[], None]] | None = None,
+    announce: Callable[[], Callable[[], object]] | None = None,
 ) -> list[Attention]:
     """Align the layers that need it, and return them. If one cannot be aligned, none is changed.
 
@@ -37,7 +38,7 @@ def align(
 
 
 def alignment_of(module: nn.Module) -> Alignment | None:
-    return vars(module).get(_ATTRIBUTE)
+    return _alignments.get(module)
 
 
 def local_kv_heads(module: Any) -> int | None:
@@ -76,7 +77,7 @@ class Alignment:
     """
 
     def __init__(
-        self, attention: Attention, plan: list[RankHeads], team: Team, before_first_use: Callable[[], None] | None
+        self, attention: Attention, plan: list[RankHeads], team: Team, before_first_use: Callable[[], object] | None
     ) -> None:
         self.heads = plan[team.rank]
         self._team = team
@@ -104,7 +105,7 @@ class Alignment:
         self._values: tuple[Tensor, Tensor] | None = None
 
     def install(self, module: nn.Module) -> None:
-        vars(module)[_ATTRIBUTE] = self
+        _alignments.set(module, self)
         module.register_forward_pre_hook(self._enter, with_kwargs=True)
         module.register_forward_hook(self._exit, always_call=True)
         queries, per_slot = len(self.heads.query_heads) or 1, self.heads.queries_per_kv_head

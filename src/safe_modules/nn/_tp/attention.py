@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from safe_modules._runtime.ranks import uses_nccl
 from safe_modules.nn._tp.alignment import align
 from safe_modules.nn._tp.by_hand import process_group
 from safe_modules.nn._tp.exchange import Team
@@ -104,9 +105,11 @@ class TensorParallelAttention(nn.Module):
             self.mesh = group
         else:
             device_type = torch.empty(0, device=device).device.type
-            only_gpus = dist.get_backend(self._team.group) == "nccl"
+            # A group such as "cpu:gloo,cuda:nccl" can also serve a layer that was asked for on the CPU.
+            stays_on_cpu = device is not None and device_type == "cpu" and "cpu:" in dist.get_backend(self._team.group)
+            on_gpu = uses_nccl(self._team.group) and not stays_on_cpu
             self.mesh = DeviceMesh.from_group(
-                self._team.group, "cuda" if only_gpus else device_type.replace("meta", "cpu")
+                self._team.group, "cuda" if on_gpu else device_type.replace("meta", "cpu")
             )
 
         self.q_proj = nn.Linear(hidden_size, num_heads * self.head_dim, bias, device, dtype)

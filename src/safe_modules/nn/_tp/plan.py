@@ -6,11 +6,17 @@ import math
 from collections import Counter
 from typing import Literal, NamedTuple
 
+from safe_modules._runtime.events import deliberate
+
 Uneven = Literal["pad", "error"]
 
 
 class HeadSplitError(ValueError):
     """Attention cannot be split across these ranks exactly, or not evenly where that was asked for."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        deliberate(self)
 
 
 class RankHeads(NamedTuple):

@@ -11,27 +11,53 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from safe_modules._runtime.events import deliberate
+from safe_modules._runtime.state import CopiedSlot
 from safe_modules.nn._tp.exchange import Team
 
-_ATTRIBUTE = "_safe_modules_sums_gradients"
+_is_summed: CopiedSlot[bool] = CopiedSlot("sums_gradients")
+_unconfirmed: weakref.WeakSet[_Summer] = weakref.WeakSet()
+"""Those that have summed a gradient which the script may still sum itself, before its first optimizer step."""
+_step_hooks: list[Any] = []
 
 
 def sum_gradients(
     module: nn.Module,
     team: Team,
-    before_first_use: Callable[[], None] | None = None,
+    before_first_use: Callable[[], object] | None = None,
     on_sum: Callable[[Tensor], object] | None = None,
     surely_partial: bool = False,
 ) -> None:
     """Sum each backward's contribution over the ranks, before it is added to `.grad`.
 
     A script may do that itself, in a hook or an autograd function. So unless `surely_partial`, the first gradient
-    that is not zero decides: one that is already the same on every rank is left alone for good.
+    that is not zero decides: one that is already the same on every rank is left alone for good. A sum that the
+    script makes after backward cannot be foreseen, so that is looked out for until the first optimizer step.
     """
-    if _ATTRIBUTE not in vars(module) and team.size > 1:
-        vars(module)[_ATTRIBUTE] = True
+    if not _is_summed.get(module) and team.size > 1:
+        _is_summed.set(module, True)
         module.register_forward_pre_hook(_Summer(team, before_first_use, on_sum, surely_partial))
+
+
+def before_all_reduce(group: dist.ProcessGroup, tensors: Any, options: Any = dist.ReduceOp.SUM) -> None:
+    if _unconfirmed and getattr(options, "reduceOp", options) == dist.ReduceOp.SUM:
+        for summer in list(_unconfirmed):
+            summer.hand_over(group, tensors if isinstance(tensors, list) else [tensors])
+
+
+def before_gradients_are_used() -> None:
+    if not torch.compiler.is_compiling():
+        for summer in list(_unconfirmed):
+            summer.refuse_a_second_sum()
+
+
+def _before_step(*_: Any) -> None:
+    before_gradients_are_used()
+    if not torch.compiler.is_compiling():
+        for summer in list(_unconfirmed):
+            summer.confirm()
 
 
 class _Summer:
@@ -40,7 +66,7 @@ class _Summer:
     def __init__(
         self,
         team: Team,
-        before_first_use: Callable[[], None] | None,
+        before_first_use: Callable[[], object] | None,
         on_sum: Callable[[Tensor], object] | None,
         surely_partial: bool,
     ) -> None:
@@ -51,6 +77,8 @@ class _Summer:
         self._seen: dict[str, Tensor] = {}
         self._judged_after_accumulation: set[str] = set()
         self._verdicts: dict[str, bool | None] = {}
+        self._script_may_sum = not surely_partial
+        self._left_in_grad: dict[str, Tensor] = {}
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.is_grad_enabled():
@@ -76,7 +104,53 @@ class _Summer:
             self._verdicts[name] = self._differs_between_ranks(gradient)
             if self._verdicts[name] is None:  # Zeros stay zeros, and an overflow must reach every rank.
                 return self._sum(parameter, gradient)
-        return self._sum(parameter, gradient) if self._verdicts[name] else gradient
+        if not self._verdicts[name]:
+            return gradient
+        total = self._sum(parameter, gradient)
+        if self._script_may_sum:
+            self._expect(name, total.detach() + (0 if parameter.grad is None else parameter.grad.detach()))
+        elif _step_hooks and not _unconfirmed:  # Here, since it cannot be removed while an optimizer runs it.
+            _step_hooks.pop().remove()
+        return total
+
+    def _expect(self, name: str, gradient: Tensor) -> None:
+        self._left_in_grad[name] = gradient
+        _unconfirmed.add(self)
+        if not _step_hooks:
+            _step_hooks.append(register_optimizer_step_pre_hook(_before_step))
+
+    def hand_over(self, group: dist.ProcessGroup, tensors: list[Tensor]) -> None:
+        """If the script is about to sum one of our gradients in place, make that come out right, and leave it be."""
+        addresses = {tensor.data_ptr() for tensor in tensors if type(tensor) is Tensor}
+        for name in list(self._left_in_grad):
+            gradient = self._seen[name].grad
+            if gradient is not None and gradient.data_ptr() in addresses and self._is_summed_over(group):
+                if self._team.rank:  # The total is then counted once.
+                    gradient.detach().zero_()
+                self._verdicts[name] = False
+                del self._left_in_grad[name]
+
+    def _is_summed_over(self, group: dist.ProcessGroup) -> bool:
+        return set(dist.get_process_group_ranks(self._team.group)) <= set(dist.get_process_group_ranks(group))
+
+    def refuse_a_second_sum(self) -> None:
+        """One made on a copy, as of flattened gradients, shows only in its result."""
+        for name, total in self._left_in_grad.items():
+            gradient, doubled = self._seen[name].grad, total.float() * self._team.size
+            if gradient is not None and (gradient.float() - doubled).norm() < 0.02 * doubled.norm():
+                raise deliberate(
+                    RuntimeError(
+                        f"safe_modules: the gradient of a parameter that all heads share, such as q_norm's, has become "
+                        f"{self._team.size} times as large since backward. It was summed over the ranks there, so it "
+                        "seems to have been summed twice. Drop the script's own sum, or turn ours off with "
+                        "SAFE_MODULES_DISABLE=torch.parallelize-norm-gradients,transformers.tp-norm-gradients."
+                    )
+                )
+
+    def confirm(self) -> None:
+        self._script_may_sum = False
+        self._left_in_grad.clear()
+        _unconfirmed.discard(self)
 
     def _after_accumulation(self, name: str, parameter: Tensor) -> None:
         if self._verdicts[name] is not None:
@@ -108,4 +182,5 @@ class _Summer:
         return total
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_seen": {}, "_judged_after_accumulation": set()}  # A copied parameter has no hooks.
+        # A copied parameter has no hooks.
+        return {**vars(self), "_seen": {}, "_judged_after_accumulation": set(), "_left_in_grad": {}}

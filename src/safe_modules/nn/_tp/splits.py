@@ -9,7 +9,9 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 from torch.distributed.tensor import Shard
 
-_STYLE_ATTRIBUTE = "_safe_modules_style"
+from safe_modules._runtime.state import CopiedSlot
+
+_styles: CopiedSlot[Any] = CopiedSlot("style")
 _LAYOUT_METHODS = {"_prepare_input_fn", "_prepare_output_fn"}
 
 
@@ -48,11 +50,11 @@ def style_kind(style: Any) -> str:
 
 def note_style(layer: nn.Module, style: Any) -> None:
     """torch keeps no record of the style that it gave a layer."""
-    vars(layer)[_STYLE_ATTRIBUTE] = style
+    _styles.set(layer, style)
 
 
 def noted_style(layer: nn.Module) -> Any:
-    return vars(layer).get(_STYLE_ATTRIBUTE)
+    return _styles.get(layer)
 
 
 def noted_split(layer: Any) -> Split | None:

@@ -1,0 +1,120 @@
+"""What the fixes did in this process, and the one place from which the user is told."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from typing import Literal, TypeVar
+
+Kind = Literal["repairs", "refuses", "warns"]
+Error = TypeVar("Error", bound=BaseException)
+
+_counts: dict[str | None, int] = {}
+_kinds: dict[str | None, set[Kind]] = {}
+_logged: set[tuple[str | None, str]] = set()
+
+
+class Reporter:
+    """Speaks for one fix, or with no id for a drop-in."""
+
+    def __init__(self, id: str | None = None) -> None:
+        self._id = id
+
+    def repaired(self, message: str) -> None:
+        """Count one repair, and log it if it is the first."""
+        _repaired(self._id, message)
+
+    def warn(self, message: str, *, topic: str | None = None, every_time: bool = False) -> None:
+        """Count one warning, and log it if it is the first on its topic. By default each wording is a topic."""
+        _count(self._id, "warns", 1)
+        _log(self._id, message, None if every_time else topic or message)
+
+    def refusal(self, message: str, kind: type[Exception] = RuntimeError) -> Exception:
+        """The error to raise for a run that is certainly wrong."""
+        _count(self._id, "refuses", 1)
+        return deliberate(kind(_labelled(self._id, message)))
+
+    def tell(self, message: str) -> None:
+        """Log, once, something that is no intervention, such as where the fix does not reach."""
+        _log(self._id, message, message)
+
+    def tally(self, repairs: int) -> None:
+        """For a repair that is counted before it is known to be one, and may be taken back."""
+        _count(self._id, "repairs", repairs)
+
+    def describe_repair(self, message: str) -> None:
+        """The log line of a repair that `tally` has counted."""
+        _log(self._id, message, "repairs" if self._id else message)
+
+
+def _repaired(fix_id: str | None, message: str) -> None:
+    _count(fix_id, "repairs", 1)
+    _log(fix_id, message, "repairs")
+
+
+# What `torch.compiler.assume_constant_result` sets. Dynamo then calls it once, while it traces. Tracing into it would
+# break the graph at the log call and recompile whenever the count changed.
+_repaired._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _count(fix_id: str | None, kind: Kind, times: int) -> None:
+    _counts[fix_id] = _counts.get(fix_id, 0) + times
+    _kinds.setdefault(fix_id, set()).add(kind)
+
+
+def _log(fix_id: str | None, message: str, topic: str | None) -> None:
+    if topic is not None:
+        if (fix_id, topic) in _logged:
+            return
+        _logged.add((fix_id, topic))
+    import logging  # A third of our import time, and a healthy run logs nothing.
+
+    # The level that Python shows by default. Unlike `warnings.warn`, no filter can make this raise.
+    logging.getLogger("safe_modules").warning("%s", _labelled(fix_id, message))
+
+
+def _labelled(fix_id: str | None, message: str) -> str:
+    return f"safe_modules: [{fix_id}] {message}" if fix_id else f"safe_modules: {message}"
+
+
+def count(fix_id: str) -> int:
+    return _counts.get(fix_id, 0)
+
+
+def kinds_made(fix_id: str) -> set[Kind]:
+    return _kinds.get(fix_id, set())
+
+
+def listing(names: Iterable[str], limit: int = 20) -> str:
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def deliberate(error: Error) -> Error:
+    """Mark an error as meant for the user. The engine takes any other that a local fix raises for our own trouble."""
+    vars(error)["_safe_modules_deliberate"] = True
+    return error
+
+
+def is_deliberate(error: BaseException) -> bool:
+    return getattr(error, "_safe_modules_deliberate", False)
+
+
+class _NoWayBack:
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            deliberate(error)
+
+
+def no_way_back() -> contextlib.AbstractContextManager[None]:
+    """Around a change that cannot be left half made, or work done in the library's place. Its errors are the job's."""
+    return contextlib.nullcontext() if is_being_traced() else _NoWayBack()
+
+
+def is_being_traced() -> bool:
+    """Dynamo cannot resume after a graph break inside a `try`, or inside a context manager of ours."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()

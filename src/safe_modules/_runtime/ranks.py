@@ -1,0 +1,271 @@
+"""All that the fixes say between ranks: agreeing that each has a fix, sharing a value, and failing together.
+
+A collective that only some ranks make corrupts the others' sums with no error. So a fix that adds one first asks
+`all_have`, which uses the group's key-value store and is no collective itself. The store outlives a torchrun restart.
+That is harmless for this one question; whatever else is kept there must make sure that it is from this attempt.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from safe_modules._runtime.events import Reporter, deliberate, listing
+
+Result = TypeVar("Result")
+
+TIMEOUT_VARIABLE = "SAFE_MODULES_AGREEMENT_TIMEOUT"
+_PATIENCE_AFTER_A_FAILURE = datetime.timedelta(seconds=15)
+_RANKS_NAMED = 8
+
+_shared: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+class Ranks:
+    """This rank and its peers. With no peers, nothing here communicates."""
+
+    def __init__(self, group: Any, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        # The fake back end, which dry runs use, only pretends to have other ranks.
+        self.has_peers = group is not None and size > 1 and "fake" not in _backend_names(group)
+        self.group: Any = group if self.has_peers else None
+
+    @classmethod
+    def of(cls, group: Any = None) -> Ranks:
+        """Those of a process group, by default the world."""
+        if group is None and not (dist.is_available() and dist.is_initialized()):
+            return cls(None, 0, 1)
+        group = dist.group.WORLD if group is None else group
+        return cls(group, group.rank(), group.size())
+
+    @classmethod
+    def of_job(cls, rank: int, size: int) -> Ranks:
+        """Those that accelerate or Trainer counts. The default group may be the program's own, with other members."""
+        world = cls.of()
+        return world if (world.rank, world.size) == (rank, size) else cls(None, rank, size)
+
+    def alone(self) -> Ranks:
+        """For a call that this rank may make without the others."""
+        return Ranks(None, self.rank, self.size)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Ranks:
+        return self
+
+    def once(self, name: str, make: Callable[[], Result]) -> Result:
+        """A value that lasts as long as the group does. It must not refer to the group."""
+        values = _shared.setdefault(self.group, {})
+        if name not in values:
+            values[name] = make()
+        return values[name]
+
+    @property
+    def store(self) -> Any:
+        """Our corner of the group's store. `None` with no peers, and for a group that has no store, as on MPI."""
+        return self.once("store", self._find_store) if self.has_peers else None
+
+    def _find_store(self) -> Any:
+        try:
+            store = dist.distributed_c10d._get_process_group_store(self.group)
+            store.add("safe_modules/probe", 0)
+        except dist.DistError:  # There is one, and it is failing. Peers that still reach it would not agree with us.
+            raise
+        except (KeyError, RuntimeError):
+            return None
+        return dist.PrefixStore(f"safe_modules/{self.size}", store)  # An elastic restart may change the size.
+
+    # Agreement.
+
+    def announce(self, fix_id: str) -> bool:
+        """Say that this rank has the fix on, without waiting. Returns whether that is news."""
+        if self.store is None or fix_id in (announced := self.once("announced", set[str])):
+            return False
+        announced.add(fix_id)
+        if self.store.add(f"{fix_id}/{self.rank}", 1) == 1:
+            self.store.add(f"{fix_id}/count", 1)
+        return True
+
+    def all_have(self, fix_id: str, *, have_met: bool = False) -> bool:
+        """Whether every rank has the fix on. All get the same answer. Ask only inside a call that all of them make.
+
+        With `have_met`, the ranks have finished a collective since the place where they announce, so one that has not
+        announced lacks the fix, and the others are told that it is left off. Otherwise a rank that is missing may be
+        slow, so this waits as long as the group would, and then raises. With no store it must take them on trust.
+        """
+        may_wait = self.announce(fix_id) or not have_met
+        return self.store is None or self.once(f"verdict on {fix_id}", lambda: self._agree(fix_id, may_wait))
+
+    def is_known_to_lack(self, fix_id: str) -> bool:
+        """Whether `all_have` has said no. One rank may ask this alone."""
+        return self.has_peers and _shared.get(self.group, {}).get(f"verdict on {fix_id}") is False
+
+    def _agree(self, fix_id: str, may_wait: bool) -> bool:
+        patience, absence = self._patience(), None
+        if self.store.add(f"{fix_id}/count", 0) < self.size:  # Also if an earlier attempt died between its two adds.
+            keys = [f"{fix_id}/{rank}" for rank in range(self.size)]
+            if may_wait:
+                with contextlib.suppress(RuntimeError):
+                    self.store.wait(keys, patience)
+            absence = None if self.store.check(keys) else self._absence(keys)
+        if absence and may_wait:
+            advice = f"If they are only slow, set {TIMEOUT_VARIABLE} higher."
+            waited = f"after {patience.total_seconds():g} s"
+            raise deliberate(RuntimeError(f"safe_modules: [{fix_id}] communicates, but {waited} {absence} {advice}"))
+        verdict = self.store.compare_set(f"{fix_id}/verdict", "", absence or "on").decode()
+        if verdict != "on":
+            Reporter(fix_id).tell(f"communicates, and is left off because {verdict}")
+        return verdict == "on"
+
+    def _absence(self, keys: list[str]) -> str | None:
+        missing = (rank for rank, key in enumerate(keys) if not self.store.check([key]))
+        absent = [dist.get_global_rank(self.group, rank) for rank in itertools.islice(missing, _RANKS_NAMED)]
+        if not absent:
+            return None
+        names = listing(map(str, absent)) + (", among others" if len(absent) == _RANKS_NAMED else "")
+        return f"it is not on in rank{'s' * (len(absent) > 1)} {names}. Call patch_all() alike on every rank."
+
+    def _patience(self) -> datetime.timedelta:
+        if not (text := os.environ.get(TIMEOUT_VARIABLE, "").strip()):
+            options = (getattr(self.group._get_backend(device), "options", None) for device in self.group._device_types)
+            timeouts = filter(None, (getattr(each, "_timeout", None) for each in options))
+            return max(timeouts, default=dist.default_pg_timeout)
+        with contextlib.suppress(ValueError, OverflowError):
+            if 0 < float(text) < math.inf:
+                return datetime.timedelta(seconds=float(text))
+        raise deliberate(ValueError(f"{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text!r}"))
+
+    # Collectives.
+
+    def from_first(self, value: Result) -> Result:
+        """The first rank's value."""
+        message = [value]
+        if self.has_peers:
+            dist.broadcast_object_list(message, group=self.group, group_src=0)
+        return message[0]
+
+    def largest(self, values: list[Any], device: torch.device) -> list[int]:
+        """At each position, the largest of the ranks' integers."""
+        tensor = torch.tensor(values, dtype=torch.int64, device=device)
+        if self.has_peers:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
+        return tensor.tolist()
+
+    def gather(self, step: Callable[[], Result]) -> list[Result]:
+        """Every rank's result of `step`. If it raises on one rank, this raises on all."""
+        try:
+            value = step()
+        except Exception as error:
+            return self._exchange(None, error)
+        return self._exchange(value, None)
+
+    def mine(self, results: list[Result]) -> Result:
+        return results[self.rank if self.has_peers else 0]
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on any rank, all raise one error, which has what each of them found."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        reports = self._reports(None, failure)
+        if failure is not None and len(set(reports)) == 1:
+            raise failure
+        if (joint := _joint_error(reports)) is not None:
+            raise joint from failure
+
+    def run_library(self, key: str, step: Callable[[], Result], undo: Callable[[], None]) -> Result:
+        """Run a step that may make collectives of its own. If it fails anywhere, `undo` runs once all have stopped.
+
+        `key` is the same on every rank, and has not been used before.
+        """
+        value: Any = None
+        failure = None
+        try:
+            value = step()
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # DCP's error is no `Exception`.
+            failure = error
+        self._leave_library(key, failure)
+        reports = self._reports(None, failure)
+        if self.store is not None and self.rank == 0:
+            with contextlib.suppress(RuntimeError):
+                self.store.delete_key(f"{key}/left")
+                self.store.delete_key(f"{key}/verdict")
+        if any(problem for _, problem in reports):
+            undo()
+            _raise(reports, failure)
+        return value
+
+    def _leave_library(self, key: str, failure: BaseException | None) -> None:
+        """A peer may be waiting for us in one of the library's collectives, which ours must not be paired with.
+
+        So a rank that failed goes on to ours only once all have left. If they do not, it gives up, for all of them.
+        """
+        if self.store is None:
+            return
+        verdict = b""
+        with contextlib.suppress(RuntimeError):  # A store in a file may be on the disk that is full.
+            if self.store.add(f"{key}/left", 1) == self.size:
+                verdict = self.store.compare_set(f"{key}/verdict", "", "all left")
+            elif failure is not None:
+                with contextlib.suppress(RuntimeError):
+                    self.store.wait([f"{key}/verdict"], _PATIENCE_AFTER_A_FAILURE)
+                verdict = self.store.compare_set(f"{key}/verdict", "", "given up")
+            elif self.store.check([f"{key}/verdict"]):
+                verdict = self.store.get(f"{key}/verdict")
+        if verdict == b"given up":
+            raise failure or RuntimeError("the save failed on another rank, whose error names the cause")
+
+    def _reports(self, value: Any, error: BaseException | None) -> list[Any]:
+        report = value, None if error is None else _portable(error)
+        reports = [report] * (self.size if self.has_peers else 1)
+        if self.has_peers:
+            dist.all_gather_object(reports, report, group=self.group)
+        return reports
+
+    def _exchange(self, value: Any, error: Exception | None) -> list[Any]:
+        reports = self._reports(value, error)
+        _raise(reports, error)
+        return [value for value, _ in reports]
+
+
+def uses_nccl(group: Any) -> bool:
+    """Whether the group's GPU tensors go over NCCL. It may have another back end for the CPU."""
+    return "nccl" in _backend_names(group)
+
+
+def _backend_names(group: Any) -> set[str]:
+    try:
+        return {part.rpartition(":")[2] for part in dist.get_backend(group).lower().split(",")}
+    except ValueError:  # A group that the program made without torch's functions.
+        return set()
+
+
+def _portable(error: BaseException) -> tuple[type[Exception], str]:
+    kind = next((kind for kind in (FileNotFoundError, OSError, ValueError) if isinstance(error, kind)), RuntimeError)
+    return kind, str(error) if type(error) is kind else f"{type(error).__name__}: {error}"
+
+
+def _raise(reports: list[Any], own: BaseException | None) -> None:
+    if (error := own or _joint_error(reports)) is not None:
+        raise error
+
+
+def _joint_error(reports: list[Any]) -> Exception | None:
+    first_ranks: dict[Any, int] = {}
+    for rank, (_, problem) in enumerate(reports):
+        if problem:
+            first_ranks.setdefault(problem, rank)
+    lines = [f"on rank {rank}: {message}" for (_, message), rank in first_ranks.items()]
+    return next(iter(first_ranks))[0]("\n".join(lines[:_RANKS_NAMED])) if lines else None

@@ -1,0 +1,75 @@
+"""The moments of accelerate and Trainer that several fixes wait for, and the names that shared logic relies on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Hook, Moment, Names
+
+_C10D, _LOADERS, TRAINER = "torch.distributed.distributed_c10d", "accelerate.data_loader", "transformers.trainer"
+
+RANKS = (Names(_C10D, "", "_get_process_group_store"), Names(_C10D, "ProcessGroup", "_get_backend _device_types"))
+LOADERS = (
+    Names(_LOADERS, "DataLoaderShard", "iteration skip_batches base_dataloader use_stateful_dataloader"),
+    Names(_LOADERS, "DataLoaderDispatcher", "iteration skip_batches end_of_dataloader"),
+    Names(_LOADERS, "BatchSamplerShard", "batch_sampler num_processes"),
+    Names(_LOADERS, "SkipBatchSampler", "batch_sampler skip_batches"),
+    Names(_LOADERS, "IterableDatasetShard", "dataset"),
+    Names(_LOADERS, "SeedableRandomSampler", "initial_seed"),
+)
+ITEM_COUNT = (
+    Names(TRAINER, "Trainer", "model_accepts_loss_kwargs compute_loss_func"),
+    Names(TRAINER, "Trainer", "_get_num_items_in_batch current_gradient_accumulation_steps", new_in="5.27.1"),
+    Names("torch._guards", "CompileContext", "try_get"),
+    Names("torch", "_C", "DisableTorchFunctionSubclass"),
+)
+
+
+def _after_init(listener: Callable[[Any], None], original: Any, built: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(built, *args, **kwargs)
+    listener(built)
+
+
+accelerator_is_created = Moment((Hook("accelerate.accelerator", "Accelerator.__init__", _after_init),))
+"""`listener(accelerator)`."""
+
+trainer_is_created = Moment((Hook(TRAINER, "Trainer.__init__", _after_init),))
+"""`listener(trainer)`."""
+
+
+def _before_load(
+    listener: Callable[[Any, str | None], None],
+    original: Any,
+    trainer: Any,
+    /,
+    checkpoint: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    listener(trainer, checkpoint)
+    return original(trainer, checkpoint, *args, **kwargs)
+
+
+trainer_resumes = Moment(
+    (Hook(TRAINER, "Trainer._load_optimizer_and_scheduler", _before_load, ("self", "checkpoint")),)
+)
+"""`listener(trainer, checkpoint)`, once the model is wrapped. Some releases also pass `None`, in a new run."""
+
+
+def ranks_of_accelerator(accelerator: Any) -> Any:
+    from safe_modules._runtime.ranks import Ranks
+
+    return Ranks.of_job(accelerator.process_index, accelerator.num_processes)
+
+
+def ranks_of_trainer(arguments: Any) -> Any:
+    from safe_modules._runtime.ranks import Ranks
+
+    return Ranks.of_job(arguments.process_index, arguments.world_size)
+
+
+def active_fixes() -> list[str]:
+    import safe_modules
+
+    return [entry.id for entry in safe_modules.status() if entry.state == "active"]

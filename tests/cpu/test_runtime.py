@@ -1,0 +1,39 @@
+"""Events, and state kept on objects."""
+
+import copy
+import gc
+import pickle
+import weakref
+from argparse import Namespace
+
+from safe_modules._runtime import events
+from safe_modules._runtime.state import Slot
+
+
+def test_every_intervention_is_counted_and_each_topic_logged_once(caplog):
+    fix = events.Reporter("toy.events")
+    for number in range(2):
+        fix.repaired(f"did {number}00% of it")
+        fix.warn(f"saw {number}", topic="sights")
+        fix.warn("look", every_time=True)
+        fix.tell("cannot help here")
+    expected = ["did 000% of it", "saw 0", "look", "cannot help here", "look"]
+    assert caplog.messages == [f"safe_modules: [toy.events] {message}" for message in expected]
+    assert (events.count("toy.events"), events.kinds_made("toy.events")) == (6, {"repairs", "warns"})
+
+
+def test_a_slot_does_not_keep_its_owner_alive_even_if_the_value_leads_back_to_it():
+    slot, owner = Slot("test"), Namespace()
+    slot.set(owner, [owner])
+    reference = weakref.ref(owner)
+    del owner
+    gc.collect()
+    assert reference() is None and slot.items() == []
+
+
+def test_copies_and_pickles_get_no_value_and_need_nothing_of_ours():
+    slot, owner = Slot("test"), Namespace()
+    slot.set(owner, events.Reporter())
+    pickled = pickle.dumps(owner)
+    assert [slot.get(each) for each in (copy.copy(owner), copy.deepcopy(owner), pickle.loads(pickled))] == [None] * 3
+    assert b"safe_modules." not in pickled and slot.get(owner) is not None

@@ -1,0 +1,89 @@
+"""A job that turns the fixes of the loss on or off at a resume."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import EarlyStoppingCallback, Trainer
+
+import safe_modules
+from safe_modules._loss.history import FILE, SCALE, WEIGHTING
+from safe_modules.repro._logs import Warnings
+from safe_modules.repro._trainer import quiet_trainer, token_data
+from safe_modules.repro.transformers.loss_scale import classifier
+from safe_modules.repro.transformers.uneven_eval_loss import causal_model
+from scenarios import patched, stock
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1" / FILE
+OFF = {"unpatched": "all", "patched": (), "no scale": SCALE, "neither": (SCALE, WEIGHTING)}
+ROWS = [torch.full((4,), 3 + number % 2) for number in range(32)]
+
+
+class _Waiting(Trainer):
+    def save_model(self, *args, **kwargs):
+        """In older releases a rank may look for the best folder before rank 0 has made it."""
+        super().save_model(*args, **kwargs)
+        dist.barrier()
+
+
+def _leg(device, folder, how, steps, gets_better, also_off=()):
+    """Evaluates and saves at each step, and keeps one checkpoint beside the best."""
+    safe_modules.patch_all(exclude=[*([OFF[how]] if isinstance(OFF[how], str) else OFF[how]), *also_off], strict=True)
+    warnings = Warnings()
+    data = [{"input_ids": row, "labels": row[0] - 3} for row in ROWS]
+    held_out = [{**row, "labels": row["labels"] if gets_better else 1 - row["labels"]} for row in data[:7]]
+    settings = {"max_steps": steps, "eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "save_total_limit": 1}
+    settings |= {"load_best_model_at_end": True, "lr_scheduler_type": "reduce_lr_on_plateau", "learning_rate": 1e-3}
+    extras = {"eval_dataset": held_out, "callbacks": [EarlyStoppingCallback(100)]}
+    trainer = quiet_trainer(device, folder, classifier(), data, _Waiting, extras, **settings)
+    trainer.train(resume_from_checkpoint=steps > 1 or None)
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    return os.path.basename(trainer.state.best_model_checkpoint), scheduler.num_bad_epochs, warnings.text
+
+
+def _eval_loss(device, folder, off):
+    safe_modules.patch_all(exclude=off, strict=True)
+    data = [{"input_ids": row, "labels": row[0] - 3} for row in ROWS[:8]]
+    return quiet_trainer(device, folder, classifier(), None, per_device_eval_batch_size=3).evaluate(data)["eval_loss"]
+
+
+def _right_model(device, folder):
+    quiet_trainer(device, folder, causal_model(), token_data(), max_steps=1, gradient_accumulation_steps=2).train()
+
+
+class TestLossHistory:
+    @pytest.mark.parametrize(
+        ("first", "then", "gets_better"),
+        [("unpatched", "patched", False), ("patched", "no scale", True), ("patched", "neither", True)],
+    )
+    def test_the_best_checkpoint_stays_the_best(self, device, tmp_path, first, then, gets_better):
+        stock(_leg, 2, device, tmp_path, first, 1, gets_better)
+        best, bad_evaluations, warnings = stock(_leg, 2, device, tmp_path, then, 3, gets_better)[0]
+        assert (best, bad_evaluations) == (("checkpoint-3", 0) if gets_better else ("checkpoint-1", 2))
+        assert (tmp_path / best).is_dir()
+        assert SCALE in warnings and "the loss" in warnings
+
+    def test_a_patched_job_with_no_manifests_is_not_taken_for_an_unpatched_one(self, device, tmp_path):
+        stock(_leg, 2, device, tmp_path, "patched", 1, False, ["transformers.torn-checkpoint"])
+        best, _, warnings = stock(_leg, 2, device, tmp_path, "patched", 2, False, ["transformers.torn-checkpoint"])[0]
+        assert best == "checkpoint-1" and "unpatched" not in warnings and "another scale" not in warnings
+
+    def test_format_1_is_read(self, device, tmp_path):
+        stock(_leg, 2, device, tmp_path, "unpatched", 1, True)
+        state = json.loads((path := tmp_path / "checkpoint-1" / "trainer_state.json").read_text())
+        path.write_text(json.dumps({**state, "best_metric": 5.0}))
+        shutil.copy(FIXTURE, tmp_path / "checkpoint-1")
+        _, _, warnings = stock(_leg, 2, device, tmp_path, "neither", 2, True)[0]
+        assert "5, is compared as 10," in warnings and f"written with {SCALE} on" in warnings
+
+    def test_the_weighting_does_not_change_the_scale(self, device, tmp_path):
+        unpatched, weighted = (stock(_eval_loss, 2, device, tmp_path, off)[0] for off in ("all", SCALE))
+        assert weighted == pytest.approx(unpatched, rel=0.05)
+
+    def test_a_job_whose_numbers_are_stocks_gets_no_file(self, device, tmp_path):
+        patched(_right_model, 1, device, tmp_path)
+        assert (tmp_path / "checkpoint-1").is_dir() and not list(tmp_path.rglob(FILE))
