@@ -1,0 +1,73 @@
+"""Store calls and bytes per rank for DDP steps with idle layers, at 8, 256 and 4,096 simulated ranks.
+
+Target: per rank they grow by no more than one small entry for each peer. The ranks are our own objects for agreement
+and the census, taking turns on one real store in this process.
+"""
+
+import torch.distributed as dist
+from _table import report
+
+from safe_modules._runtime.ranks import Ranks
+from safe_modules.ddp._census import FIX_ID, census_of
+
+SIZES = (8, 256, 4096)
+
+
+class CountingStore:
+    """Counts keys and values, in both directions."""
+
+    def __init__(self, store):
+        self.store, self.calls, self.bytes = store, 0, 0
+
+    def __getattr__(self, name):
+        def call(*args):
+            result = getattr(self.store, name)(*args)
+            self.calls += 1
+            self.bytes += size_of([args, result])
+            return result
+
+        return call
+
+
+def size_of(value):
+    if isinstance(value, list | tuple):
+        return sum(map(size_of, value))
+    return len(value) if isinstance(value, str | bytes) else 8 * (value is not None)
+
+
+def simulated_rank(store, rank, size):
+    ranks = Ranks(dist.ProcessGroup(store, rank, size), rank, size)
+    ranks.once("store", lambda: CountingStore(store))
+    return ranks
+
+
+def sign_in(ranks):
+    census = census_of(ranks)
+    census.reductions += 1
+    census.sign_in()
+    return True
+
+
+def measure(size):
+    """The busiest rank's calls and bytes, by phase. Every rank is short in every step, which costs the most."""
+    store = dist.HashStore()
+    world = [simulated_rank(store, rank, size) for rank in range(size)]
+
+    def cost(*turns):
+        before = [(ranks.store.calls, ranks.store.bytes) for ranks in world]
+        for turn in turns:
+            assert all(turn(ranks) for ranks in world)
+        spent = [(r.store.calls - calls, r.store.bytes - sent) for r, (calls, sent) in zip(world, before, strict=True)]
+        return tuple(map(max, zip(*spent, strict=True)))
+
+    step = sign_in, lambda ranks: census_of(ranks).all_were_short(ranks)
+    building = cost(lambda r: r.announce(FIX_ID), lambda r: r.all_have(FIX_ID, have_met=True), census_of)
+    first, _, later = (cost(*step) for _ in range(3))
+    return {"building the first DDP": building, "the first step": first, "a later step": later}
+
+
+if __name__ == "__main__":
+    results = [measure(size) for size in SIZES]
+    for phase in results[0]:
+        figures = "; ".join(f"{result[phase][0]} and {result[phase][1]:,}" for result in results)
+        report(f"Store calls and bytes per rank in {phase}, at 8, 256 and 4,096 ranks", figures, "one entry per peer")
