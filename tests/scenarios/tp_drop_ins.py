@@ -195,7 +195,7 @@ def _norm_summed_by_hand(device, how):
     optimizer = torch.optim.SGD(model.q_norm.parameters(), lr=0.5)
     for step in range(3):
         model(random_tensor(2, 5, 12, seed=step, device=device)).square().mean().backward()
-        gradient = model.q_norm.weight.grad.div_(3)
+        gradient = model.q_norm.weight.grad.div_(3 if how == "in place" else 1)
         dist.all_reduce(summed := gradient if how == "in place" else gradient.clone())
         gradient.copy_(summed)
         try:

@@ -59,7 +59,7 @@ class FetchWatch:
     copied only once a fetch has been seen to draw from them, which is checked in the first few and then now and again.
     """
 
-    _FIRST_CHECKED, _THEN_EVERY = 4, 128
+    _FIRST_CHECKED, _THEN_EVERY = 4, 256
 
     def __init__(self) -> None:
         self._fetches = 0
@@ -69,7 +69,7 @@ class FetchWatch:
     def before_fetch(self) -> State:
         self._fetches += 1
         self.is_checking = self._fetches <= self._FIRST_CHECKED or not self._fetches % self._THEN_EVERY
-        state = {"torch": torch.get_rng_state()}
+        state = {"torch": torch.default_generator.get_state()}
         for name in _SLOW_TO_COPY if self.is_checking else self._drawn_from:
             state[name] = _SLOW_TO_COPY[name]()
         return state

@@ -61,7 +61,10 @@ class Installation:
     def _look_for(self, wanted: Hook | Names, just_imported: str | None) -> None:
         try:
             if has_run(wanted.module, just_imported):
-                upstream.check_target(wanted) if isinstance(wanted, Hook) else upstream.check_names(wanted)
+                if isinstance(wanted, Hook):
+                    upstream.check_target(wanted)
+                elif not upstream.may_be_missing(wanted):  # Looking for a name that is not there takes the longest.
+                    upstream.check_names(wanted)
                 self._found.add(wanted)
             elif has_run(wanted.module.partition(".")[0], just_imported) and not submodule_exists(wanted.module):
                 raise upstream.Missing(f"{wanted.module} does not exist")
