@@ -88,29 +88,36 @@ def check_names(wanted: Names) -> None:
 
 
 def _other_names(owner: Any, sought: set[str]) -> Iterator[set[str]]:
-    """Those that `hasattr` cannot see, because they only come to exist on an instance or in a call."""
+    """Those that `hasattr` cannot see, because they only come to exist on an instance or in a call. Cheapest first."""
     if isinstance(owner, type):
-        for kind in owner.__mro__[:-1]:
-            yield set(getattr(kind, "__annotations__", ()))
-            for member in vars(kind).values():
-                yield from _attributes_set_by(getattr(member, "__func__", member), sought)
-    elif callable(owner):
+        yield {name for kind in owner.__mro__ for name in getattr(kind, "__annotations__", ())}
+        members = [getattr(member, "__func__", member) for kind in owner.__mro__[:-1] for member in vars(kind).values()]
+    else:
         yield set(_positional_parameters(owner)[0])
-        yield from _attributes_set_by(owner, sought)
+        members = [owner]
+    functions = [member for member in members if type(member) is FunctionType]
+    yield from _attributes_set_in([function.__code__ for function in functions], sought)
+    # Then what they decorate, which is in their closures even if they set no `__wrapped__`, and what they define.
+    codes = [each.__code__ for function in functions for each in _enclosed(function)]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if type(constant) is CodeType]
+    yield from _attributes_set_in(codes, sought)
 
 
-def _attributes_set_by(function: Any, sought: set[str]) -> Iterator[set[str]]:
+def _enclosed(function: FunctionType) -> list[FunctionType]:
+    found = [layer for layer in _layers(function) if type(layer) is FunctionType]
+    for each in found:
+        for cell in each.__closure__ or ():
+            with contextlib.suppress(ValueError):  # An empty cell.
+                if type(cell.cell_contents) is FunctionType and cell.cell_contents not in found:
+                    found.append(cell.cell_contents)
+    return found
+
+
+def _attributes_set_in(codes: list[CodeType], sought: set[str]) -> Iterator[set[str]]:
     from opcode import opmap
 
-    functions = [layer for layer in _layers(function) if isinstance(layer, FunctionType)]
-    # A decorator that sets no `__wrapped__` still holds the function.
-    for cell in [cell for each in functions for cell in each.__closure__ or ()]:
-        with contextlib.suppress(ValueError):  # An empty cell.
-            functions += [cell.cell_contents] * isinstance(cell.cell_contents, FunctionType)
-    codes = [each.__code__ for each in functions]
-    while codes:
-        code = codes.pop()
-        codes += [constant for constant in code.co_consts if type(constant) is CodeType]
+    for code in codes:
         if mentioned := sought.intersection(code.co_names):
             store = opmap["STORE_ATTR"]
             yield {name for name in mentioned if bytes([store, code.co_names.index(name) & 0xFF]) in code.co_code}
