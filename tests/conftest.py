@@ -18,6 +18,14 @@ pytest.register_assert_rewrite("scenarios")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every accident and combination, not a seeded share")
+    parser.addoption("--simulated", action="store_true", help="run tests/gpu on a simulated device")
+
+
+def pytest_configure(config):
+    if config.getoption("simulated"):
+        import simulated
+
+        simulated.install()
 
 
 def pytest_terminal_summary(terminalreporter):

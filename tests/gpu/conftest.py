@@ -2,12 +2,13 @@ import pytest
 import torch
 
 
-def pytest_runtest_setup(item):
+@pytest.fixture
+def device(request, monkeypatch):
+    if request.config.getoption("simulated"):
+        from simulated import DEVICE
+
+        return DEVICE
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-
-
-@pytest.fixture
-def device(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cuda")
     return "cuda"

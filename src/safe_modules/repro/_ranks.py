@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 import safe_modules
+from safe_modules.repro import _relay
 from safe_modules.testing import RankFailure, run_ranks
 
 Result = TypeVar("Result")
@@ -27,16 +31,31 @@ def on_ranks(function: Callable[..., Result], world_size: int, device: str, *arg
 def _launch(function: Callable[..., Result], world_size: int, device: str, args: tuple[Any, ...]) -> list[Result]:
     if device == "cpu":
         return run_ranks(function, world_size, device, *args)
-    fixes = [entry.id for entry in safe_modules.status() if entry.state != "disabled"]
-    # NCCL refuses two ranks on one GPU; gloo lets them share it.
-    backend = "nccl" if torch.cuda.device_count() >= world_size else "gloo"
-    return run_ranks(_spawned, world_size, fixes, function, device, *args, backend=backend, start_method="spawn")
+    # CUDA does not survive a fork. The job is pickled on a simulated device too, to show there that it can be.
+    start_method, job = "spawn" if device == "cuda" else "fork", pickle.dumps((function, args))
+    fixes = [entry.id for entry in safe_modules.status() if entry.state != "disabled"] if device == "cuda" else None
+    with tempfile.TemporaryDirectory(prefix="safe-modules-ranks-") as folder:
+        return run_ranks(
+            _on_accelerator, world_size, device, folder, fixes, job, backend=None, start_method=start_method
+        )
 
 
-def _spawned(fixes: list[str], function: Callable[..., Result], *args: Any) -> Result:
-    safe_modules.patch_all(only=fixes)
-    os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())
-    return function(*args)
+def _on_accelerator(device: str, folder: str, fixes: list[str] | None, job: bytes) -> Any:
+    """`fixes` are those to turn on, in a process that has not inherited them."""
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    devices = torch.get_device_module(device)
+    index = rank % devices.device_count()
+    devices.set_device(index)
+    os.environ["LOCAL_RANK"] = str(index)
+    backend = "nccl"
+    if device != "cuda" or devices.device_count() < world_size:  # NCCL refuses two ranks on one GPU.
+        backend = _relay.BACKEND
+        _relay.register(torch.device(device, index))
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
+    function, args = pickle.loads(job)
+    if fixes is not None:
+        safe_modules.patch_all(only=fixes)
+    return function(device, *args)
 
 
 def random_tensor(*shape: int, seed: int, device: str = "cpu", dtype: torch.dtype = torch.float32) -> torch.Tensor:
