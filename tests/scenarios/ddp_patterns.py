@@ -206,7 +206,7 @@ class TestDdpPatterns:
         patched(_compiled, 2, device, where)
 
     def test_one_rank(self, device):
-        patched(_equals_one_process, 1, device, [Setup(), Setup(sparse=True, micro_batches=2)])
+        patched(_equals_one_process, 1, device, [Setup(), Setup(sparse=device == "cpu", micro_batches=2)])
 
     @pytest.mark.parametrize("run", [stock, patched], ids=["alone", "with patch_all"])
     def test_drop_in(self, device, run):
@@ -215,4 +215,6 @@ class TestDdpPatterns:
     def test_random_patterns(self, device):
         setups = []
         settings(max_examples=40)(given(RANDOM_SETUPS)(lambda setup: setups.append(setup)))()
+        if device != "cpu":  # NCCL takes no sparse tensors.
+            setups = [setup._replace(sparse=False) for setup in setups]
         patched(_equals_one_process, 2, device, setups)

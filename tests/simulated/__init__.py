@@ -5,6 +5,7 @@ takes one of those, "mlu", and the libraries follow their paths for an accelerat
 """
 
 import importlib.machinery
+import importlib.util
 import os
 import sys
 import types
@@ -26,19 +27,19 @@ def install():
     library.install()
     torch._register_device_module(DEVICE, DeviceModule(DEVICE, library))
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    # FSDP1's ShardedTensor asks CUDA for the index, whatever its device is.
+    torch.cuda.current_device = torch.get_device_module(DEVICE).current_device
 
     vendor_package = sys.modules["torch_mlu"] = types.ModuleType("torch_mlu")  # The libraries ask whether it exists.
     vendor_package.__spec__ = importlib.machinery.ModuleSpec("torch_mlu", None)
     os.environ["DS_ACCELERATOR"] = DEVICE
-    _lend_cpu_ops_to_deepspeed()
+    sys.meta_path.insert(0, _CpuOpsForDeepSpeed())
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers has none for this device, and would raise.
 
 
-def _lend_cpu_ops_to_deepspeed():
-    """DeepSpeed's ops for offload work on host memory, so those that it builds for the CPU serve here."""
+class _CpuOpsForDeepSpeed:
+    """DeepSpeed's ops for offload work on host memory, so its builders for the CPU serve as this device's."""
 
-    def cpu_ops():  # Not until DeepSpeed asks, which it does while it is being imported.
-        return importlib.import_module("deepspeed.ops.op_builder.cpu")
-
-    ops = sys.modules[f"deepspeed.ops.op_builder.{DEVICE}"] = types.ModuleType(f"deepspeed.ops.op_builder.{DEVICE}")
-    ops.__dir__ = lambda: [name for name in dir(cpu_ops()) if name.endswith("Builder")]
-    ops.__getattr__ = lambda name: getattr(cpu_ops() if name.endswith("Builder") else object(), name)
+    def find_spec(self, name, path, target=None):
+        if name == f"deepspeed.ops.op_builder.{DEVICE}":
+            return importlib.util.spec_from_file_location(name, os.path.join(path[0], "cpu", "__init__.py"))

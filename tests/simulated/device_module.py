@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import struct
 import types
 
@@ -13,9 +14,10 @@ class DeviceModule(types.ModuleType):
 
     def __init__(self, name, library):
         super().__init__(f"torch.{name}")
-        self._name, self._library = name, library
+        self._library = library
         library.generator_state.restype = ctypes.POINTER(ctypes.c_uint64 * 2)
         self.random = self  # Trainer asks `torch.mlu.random` for the generator's state.
+        self.amp = types.SimpleNamespace(GradScaler=functools.partial(torch.amp.GradScaler, name))
         self.cnpx = None  # DeepSpeed's profiler marks.
 
     def is_available(self):
