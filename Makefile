@@ -4,8 +4,9 @@ STACK ?= current
 VENV := $(if $(filter current,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-exhaustive test-latest test-upstream lint docs bench
+.PHONY: install demo test test-simulated test-exhaustive test-latest test-upstream lint docs bench
 
 install: $(READY)
 
@@ -22,10 +23,13 @@ $(VENV)/.async-io: $(READY)
 	touch $@
 
 test: $(VENV)/.async-io
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-simulated: $(VENV)/.async-io
+	$(PYTEST) --simulated $(ARGS)
 
 test-exhaustive: $(READY)
-	$(BIN)/python -m pytest -n 2 tests/cpu/test_saving.py tests/cpu/test_no_harm.py --exhaustive $(ARGS)
+	$(PYTEST) tests/cpu/test_saving.py tests/cpu/test_no_harm.py --exhaustive $(ARGS)
 
 # The environment is made anew each time, since what is newest changes.
 test-latest:

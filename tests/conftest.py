@@ -1,10 +1,16 @@
 """Scenarios run in forked ranks and patch there, so this process stays stock and its imports are shared."""
 
+import contextlib
+import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+import subjects
+from warm_up import warm_up
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", os.path.join(sys.prefix, "torch_extensions"))  # One for each stack.
@@ -22,10 +28,47 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    subjects.register(config)
     if config.getoption("simulated"):
         import simulated
 
         simulated.install()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The libraries see the simulated device from their import on, so it needs a test run of its own."""
+    left_out = "cpu" if config.getoption("simulated") else "simulated"
+    return collection_path == Path(__file__).with_name(left_out) or None
+
+
+def pytest_itemcollected(item):
+    subjects.mark(item)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("simulated"):
+        from simulated.limits import can_run
+
+        config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+        items[:] = filter(can_run, items)
+
+
+@pytest.fixture(scope="session")
+def _launcher():
+    from scenarios.launcher import Launcher
+
+    warm_up()
+    # A collection in a fork writes to every object that it inherited, and so copies the heap.
+    os.register_at_fork(after_in_child=gc.freeze)
+    with contextlib.closing(Launcher()) as launcher:
+        yield launcher
+
+
+@pytest.fixture(autouse=True)
+def _patched_ranks_share_a_launcher(request, _launcher):
+    """Not in a test that changes this process or listens to it, since the launcher was forked before."""
+    is_usable = not {"monkeypatch", "capfd", "capfdbinary"} & set(request.fixturenames)
+    type(_launcher).current = _launcher if is_usable else None
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -26,6 +26,8 @@ jobs:
       - run: make lint
         if: matrix.stack == 'current'
       - run: make test STACK=${{ matrix.stack }}
+      - run: make test-simulated
+        if: matrix.stack == 'current'
 
   # To turn it on, set the repository variable CUDA_RUNNER to the label of a runner with a GPU and libaio-dev.
   cuda:

@@ -10,6 +10,7 @@ import safe_modules
 from safe_modules.fixes import TESTED_RELEASES
 from safe_modules.repro import CannotRun
 from safe_modules.repro._ranks import on_ranks
+from scenarios.launcher import Launcher
 
 
 def stock(function, world_size, device, *args):
@@ -17,7 +18,8 @@ def stock(function, world_size, device, *args):
 
 
 def patched(function, world_size, device, *args):
-    return on_ranks(_call_patched, world_size, device, function, *args)
+    job = _call_patched, world_size, device, function, *args
+    return Launcher.current.call(on_ranks, *job) if Launcher.current and device != "cuda" else on_ranks(*job)
 
 
 def _call_patched(device, function, *args):
@@ -58,4 +60,5 @@ def recorded_collectives():
     names = []
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         yield names
-    names += [event.name for event in profiler.events() if event.name.startswith("c10d::")]
+    events = profiler.profiler.kineto_results.events()  # `profiler.events()` would first build a tree of them all.
+    names += [event.name() for event in sorted(events, key=lambda e: e.start_ns()) if event.name().startswith("c10d::")]

@@ -1,0 +1,80 @@
+"""Gives every test the marker of its subject, so that `-m ddp` runs one subject."""
+
+from fnmatch import fnmatch
+from typing import NamedTuple
+
+import pytest
+
+
+class Subject(NamedTuple):
+    description: str
+    files: str = ""
+    """Patterns for the name of the file that defines the test, without `test_` and `.py`."""
+    faults: str = ""
+    """Patterns for a fix's id without its library. They decide for the tests that run for each fix, such as repros."""
+
+
+SUBJECTS = {
+    "engine": Subject(
+        "installing fixes, and what all fixes share",
+        "agreement contract design engine patch_all public_surface ranks run_ranks runtime",
+    ),
+    "cli": Subject("the commands", "cli check_config explain verify", "config-keys"),
+    "docs": Subject("the docs, the example and the package", "docs fsdp_example packaging"),
+    "ddp": Subject("DDP and gloo", "ddp_* compiled_collectives", "ddp-* gloo-*"),
+    "tp": Subject("tensor parallelism", "tp_* plan_heads", "tp-* parallelize-* rowwise-* clip-mixed-gradients"),
+    "nvme": Subject("NVMe offload", "zero_nvme", "nvme-*"),
+    "zero": Subject("ZeRO", "zero_*", "zero-* unfrozen-parameter"),
+    "saves": Subject("crash-safe saves", "saving", "*torn-* save-numbering"),
+    "fsdp": Subject("resuming under FSDP", "fsdp_optimizer_resume shard_boxes", "fsdp*"),
+    "resume": Subject(
+        "resuming optimizers and weights", "resume_optimizer resume_weights", "*optimizer* renamed-weights"
+    ),
+    "data": Subject(
+        "loaders, and their order after a resume",
+        "loaders resume_data",
+        "data-order gather-dict iterable-position length-* predict-order sampler-* seedable-*",
+    ),
+    "loss": Subject(
+        "losses and their gradients",
+        "loss_* token_mean trainer_loss",
+        "*loss* short-accumulation checkpointed-switch",
+    ),
+    "cast": Subject("the output cast", "output_cast", "output-cast"),
+    "no_harm": Subject("healthy runs beside stock", "no_harm"),
+    "nodes": Subject("two nodes through a restart", "two_nodes"),
+    "device": Subject("the simulated device itself", "device"),
+}
+
+# These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
+TORCH_ONLY_FILES = "ddp_no_harm ddp_patterns plan_heads run_ranks shard_boxes"
+
+
+def register(config):
+    for name, subject in SUBJECTS.items():
+        config.addinivalue_line("markers", f"{name}: {subject.description}")
+    config.addinivalue_line("markers", "torch_only: not a subject, but a test that uses no library other than torch")
+
+
+def mark(item):
+    """The first subject that fits. A test that carries a subject's marker already keeps that one."""
+    file = item.function.__module__.rpartition(".")[2].removeprefix("test_")
+    library, _, fault = _fix_id(item).partition(".") if file in ("repros", "patches") else ("", "", "")
+    if _fits(file, TORCH_ONLY_FILES) or library == "torch":
+        item.add_marker("torch_only")
+    if any(marker.name in SUBJECTS for marker in item.iter_markers()):
+        return
+    for name, subject in SUBJECTS.items():
+        if _fits(fault, subject.faults) or _fits(file, subject.files):
+            item.add_marker(name)
+            return
+    raise pytest.UsageError(f"{item.nodeid} has no subject: add its file or its fix to tests/subjects.py")
+
+
+def _fix_id(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters["fix"].id if "fix" in parameters else parameters.get("fix_id", "")
+
+
+def _fits(name, patterns):
+    return any(fnmatch(name, pattern) for pattern in patterns.split())
