@@ -8,7 +8,19 @@ import sys
 import safe_modules
 
 # By the module whose presence shows that the collected tests will need them. Releases differ in which exist.
-LATE_IMPORTS = {}
+LATE_IMPORTS = {
+    "torch._dynamo": """
+        torch._dynamo.repro.after_dynamo torch._inductor.compiler_bisector torch._subclasses.schema_check_mode
+        torch.export._trace torch.profiler._cupti_monitor
+    """,
+    "torch.distributed.checkpoint": "torch.distributed.checkpoint._fsspec_filesystem",
+    "accelerate": "torch.distributed.algorithms.ddp_comm_hooks",
+    "deepspeed": """
+        deepspeed.module_inject.auto_ep_config deepspeed.module_inject.auto_ep_layer
+        deepspeed.runtime.quantization.config deepspeed.runtime.superoffload.superoffload_stage3
+        deepspeed.runtime.zero.muon.muon_optimizer
+    """,
+}
 
 
 def warm_up():

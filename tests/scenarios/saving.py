@@ -35,6 +35,9 @@ def _fails_and_names_it(device, name, folder, file):
 
 def _node_local(device, name, folder, step):
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    if device != "cpu":  # accelerate would put both "nodes" on this machine's first device.
+        own = str(torch.empty(0, device=device).device)
+        os.environ.update(ACCELERATE_TORCH_DEVICE=own, ACCELERATE_BYPASS_DEVICE_MAP="true")
     job = JOBS[name](device, str(folder / f"node {dist.get_rank()}"), on_each_node=True)
     return job.save(step, Accident()) if step else job.load()
 

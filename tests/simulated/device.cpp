@@ -143,7 +143,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   DeviceIndex deviceCount() const override { return kDevices; }
   DeviceIndex getCurrentDevice() const override { return current; }
   void setCurrentDevice(DeviceIndex index) const override { exchangeDevice(index); }
-  DeviceIndex exchangeDevice(DeviceIndex index) const override { return Guard().exchangeDevice({kType, index}).index(); }
+  DeviceIndex exchangeDevice(DeviceIndex index) const override {
+    return Guard().exchangeDevice({kType, index}).index();
+  }
   DeviceIndex maybeExchangeDevice(DeviceIndex index) const override { return exchangeDevice(index); }
   const at::Generator& getDefaultGenerator(DeviceIndex index) const override { return default_generator(index); }
   at::Generator getNewGenerator(DeviceIndex index) const override { return at::make_generator<Generator>(index); }
@@ -176,7 +178,8 @@ void copy_layout(const Tensor& from, const Tensor& to) {
 }
 
 Tensor tensor_over(Storage storage, DispatchKey key, const Tensor& like) {
-  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());
+  auto keys = c10::DispatchKeySet(key) | (like.key_set() & c10::DispatchKeySet(DispatchKey::ZeroTensor));
+  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   copy_layout(like, tensor);
   tensor._set_conj(like.is_conj());
   tensor._set_neg(like.is_neg());
@@ -214,9 +217,11 @@ class Twins {
   // The device takes over whatever memory the kernel allocated, for a result or to resize an argument.
   Storage to_device(const Storage& storage, Device device) {
     auto pair = std::find_if(storages_.begin(), storages_.end(), [&](auto& p) { return p.twin.is_alias_of(storage); });
-    if (pair == storages_.end())
-      pair = storages_.insert(pair, {Storage(Storage::use_byte_size_t(), 0, {nullptr, device}, &device_allocator, true), storage});
-    if (storage.data_ptr().get_context()) {
+    if (pair == storages_.end()) {
+      Storage fresh(Storage::use_byte_size_t(), storage.nbytes(), {nullptr, device}, &device_allocator, true);
+      pair = storages_.insert(pair, {fresh, storage});
+    }
+    if (storage.data_ptr().get_context()) {  // Borrowed memory has none.
       c10::DataPtr data = storage.set_data_ptr({storage.mutable_data(), c10::kCPU});
       data.unsafe_set_device(device);
       pair->original.set_data_ptr_noswap(std::move(data));
@@ -285,7 +290,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   {
     std::optional<LentGenerator> lent;
-    if (op.hasTag(at::Tag::nondeterministic_seeded)) lent.emplace(generator.value_or(default_generator(device->index())));
+    if (op.hasTag(at::Tag::nondeterministic_seeded))
+      lent.emplace(generator.value_or(default_generator(device->index())));
     c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
   }
@@ -301,11 +307,24 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
+// CUDA's kernel takes integers too, and transformers' experts rely on that.
+void histogram(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  IValue& input = *(stack->end() - op.schema().arguments().size());
+  auto dtype = input.toTensor().scalar_type();
+  if (c10::isIntegralType(dtype, false)) input = input.toTensor().to(at::kDouble);
+  run_on_host(op, stack);
+  stack->back() = stack->back().toTensor().to(dtype);
+}
+
 void do_nothing(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::drop(*stack, op.schema().arguments().size());
 }
 
 bool always(const Tensor&, const Tensor&) { return true; }
+
+torch::Library& aten_kernels(DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);  // Its kernels last as it does.
+}
 
 }  // namespace
 
@@ -314,19 +333,20 @@ extern "C" void install() {
   c10::SetAllocator(kType, &device_allocator);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
 
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  auto& aten = aten_kernels(DispatchKey::PrivateUse1);
   auto& dispatcher = c10::Dispatcher::singleton();
   // These have one kernel for all devices, which then looks for a device that it knows.
   const std::set<std::string> also = {"aten::copy_", "aten::convolution", "aten::convolution_backward"};
   for (const auto& name : dispatcher.getAllOpNames()) {
     bool is_wanted = dispatcher.findOp(name)->hasKernelForDispatchKey(DispatchKey::CPU) ||
                      (also.count(name.name) && name.overload_name.empty());
-    if (is_wanted && name.getNamespace() == "aten")
+    if (is_wanted && name.getNamespace() == "aten" && c10::toString(name) != "aten::histc")
       aten.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_host>());
   }
+  aten.impl("histc", torch::CppFunction::makeFromBoxedFunction<histogram>());
   aten.impl("record_stream", torch::CppFunction::makeFromBoxedFunction<do_nothing>());
   aten.impl("_has_compatible_shallow_copy_type", always);  // `parameter.data = ...` may change the device.
-  auto& autograd = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::AutogradPrivateUse1, __FILE__, __LINE__);
+  auto& autograd = aten_kernels(DispatchKey::AutogradPrivateUse1);
   autograd.impl("_has_compatible_shallow_copy_type", always);
 }
 

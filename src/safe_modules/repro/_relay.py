@@ -25,10 +25,14 @@ from safe_modules._gloo import has_gaps
 BACKEND = "relay"
 
 _POINT_TO_POINT = ("send", "recv_")
-_COLLECTIVES = (
+# For these, gloo checks shapes and NCCL only the number of elements.
+_BY_COUNT = (
+    *("_allgather_base_", "allgather_into_tensor_coalesced_"),
+    *("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+)
+_OTHERS = (
     *("allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_", "barrier", "gather_", "scatter_"),
-    *("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_", "alltoall_", "alltoall_base_"),
-    *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+    *("allgather_", "reduce_scatter_", "alltoall_", "alltoall_base_"),
 )
 _c10d: Any = torch._C._distributed_c10d
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -49,12 +53,14 @@ class _Relay:
         if name not in _POINT_TO_POINT:
             self._meet(name, operands, options)
         copies = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), operands)
+        if name in _BY_COUNT:
+            copies = tree_map_only(Tensor, lambda tensor: tensor.view(-1), copies)
         returned = op.redispatch(_ON_CPU, *copies, self.host_group.boxed(), *options.values())
         dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned).wait()
         results = tree_leaves(operands[0])
         for tensor, copy in zip(results, tree_leaves(copies[0]), strict=True):
             with torch.inference_mode(tensor.is_inference()):
-                tensor.data.copy_(copy)  # Through `data`, since a collective leaves the version counter alone.
+                tensor.data.copy_(copy.view_as(tensor))  # A collective leaves the version counter alone.
         future: Any = torch.futures.Future()
         future.set_result(results)
         work = _c10d._create_work_from_future(future).boxed()
@@ -114,7 +120,7 @@ def register(device: torch.device) -> torch.library.Library:
     dist.Backend.register_backend(BACKEND, create, devices=[device.type])
     dist.ProcessGroup._get_sequence_number_for_group = count  # type: ignore[method-assign, assignment]
     library = torch.library.Library("c10d", "IMPL")  # Its kernels last for as long as the cache holds it.
-    for name in (*_COLLECTIVES, *_POINT_TO_POINT):
+    for name in (*_POINT_TO_POINT, *_BY_COUNT, *_OTHERS):
         kernel = functools.partial(_intercept, name, getattr(torch.ops.c10d, name).default)
         library.impl(name, torch.compiler.disable(kernel), "BackendSelect", with_keyset=True)
     return library
