@@ -1,16 +1,22 @@
-"""Healthy runs with every fix on at once, beside stock: the same bits, the same collectives, and no intervention."""
+"""Healthy runs with every fix on at once, beside stock: the same bits, the same collectives, and no intervention.
+
+Each run saves on its way, and is then resumed from there in new processes.
+"""
 
 import itertools
 import random
 from typing import NamedTuple
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, get_peft_model
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
@@ -22,7 +28,7 @@ from safe_modules.repro._zero import start_deepspeed
 from safe_modules.testing import enable_cpu_fsdp
 from scenarios import fired, patched, recorded_collectives, stock
 
-STEPS = 3
+SAVED_STEP, STEPS = 1, 3
 
 
 class Run(NamedTuple):
@@ -36,6 +42,13 @@ class Run(NamedTuple):
     def exists(self):
         # accelerate and Trainer set tensor parallelism up only on accelerators, and stock's LoRA for it is a fault.
         return self.strategy != "tp" or (self.loop == "bare" and "lora" not in self.extras)
+
+    def faults_of_resume(self):
+        """The fixes for what stock may get wrong when it resumes this run. Which it does depends on the release."""
+        faults = {"accelerate.data-order"} if self.loop == "accelerate" else set()
+        if self.strategy.startswith("fsdp") and self.loop != "bare":
+            faults |= {"accelerate.fsdp-optimizer-resume"}
+        return faults
 
 
 STRATEGIES = ("plain", "ddp", "fsdp1", "fsdp2", "tp", "zero1", "zero2", "zero3")
@@ -61,7 +74,24 @@ def _optimizer(model):
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01, foreach=False)
 
 
-def _bare(device, run, model, folder):
+def _save_or_load(run, model, optimizer, folder, load):
+    """As each strategy's own documentation does it."""
+    if run.strategy.startswith("zero"):
+        (model.load_checkpoint if load else model.save_checkpoint)(folder)
+    elif run.strategy in ("plain", "ddp"):
+        if load:
+            for holder, state in zip((model, optimizer), torch.load(folder / "state.pt", "cpu"), strict=True):
+                holder.load_state_dict(state)
+        elif dist.get_rank() == 0:
+            torch.save([model.state_dict(), optimizer.state_dict()], folder / "state.pt")
+    else:
+        state = dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, optimizer), strict=True))
+        (dcp.load if load else dcp.save)(state, checkpoint_id=folder)
+        if load:
+            set_state_dict(model, optimizer, **state)
+
+
+def _bare(device, run, model, folder, start, after_step):
     engine = None
     if run.strategy == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model.to(device))
@@ -75,16 +105,21 @@ def _bare(device, run, model, folder):
         model.to(device)
     optimizer = engine or _optimizer(model)
     share = 0 if run.strategy == "tp" else dist.get_rank()
-    for batch in list(DataLoader(token_data(), batch_size=2))[share::2][:STEPS]:
+    if start:
+        _save_or_load(run, model, optimizer, folder, load=True)
+    batches = list(DataLoader(token_data(), batch_size=2))[share::2]
+    for step, batch in enumerate(batches[start:STEPS], start + 1):
         with torch.autocast(device, torch.bfloat16, enabled="bf16" in run.extras and engine is None):
             loss = model(**{name: value.to(device) for name, value in batch.items()}).loss
         engine.backward(loss) if engine else loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        yield
+        after_step(step)
+        if step == SAVED_STEP:
+            _save_or_load(run, model, optimizer, folder, load=False)
 
 
-def _accelerate(device, run, model, folder):
+def _accelerate(device, run, model, folder, start, after_step):
     options = {"cpu": device == "cpu"}
     if run.strategy.startswith("fsdp"):
         if device == "cpu":
@@ -96,17 +131,23 @@ def _accelerate(device, run, model, folder):
     accelerator = Accelerator(mixed_precision="bf16" if "bf16" in run.extras else "no", **options)
     loader = DataLoader(token_data(), batch_size=2, shuffle=True)
     model, optimizer, loader = accelerator.prepare(model, _optimizer(model), loader)
-    for batch in itertools.islice(loader, STEPS):
+    if start:
+        accelerator.load_state(folder)
+        loader = accelerator.skip_first_batches(loader, start)
+    for step, batch in enumerate(itertools.islice(loader, STEPS - start), start + 1):
         accelerator.backward(model(**batch).loss)
         optimizer.step()
         optimizer.zero_grad()
-        yield
+        after_step(step)
+        if step == SAVED_STEP:
+            accelerator.save_state(folder)
 
 
-def _trainer(device, run, model, folder, after_step):
+def _trainer(device, run, model, folder, start, after_step):
     class Steps(TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            after_step()
+        def on_step_end(self, args, state, control, **kwargs):
+            after_step(state.global_step)
+            control.should_save = state.global_step == SAVED_STEP
 
     settings = {"max_steps": STEPS, "save_strategy": "no", "bf16": "bf16" in run.extras, "optim": "adamw_torch"}
     if device == "cpu":  # FSDP and ZeRO need `use_cpu` off, and Trainer then asks a GPU whether it has bf16.
@@ -115,7 +156,8 @@ def _trainer(device, run, model, folder, after_step):
         settings |= fsdp_settings(device, int(run.strategy[-1]), "SHARDED_STATE_DICT")
     elif run.strategy.startswith("zero"):
         settings |= {"deepspeed": _zero_config(run), "use_cpu": False}
-    quiet_trainer(device, folder, model, token_data(), extras={"callbacks": [Steps()]}, **settings).train()
+    trainer = quiet_trainer(device, folder, model, token_data(), extras={"callbacks": [Steps()]}, **settings)
+    trainer.train(resume_from_checkpoint=bool(start))
 
 
 def _local(parameter):
@@ -123,9 +165,17 @@ def _local(parameter):
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).flatten().tolist()
 
 
-def _train(device, run, folder):
+class Result(NamedTuple):
+    weights: dict[int, list]
+    """After each step."""
+    collectives: list[str]
+    """Of the last step."""
+    fired: set[str]
+
+
+def _train(device, run, pretrained, folder, start):
     torch.manual_seed(0)
-    model = LlamaForCausalLM.from_pretrained(folder, **{"tp_plan": "auto"} if run.strategy == "tp" else {}).train()
+    model = LlamaForCausalLM.from_pretrained(pretrained, **{"tp_plan": "auto"} if run.strategy == "tp" else {}).train()
     if "lora" in run.extras:
         # Without a bias, Trainer's second group is empty. Stock DeepSpeed 0.17 drops it, and the scheduler then raises.
         has_bias = run.loop == "trainer" and run.strategy.startswith("zero")
@@ -134,23 +184,20 @@ def _train(device, run, folder):
         )
     if "compile" in run.extras:
         next(module for name, module in model.named_modules() if name.endswith("layers.0")).compile(backend="aot_eager")
-    recording, names, snapshots = recorded_collectives(), [], []
+    recording, names, weights = recorded_collectives(), [], {}
 
-    def after_step():
-        if len(snapshots) == STEPS - 1:
+    def after_step(step):
+        if step == STEPS:
             recording.__exit__(None, None, None)
-        snapshots.append([_local(parameter) for parameter in model.parameters()])
-        if len(snapshots) == STEPS - 1:
+        weights[step] = [_local(parameter) for parameter in model.parameters()]
+        if step == STEPS - 1:
             names.append(recording.__enter__())
 
-    if run.loop == "trainer":
-        _trainer(device, run, model, folder, after_step)
-    else:
-        for _ in {"bare": _bare, "accelerate": _accelerate}[run.loop](device, run, model, folder):
-            after_step()
+    loop = {"bare": _bare, "accelerate": _accelerate, "trainer": _trainer}[run.loop]
+    loop(device, run, model, folder, start, after_step)
     if run.loop != "bare" and run.strategy.startswith(("fsdp", "zero")):
         assert AcceleratorState().distributed_type.name == ("FSDP" if "fsdp" in run.strategy else "DEEPSPEED")
-    return snapshots, names[0], fired()
+    return Result(weights, names[0], set(fired()))
 
 
 def _create(device, folder):
@@ -158,16 +205,36 @@ def _create(device, folder):
     LlamaForCausalLM(LlamaConfig(**SIZES, use_cache=False)).save_pretrained(folder)
 
 
+def _after_the_save(results):
+    return [{step: weights for step, weights in result.weights.items() if step > SAVED_STEP} for result in results]
+
+
 class TestNoHarm:
     def pytest_generate_tests(self, metafunc):
         metafunc.parametrize("run", RUNS if metafunc.config.getoption("exhaustive") else SHARE, ids=str)
 
-    def test_a_healthy_run_is_unchanged(self, device, tmp_path, run):
-        stock(_create, 1, device, tmp_path)
-        world_size = 1 if run.strategy == "plain" else 2
-        expected, got = (launch(_train, world_size, device, run, tmp_path) for launch in (stock, patched))
-        for (weights, names, interventions), (stock_weights, stock_names, _) in zip(got, expected, strict=True):
-            assert (interventions, names) == ({}, stock_names)
-            assert weights == stock_weights
-            assert names or world_size == 1
-        assert any(weights[0] != weights[-1] for weights, _, _ in got), "nothing was trained"
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def pretrained(tmp_path_factory):
+        stock(_create, 1, "cpu", folder := tmp_path_factory.mktemp("pretrained"))
+        return folder
+
+    def test_a_healthy_run_is_unchanged(self, device, pretrained, tmp_path, run):
+        def train(launch, start):
+            (folder := tmp_path / launch.__name__).mkdir(exist_ok=True)
+            return launch(_train, 1 if run.strategy == "plain" else 2, device, run, pretrained, folder, start)
+
+        unbroken = train(stock, 0)
+        assert train(patched, 0) == unbroken
+        assert all(result.collectives or run.strategy == "plain" for result in unbroken)
+        assert any(result.weights[1] != result.weights[STEPS] for result in unbroken), "nothing was trained"
+
+        resumed, expected = train(patched, SAVED_STEP), _after_the_save(unbroken)
+        assert _after_the_save(resumed) == expected
+        stock_resumed = train(stock, SAVED_STEP)
+        assert [result.collectives for result in resumed] == [result.collectives for result in stock_resumed]
+        interventions = set().union(*(result.fired for result in resumed))
+        if _after_the_save(stock_resumed) == expected:
+            assert not interventions, "stock resumes this run rightly"
+        else:
+            assert interventions and interventions <= run.faults_of_resume()
