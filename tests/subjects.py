@@ -32,7 +32,7 @@ SUBJECTS = {
     ),
     "data": Subject(
         "loaders, and their order after a resume",
-        "loaders resume_data",
+        "loaders resume_data shared_seeds",
         "data-order gather-dict iterable-position length-* predict-order sampler-* seedable-*",
     ),
     "loss": Subject(

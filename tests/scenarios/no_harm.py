@@ -48,6 +48,8 @@ class Run(NamedTuple):
         faults = {"accelerate.data-order"} if self.loop == "accelerate" else set()
         if self.strategy.startswith("fsdp") and self.loop != "bare":
             faults |= {"accelerate.fsdp-optimizer-resume"}
+        if self.strategy == "fsdp1" and self.loop != "bare" and "lora" in self.extras:
+            faults |= {"peft.fsdp-adapter-load"}
         return faults
 
 
@@ -122,8 +124,6 @@ def _bare(device, run, model, folder, start, after_step):
 def _accelerate(device, run, model, folder, start, after_step):
     options = {"cpu": device == "cpu"}
     if run.strategy.startswith("fsdp"):
-        if device == "cpu":
-            enable_cpu_fsdp()
         version = int(run.strategy[-1])
         options = {"fsdp_plugin": FullyShardedDataParallelPlugin(version, use_orig_params=version == 1 or None)}
     elif run.strategy.startswith("zero"):
@@ -193,9 +193,13 @@ def _train(device, run, pretrained, folder, start):
         if step == STEPS - 1:
             names.append(recording.__enter__())
 
+    is_sharded_by_accelerate = run.loop != "bare" and run.strategy.startswith(("fsdp", "zero"))
+    if is_sharded_by_accelerate and device == "cpu":
+        enable_cpu_fsdp()  # For ZeRO too, or accelerate takes each CPU rank for a job of its own.
     loop = {"bare": _bare, "accelerate": _accelerate, "trainer": _trainer}[run.loop]
     loop(device, run, model, folder, start, after_step)
-    if run.loop != "bare" and run.strategy.startswith(("fsdp", "zero")):
+    if is_sharded_by_accelerate:
+        assert AcceleratorState().num_processes == dist.get_world_size()
         assert AcceleratorState().distributed_type.name == ("FSDP" if "fsdp" in run.strategy else "DEEPSPEED")
     return Result(weights, names[0], set(fired()))
 
