@@ -110,7 +110,7 @@ def register(device: torch.device) -> torch.library.Library:
         _relays[backend] = relay
         return backend
 
-    stock_count = dist.ProcessGroup._get_sequence_number_for_group
+    stock_count = _c10d.ProcessGroup._get_sequence_number_for_group
 
     def count(group: Any) -> int:
         """NCCL counts its collectives. torch does not ask a back end that it does not know."""
@@ -118,7 +118,7 @@ def register(device: torch.device) -> torch.library.Library:
         return relay.collectives if relay else stock_count(group)
 
     dist.Backend.register_backend(BACKEND, create, devices=[device.type])
-    dist.ProcessGroup._get_sequence_number_for_group = count  # type: ignore[method-assign, assignment]
+    _c10d.ProcessGroup._get_sequence_number_for_group = count
     library = torch.library.Library("c10d", "IMPL")  # Its kernels last for as long as the cache holds it.
     for name in (*_POINT_TO_POINT, *_BY_COUNT, *_OTHERS):
         kernel = functools.partial(_intercept, name, getattr(torch.ops.c10d, name).default)
