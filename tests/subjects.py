@@ -17,7 +17,7 @@ class Subject(NamedTuple):
 SUBJECTS = {
     "engine": Subject(
         "installing fixes, and what all fixes share",
-        "agreement contract design engine patch_all public_surface ranks run_ranks runtime",
+        "contract design engine patch_all public_surface ranks run_ranks runtime",
     ),
     "cli": Subject("the commands", "cli check_config explain verify", "config-keys"),
     "docs": Subject("the docs, the example and the package", "docs fsdp_example packaging"),
@@ -47,7 +47,7 @@ SUBJECTS = {
 }
 
 # These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
-TORCH_ONLY_FILES = "ddp_no_harm ddp_patterns plan_heads run_ranks shard_boxes"
+TORCH_ONLY_FILES = "ddp_circumstances ddp_no_harm ddp_patterns plan_heads run_ranks shard_boxes"
 
 
 def register(config):

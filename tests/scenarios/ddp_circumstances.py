@@ -1,6 +1,7 @@
 """DDP where our assumptions fail: other threads, callbacks, restarts, other back ends, and a rank without the fix."""
 
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -75,6 +76,28 @@ def _finished_in_a_callback(device):
     return seen
 
 
+def _split_under_a_summing_hook(device):
+    def add_up(_, bucket):
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+    (model, x), seen = _build(device), []
+    model.register_comm_hook(None, add_up)
+    for _ in range(3):
+        model.zero_grad()
+        model(x, False).backward()
+        (model.module.sometimes * x).sum().backward()
+        seen.append(_gradients(model))
+    return seen
+
+
+def _pickled_after_a_held_step(device):
+    model, x = _build(device)
+    _step(model, x, True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        torch.utils.hooks.warn_if_has_hooks(model.module.always)
+
+
 def _recomputed(device, reentrant):
     model, x = _build(device)
     for _ in range(3):
@@ -137,12 +160,12 @@ def _uncounted_collectives(device):
 
 
 def _one_rank_unpatched(device):
-    warnings = Warnings()
+    log = Warnings()
     if dist.get_rank() == 1:
         safe_modules.patch_all()
     model = DistributedDataParallel(_Normed().to(device), bucket_cap_mb=1e-6)
     x = torch.full((1,), dist.get_rank() + 1.0, device=device)
-    return [_step(model, x, True) for _ in range(3)], "not on in rank 0" in warnings.text
+    return [_step(model, x, True) for _ in range(3)], "not on in rank 0" in log.text
 
 
 def _dropped_with_a_cycle(device):
@@ -169,6 +192,12 @@ class TestDdpCircumstances:
 
     def test_what_an_earlier_attempt_left_in_the_store_is_not_read(self, device):
         assert patched(_after_a_restart, 2, device) == [[[1.5, 1.0]] * 3 + [[1.5, None]]] * 2
+
+    def test_a_split_backward_under_a_hook_that_sums(self, device):
+        assert patched(_split_under_a_summing_hook, 2, device) == [[[3, 3]] * 3] * 2
+
+    def test_our_hooks_do_not_warn_when_a_parameter_is_sent_to_another_process(self, device):
+        patched(_pickled_after_a_held_step, 1, device)
 
     def test_short_steps_leave_no_keys_behind(self, device):
         first, second = patched(_keys_left, 2, device)[0]

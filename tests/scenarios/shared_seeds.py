@@ -6,6 +6,8 @@ import time
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import DataLoader
 
 from safe_modules._data import seeds
 from safe_modules.repro._loaders import prepared
@@ -62,6 +64,15 @@ def _prepared_in_other_places(device):
     return _epoch(_loader(accelerator, 2)), warnings.text
 
 
+def _ensemble(device):
+    """Two members, of two ranks each."""
+    member, share = divmod(dist.get_rank(), 2)
+    _accelerator(device)
+    torch.manual_seed(member)
+    loader = DataLoader(range(EXAMPLES), shuffle=True)
+    return _epoch(prepare_data_loader(loader, num_processes=2, process_index=share, use_seedable_sampler=True))
+
+
 def _keys_left(device):
     accelerator, counts = _accelerator(device), []
     for seed in range(6):
@@ -86,6 +97,9 @@ class TestSharedSeeds:
         got, expected = (launch(_prepared_in_other_places, 2, device) for launch in (patched, stock))
         assert [epoch for epoch, _ in got] == [epoch for epoch, _ in expected]
         assert ["data_seed" in warnings for _, warnings in got] == [False, True]
+
+    def test_the_members_of_an_ensemble_keep_their_own_seeds(self, device):
+        assert patched(_ensemble, 4, device) == stock(_ensemble, 4, device)
 
     def test_preparing_leaves_no_keys_behind(self, device):
         assert len(set(patched(_keys_left, 2, device)[0])) == 1

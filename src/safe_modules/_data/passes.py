@@ -77,7 +77,7 @@ def restore(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
 
 def _take_place(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
     progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
-    if (saved["passes"] or progress.passes) and randomness.order_can_vary(loader):
+    if _changes_the_order(loader, saved):
         report.repaired("restored a data loader's epoch and shuffle from the checkpoint")
     loader.iteration = progress.restored_epoch = saved["epoch"]
     progress.passes, progress.was_restored, progress.if_skipped = saved["passes"], True, None
@@ -85,6 +85,20 @@ def _take_place(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
     randomness.set_states(randomness.generators(loader), saved["generators"])
     if sampler is not None and saved["seed"] is not None:
         sampler.initial_seed = saved["seed"]
+
+
+def _changes_the_order(loader: Any, saved: dict[str, Any]) -> bool:
+    """Within its first epoch, a loader that the program has built in the same way is often in place already."""
+    if not randomness.order_can_vary(loader):
+        return False
+    place, sampler = saved["unfinished"] or saved, randomness.seedable_sampler(loader)
+    if sampler is not None:
+        return (place["epoch"], saved["seed"]) != (loader.iteration, sampler.initial_seed)
+    states = randomness.states_of(randomness.generators(loader))
+    if not states:  # It shuffles with the global generator, which is restored to the save and not to the pass's start.
+        return bool(saved["unfinished"]) or place["epoch"] != loader.iteration
+    is_equal = all(name in states and state.equal(states[name]) for name, state in place["generators"].items())
+    return place["epoch"] != loader.iteration or not is_equal
 
 
 def _skip_into_loaded_pass(loader: Any, report: Reporter) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from safe_modules.ddp._untraced import untraced
 
@@ -46,7 +47,8 @@ class Arrivals:
         self._hooked = []
         for index, parameter in enumerate(parameters):
             was_trainable = parameter.requires_grad  # A GAN may have frozen it for the moment.
-            self._hooked.append((parameter, parameter.requires_grad_().register_hook(functools.partial(hook, index))))
+            own_hook = unserializable_hook(functools.partial(hook, index))
+            self._hooked.append((parameter, parameter.requires_grad_().register_hook(own_hook)))
             parameter.requires_grad_(was_trainable)
 
     def remove(self) -> None:

@@ -27,6 +27,10 @@ def arm(ddp: Any) -> None:
     ddp.reducer.prepare_for_backward([])
 
 
+def has_comm_hook(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks)
+
+
 def stamps(ddp: Any) -> list[int]:
     """When each gradient last arrived. One that changes has arrived; one that does not may, rarely, have too."""
     return ddp.reducer.get_backward_stats()

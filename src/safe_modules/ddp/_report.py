@@ -37,6 +37,12 @@ class Report:
             self._unconfirmed()
             self._unconfirmed = None
 
+    def hook_ran_twice(self) -> None:
+        self._reporter.warn(
+            "a step had several backward passes, so DDP's comm hook ran for each. A hook that counts steps, as "
+            "PowerSGD's does, is now one ahead. From here on this model is left to stock, unused parameters included."
+        )
+
     def names(self, parameters: Sequence[Tensor]) -> str:
         wanted = set(parameters)
         return listing(name for name, parameter in self._module.named_parameters() if parameter in wanted)

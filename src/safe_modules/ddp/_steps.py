@@ -88,7 +88,7 @@ def post_forward(original: Callable[..., Any], ddp: Any, /, output: Any, *args: 
     tracker = None if ddp._use_python_reducer else _trackers.get(ddp)
     if tracker is None or not (torch.is_grad_enabled() and ddp.require_backward_grad_sync):
         return original(ddp, output, *args, **kwargs)
-    if _has_its_own_protocol(ddp):
+    if tracker.is_left_to_stock or _has_its_own_protocol(ddp):
         tracker.leave_to_stock()
         return original(ddp, output, *args, **kwargs)
     armed = (other for _, other in _trackers.items() if other is not tracker and other.mode in ("live", "held"))

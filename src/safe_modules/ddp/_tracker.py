@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -67,6 +67,9 @@ class Tracker:
         self._stamps: list[int] = []
         self._missing: list[int] = []
         self._peers_will_follow = False
+        self._before_first_reduction: dict[int, Tensor] | None = {}
+        """Under a comm hook, this rank's own gradients, until it is known that the first step had one backward."""
+        self.is_left_to_stock = False
 
         self._arrivals: Arrivals | None = None
         self._backward: HeldBackward | None = None
@@ -84,7 +87,7 @@ class Tracker:
     def close_step(self) -> None:
         """A new forward has begun, so no later backward belongs to the last step."""
         if self.mode == "reopened":
-            self.mode = None
+            self.mode, self._before_first_reduction = None, None
             self._report.confirm()
 
     def forward_begins(self) -> None:
@@ -192,10 +195,26 @@ class Tracker:
                     "first backward skipped parameters on this rank but not on every rank, so the others take the "
                     "step to be over. Add the losses and call backward once."
                 )
+        if _reducer.has_comm_hook(self._ddp()):
+            self._allow_for_comm_hook(arrived)
         missing = [n for n in (self._missing if self.mode == "reopened" else everything) if n not in arrived]
         _reducer.arm(self._ddp())
         # In their order of arrival, from which the reducer lays out its buckets, as it would have on stock.
         self._reduce([*arrived, *(n for n in everything if n not in arrived)], missing)
+
+    def _allow_for_comm_hook(self, arrived: Collection[int]) -> None:
+        """A hook may sum, or keep state, so reducing one step twice is not the same as reducing it once."""
+        if self.mode == "reopened":
+            for index, gradient in (self._before_first_reduction or {}).items():
+                if index not in arrived and (reduced := self._parameters[index].grad) is not None:
+                    reduced.detach().copy_(gradient)
+            self._before_first_reduction, self.is_left_to_stock = None, True
+            self._report.hook_ran_twice()
+        elif self._before_first_reduction is not None and len(arrived) < len(self._parameters):
+            gradients = ((index, self._parameters[index].grad) for index in arrived)
+            self._before_first_reduction = {n: g.detach().to("cpu", copy=True) for n, g in gradients if g is not None}
+        else:
+            self._before_first_reduction = None
 
     def _reduce(self, undelivered: list[int], missing: list[int]) -> None:
         if self.mode == "reopened":

@@ -23,7 +23,9 @@ def may_be_missing(wanted: Hook | Names) -> bool:
     if not (wanted.new_in or wanted.gone_in):
         return False
     package = wanted.module.partition(".")[0]
-    if not isinstance(release := getattr(sys.modules[package], "__version__", None), str):  # It is still being imported.
+    if not isinstance(
+        release := getattr(sys.modules[package], "__version__", None), str
+    ):  # It is still being imported.
         from importlib import metadata
 
         release = metadata.version(package)

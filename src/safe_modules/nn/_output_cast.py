@@ -100,10 +100,10 @@ def run_prepared_forward(
     return _upcast_unless_autocast(outputs)
 
 
-def note_region(device: str) -> None:
+def note_region(region: torch.autocast) -> None:
     """Call it when an autocast region has just been entered."""
     if not torch.compiler.is_compiling():
-        _library.devices[_depth()] = device
+        _library.devices[_depth()] = region.device
 
 
 def _in_callers_region(cast: Any) -> bool:

@@ -63,4 +63,14 @@ def _load_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs:
         with shadowed(accelerator, "wait_for_everyone", lambda: None):
             return original(*args, **kwargs)
     load_optimizer(call["model"], call["optimizer"], call["input_dir"], index=call.get("optimizer_index", 0))
-    FIX.repaired(f"restored the optimizer's state from the sharded checkpoint {call['input_dir']}")
+    if not _stock_would_do(original, call["fsdp_plugin"], call["optimizer"]):
+        FIX.repaired(f"restored the optimizer's state from the sharded checkpoint {call['input_dir']}")
+
+
+def _stock_would_do(original: Callable[..., None], plugin: Any, optimizer: Any) -> bool:
+    """Later releases give an FSDP2 optimizer state to load into, which fits if every parameter had some."""
+    import inspect
+
+    has_repair = plugin.fsdp_version == 2 and "get_optimizer_state_dict" in inspect.unwrap(original).__code__.co_names
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return has_repair and all(bool(optimizer.state.get(p)) == p.requires_grad for p in parameters)

@@ -61,5 +61,5 @@ def _trainer_autocast(original: Callable[..., Any], /, *args: Any, **kwargs: Any
 def _enter(original: Callable[..., Any], region: Any, /, *args: Any, **kwargs: Any) -> Any:
     entered = original(region, *args, **kwargs)
     if (logic := sys.modules.get("safe_modules.nn._output_cast")) is not None:  # Otherwise no region is a library's.
-        logic.note_region(region.device)
+        logic.note_region(region)
     return entered

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.state import Slot
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import Fix, arguments_of
 from safe_modules.fixes._shared import (
     LOADERS,
     RANKS,
@@ -35,7 +35,10 @@ def _prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._runtime.ranks import Ranks
 
     loader, ranks = original(*args, **kwargs), Ranks.of()
-    if shard_count(loader) > 1 and (sampler := seedable_sampler(loader)) is not None and ranks.store is not None:
+    # Without a mesh, fewer shares than ranks mean groups that we do not know, such as the members of an ensemble.
+    has_mesh = arguments_of(original, *args, **kwargs).get("torch_device_mesh") is not None
+    is_shared = shard_count(loader) > 1 and (has_mesh or shard_count(loader) == ranks.size)
+    if is_shared and (sampler := seedable_sampler(loader)) is not None and ranks.store is not None:
         _seeds.set(sampler, note_loader(ranks, sampler, FIX))
     return loader
 

@@ -21,7 +21,11 @@ FIX = Fix(
     links=("https://github.com/deepspeedai/DeepSpeed/issues/1858",),
     relies_on=(
         *PARTITIONS,
-        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "fp16_groups params_in_nvme_and_cpu offload_optimizer"),
+        Names(
+            STAGE_3,
+            "DeepSpeedZeroOptimizer_Stage3",
+            "fp16_groups params_in_nvme_and_cpu offload_optimizer averaged_gradients device",
+        ),
     ),
 )
 
@@ -76,4 +80,8 @@ def _epilogue(original: Callable[..., None], optimizer: Any, /, *args: Any, **kw
     with at_true_size(p for group in optimizer.fp16_groups for p in group if not p.requires_grad) as has_stand_ins:
         original(optimizer, *args, **kwargs)
     if has_stand_ins:
+        for gradients in filter(
+            None, optimizer.averaged_gradients.values()
+        ):  # Stock makes the zeros where the stand-in is.
+            gradients[:] = [gradient.to(optimizer.device) for gradient in gradients]
         FIX.repaired("gave a parameter that was frozen after initialize a zero gradient of its partition's size")

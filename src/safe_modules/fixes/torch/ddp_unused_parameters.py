@@ -12,7 +12,7 @@ MODULE = "torch.nn.parallel.distributed"
 
 FIX = Fix(
     id="torch.ddp-unused-parameters",
-    kinds=("repairs", "refuses"),
+    kinds=("repairs", "refuses", "warns"),
     added_in="0.1.0",
     symptom='DDP raises "Expected to have finished reduction in the prior iteration", and its peers hang.',
     cause="The reducer waits for a gradient for every parameter, so a rank that skips one never finishes the step.",
@@ -34,7 +34,7 @@ FIX = Fix(
             MODULE,
             "DistributedDataParallel",
             "reducer process_group mixed_precision require_backward_grad_sync require_forward_param_sync _join_config "
-            "_use_python_reducer _delay_all_reduce_params _has_rebuilt_buckets "
+            "_comm_hooks _use_python_reducer _delay_all_reduce_params _has_rebuilt_buckets "
             "_build_params_for_reducer|_build_parameters_for_reducer",
         ),
         Names(

@@ -32,13 +32,17 @@ def _init_optim_state(original: Callable[..., None], /, optim: Any, *args: Any, 
 def _get_optim_state_dict(
     original: Callable[..., Any], /, model: Any, optimizers: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    from safe_modules._resume.dummy_step import has_no_initial_state, would_differ_after_a_step
+    from safe_modules._resume.dummy_step import has_no_initial_state, unless_loaded, would_differ_after_a_step
 
-    # A load takes the step too, but overwrites what it leaves. So only this call reports.
     new = [optimizer for optimizer in optimizers if not optimizer.state]
     state_dict = original(model, optimizers, *args, **kwargs)
-    if any(map(would_differ_after_a_step, new)):
-        FIX.repaired("took back the step with which torch creates a new optimizer's state")
-    if any(map(has_no_initial_state, new)):
-        FIX.warn("torch gave SGD a momentum buffer; unless a load replaces it, the first gradient is dampened")
+    for optimizer in new:
+        if has_no_initial_state(optimizer):
+            unless_loaded(
+                optimizer, lambda: FIX.warn("torch gave SGD a momentum buffer, so its first gradient is dampened")
+            )
+        elif would_differ_after_a_step(optimizer):
+            unless_loaded(
+                optimizer, lambda: FIX.repaired("took back the step with which torch creates an optimizer's state")
+            )
     return state_dict
