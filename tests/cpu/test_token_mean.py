@@ -14,8 +14,13 @@ def test_a_batch_with_labels_only_in_its_first_column_counts():
     logits = torch.randn(2, 3, 5, generator=torch.Generator().manual_seed(0))
     labels = torch.tensor([[1, -100, -100], [2, 3, 4]])
     mean = TokenMean(alone, None)
+
+    def step(scores, targets):
+        mean.add(loss := cross_entropy(scores, targets), {"logits": scores[None]}, targets[None], None, 1)
+        return loss, None, None
+
     for scores, targets in zip(logits, labels, strict=True):
-        mean.add(cross_entropy(scores, targets), {"logits": scores[None]}, targets[None], None, 1)
+        mean.checking(step)(scores, targets)
     assert mean.result(Ranks.of()) == pytest.approx(
         cross_entropy(logits.flatten(0, 1), labels.flatten()).item(), rel=1e-6
     )

@@ -74,6 +74,22 @@ def _regions(device, precision, how):
     assert torch.equal(unwrapped(x), plain(x))
 
 
+class _Region(torch.autocast):
+    def __init__(self, device):
+        super().__init__(device, torch.bfloat16)
+
+
+def _compiled_subclass_of_autocast(device):
+    _prepared(device)[2](x := torch.ones(8, 8, device=device))
+
+    @torch.compile(backend="eager")
+    def square(x):
+        with _Region(x.device.type):
+            return x @ x
+
+    return square(x).dtype
+
+
 def _other_thread(device):
     accelerator, _, model, x = _prepared(device)
     dtypes = []
@@ -202,6 +218,9 @@ class TestOutputCast:
     @pytest.mark.parametrize("precision", HALF)
     def test_only_the_callers_own_region_keeps_half_precision(self, device, precision, how):
         stock(_regions, 1, device, precision, how)
+
+    def test_compiled_code_may_enter_a_subclass_of_autocast(self, device):
+        assert patched(_compiled_subclass_of_autocast, 1, device) == stock(_compiled_subclass_of_autocast, 1, device)
 
     def test_a_region_belongs_to_its_thread(self, device):
         patched(_other_thread, 1, device)

@@ -84,7 +84,37 @@ def _augmentations(device, folder, source, start):
     return seen
 
 
+def _seedable(device, seed, examples=16, shuffle=True):
+    config = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=seed)
+    accelerator = Accelerator(cpu=device == "cpu", dataloader_config=config)
+    return accelerator, prepared(accelerator, range(examples), shuffle=shuffle)
+
+
+def _rolled_back(device, folder):
+    (accelerator, loader), epochs = _seedable(device, 0), []
+    accelerator.save_state(folder)
+    for _ in range(3):
+        epochs.append(torch.cat(list(loader)).tolist())
+        accelerator.load_state(folder)
+    return epochs
+
+
+def _resumed_with_another_loader(device, folder, *settings):
+    _seedable(device, 0)[0].save_state(folder)
+    (accelerator, loader), log = _seedable(device, *settings), Warnings()
+    accelerator.load_state(folder)
+    return torch.cat(list(loader)).tolist(), "another length" in log.text
+
+
 class TestResumeData:
+    def test_rolling_a_running_job_back_does_not_repeat_its_shuffle(self, device, tmp_path):
+        assert patched(_rolled_back, 1, device, tmp_path / "a") == stock(_rolled_back, 1, device, tmp_path / "b")
+
+    @pytest.mark.parametrize("settings", [(1,), (0, 6, False)], ids=["a new data_seed", "only a test loader"])
+    def test_a_loader_that_the_program_has_changed_is_as_on_stock(self, device, tmp_path, settings):
+        expected = stock(_resumed_with_another_loader, 1, device, tmp_path / "stock", *settings)
+        assert patched(_resumed_with_another_loader, 1, device, tmp_path / "patched", *settings) == expected
+
     @pytest.mark.parametrize(("world_size", "seedable"), [(1, False), (2, False), (2, True)])
     def test_a_loop_that_skips_nothing_gets_stocks_order_and_a_warning(self, device, tmp_path, world_size, seedable):
         expected = stock(_resumed_without_skipping, world_size, device, tmp_path / "stock", seedable)

@@ -189,28 +189,42 @@ def _norm_summed_by_hand(device, how):
     """The per-head norm's weight after three steps, or the step at which they were refused."""
     torch.manual_seed(0)
     model = Attention(4, 2, head_norms=True).to(device)
-    if dist.get_world_size() > 1:
-        plan = {"[qkv]_proj": parallel.ColwiseParallel(), "o_proj": parallel.RowwiseParallel()}
-        parallel.parallelize_module(model, init_device_mesh(device, (2,)), plan)
-    optimizer = torch.optim.SGD(model.q_norm.parameters(), lr=0.5)
+    plan = {"[qkv]_proj": parallel.ColwiseParallel(), "o_proj": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, init_device_mesh(device, (2,)), plan)
+    weight = model.q_norm.weight
+    optimizer, other = torch.optim.SGD([weight], lr=0.5), torch.optim.SGD([nn.Parameter(torch.ones(1))])
+
+    def add_up(*_):
+        if how == "a copy":
+            dist.all_reduce(summed := weight.grad.clone())
+        elif how == "moved out":
+            summed, weight.grad = weight.grad.clone(), None
+            dist.all_reduce(summed)
+        else:
+            dist.all_reduce(summed := weight.grad.div_(3))
+        weight.grad = summed
+
+    if how == "in a step hook":
+        optimizer.register_step_pre_hook(add_up)
     for step in range(3):
         model(random_tensor(2, 5, 12, seed=step, device=device)).square().mean().backward()
-        gradient = model.q_norm.weight.grad.div_(3 if how == "in place" else 1)
-        dist.all_reduce(summed := gradient if how == "in place" else gradient.clone())
-        gradient.copy_(summed)
+        other.step()
+        if how != "in a step hook":
+            add_up()
         try:
             optimizer.step()
         except RuntimeError as error:
             return step, "summed twice" in str(error)
         optimizer.zero_grad()
-    return model.q_norm.weight.tolist()
+    return weight.tolist()
 
 
 class TestTensorParallelDropIns:
-    def test_a_norms_gradient_that_the_loop_sums_is_not_summed_twice(self, device):
-        assert patched(_norm_summed_by_hand, 2, device, "in place") == stock(
-            _norm_summed_by_hand, 2, device, "in place"
-        )
+    @pytest.mark.parametrize("how", ["in place", "moved out", "in a step hook"])
+    def test_a_norms_gradient_that_the_loop_sums_is_not_summed_twice(self, device, how):
+        assert patched(_norm_summed_by_hand, 2, device, how) == stock(_norm_summed_by_hand, 2, device, how)
+
+    def test_summing_a_copy_of_it_is_refused_before_the_first_update(self, device):
         assert patched(_norm_summed_by_hand, 2, device, "a copy") == [(0, True)] * 2
 
     @pytest.mark.parametrize(

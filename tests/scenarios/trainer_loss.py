@@ -1,6 +1,7 @@
 """Trainer's loss, gradient and eval_loss, against the bare model on one batch of all the examples."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -76,6 +77,7 @@ CONVERSIONS = {
     "torch.tensor": lambda count: torch.tensor(count),
     "new_tensor": lambda count: torch.ones((), device=count.device).new_tensor(count),
     "as_tensor": lambda count: torch.as_tensor(count, dtype=torch.float32),
+    "Parameter": lambda count: nn.Parameter(count.float(), requires_grad=False),
     "TorchScript": lambda count: SCRIPT.at_least_one(count),
 }
 
@@ -150,7 +152,69 @@ def _own_eval_error(device):
     return relative_error(device, functools.partial(Own, False), 12, 3)
 
 
+def _wrapped_on_the_class(device):
+    compute_loss = hf.Trainer.compute_loss
+
+    @functools.wraps(compute_loss)
+    def made_up_for(*args, **kwargs):
+        loss = compute_loss(*args, **kwargs)
+        return loss if isinstance(loss, tuple) else loss / 4
+
+    hf.Trainer.compute_loss = made_up_for
+    return one_step(device, classifier(), classes())[0].tolist()
+
+
+class _InBits(hf.Trainer):
+    def prediction_step(self, *args, **kwargs):
+        loss, *rest = super().prediction_step(*args, **kwargs)
+        return loss / math.log(2), *rest
+
+
+class _OwnEvalLoader(hf.Trainer):
+    def get_eval_dataloader(self, *_):
+        return torch.utils.data.DataLoader(self.eval_dataset, batch_size=4)
+
+
+class _Regularised(Own):
+    def forward(self, input_ids, labels):
+        logits = self.embedding(input_ids)
+        return {
+            "loss": (nn.functional.cross_entropy(logits.transpose(1, 2), labels) * 1.015).bfloat16(),
+            "logits": logits,
+        }
+
+
+def _unusual_evaluation(device, folder, how):
+    """eval_loss at the end of an epoch whose last batch is short."""
+    rows, extras = token_data()[:16], {}
+    if how in ("bits", "regularised"):
+        rows = [
+            {**row, "labels": row["labels"].masked_fill(torch.arange(8) < n % 2, -100)} for n, row in enumerate(rows)
+        ]
+    if how == "two rows":
+        rows, extras = rows[:15], {"data_collator": lambda examples: hf.default_data_collator(examples * 2)}
+    kind = {"bits": _InBits, "own loader": _OwnEvalLoader}.get(how, hf.Trainer)
+    model = _Regularised(False) if how == "regularised" else causal_model()
+    settings = {"eval_strategy": "epoch", "num_train_epochs": 1, "save_strategy": "no"}
+    settings["per_device_eval_batch_size"] = 4 if how == "two rows" else 1
+    trainer = quiet_trainer(device, folder, model, token_data()[:3], kind, extras | {"eval_dataset": rows}, **settings)
+    trainer.train()
+    return trainer.state.log_history[0]["eval_loss"]
+
+
 class TestTrainerLoss:
+    def test_a_script_that_wraps_compute_loss_on_the_class_is_unchanged(self, device):
+        assert patched(_wrapped_on_the_class, 1, device) == stock(_wrapped_on_the_class, 1, device)
+
+    @pytest.mark.parametrize("how", ["two rows", "own loader", "bits"])
+    def test_an_evaluation_that_we_cannot_follow_keeps_its_figure(self, device, tmp_path, how):
+        got, expected = (launch(_unusual_evaluation, 1, device, tmp_path, how) for launch in (patched, stock))
+        assert got == expected
+
+    def test_a_small_extra_term_of_a_half_precision_loss_is_kept(self, device, tmp_path):
+        got, expected = (launch(_unusual_evaluation, 1, device, tmp_path, "regularised") for launch in (patched, stock))
+        assert got == pytest.approx(expected, rel=0.004)
+
     @pytest.mark.parametrize("part", range(2))
     def test_heads(self, device, part):
         found = patched(_sweep, 2, device, HEADS[part::2])[0]

@@ -14,6 +14,8 @@ from safe_modules._runtime.state import Slot
 
 _progress: Slot[Progress] = Slot("progress")
 _skips: Slot[_Skip] = Slot("skip")
+has_given_seed: Slot[bool] = Slot("has_given_seed")
+"""A `data_seed` stands after a resume: a new one is the usual way round a bad stretch of data."""
 
 
 @dataclasses.dataclass
@@ -65,11 +67,12 @@ def restore(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
     """Bring a loader to the place that a checkpoint describes.
 
     A place inside a pass is taken only once the program skips into that pass. A program that does not may skip by
-    hand, or may want a new shuffle. The two look alike, so both get what they would get unpatched.
+    hand, or may want a new shuffle. The two look alike, so both get what they would get unpatched. So does a program
+    that rolls a running job back, and would otherwise try the same epoch again for ever.
     """
     unfinished = saved["unfinished"]
     is_inside = unfinished and not (unfinished["is_on_last_batch"] or unfinished["was_left"])
-    if is_inside and not loader.use_stateful_dataloader:
+    if (is_inside or loader.iteration > saved["epoch"]) and not loader.use_stateful_dataloader:
         progress_of(loader).if_skipped = saved, loader.iteration
     else:
         _take_place(loader, saved, report)
@@ -78,12 +81,15 @@ def restore(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
 def _take_place(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
     progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
     if _changes_the_order(loader, saved):
-        report.repaired("restored a data loader's epoch and shuffle from the checkpoint")
+        report.repaired(
+            f"restored a data loader to epoch {saved['epoch']} and its shuffle. If the loop gets there by running "
+            "through the earlier epochs itself, set SAFE_MODULES_DISABLE=accelerate.data-order."
+        )
     loader.iteration = progress.restored_epoch = saved["epoch"]
     progress.passes, progress.was_restored, progress.if_skipped = saved["passes"], True, None
     progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
     randomness.set_states(randomness.generators(loader), saved["generators"])
-    if sampler is not None and saved["seed"] is not None:
+    if sampler is not None and saved["seed"] is not None and not has_given_seed.get(sampler):
         sampler.initial_seed = saved["seed"]
 
 
@@ -139,8 +145,9 @@ def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]], report: Reporte
     if skip and skip.batches:
         _skip_into_loaded_pass(origin, report)
     elif progress.if_skipped is not None:
-        batches, progress.if_skipped = progress.if_skipped[0]["unfinished"]["batches"], None
-        if randomness.order_can_vary(origin):
+        (saved, epoch_at_load), progress.if_skipped = progress.if_skipped, None
+        if epoch_at_load <= saved["epoch"] and randomness.order_can_vary(origin):
+            batches = saved["unfinished"]["batches"]
             report.warn(
                 f"the checkpoint was saved {batches} batches into an epoch, and this loader starts a pass without "
                 "skipping any, so its epoch and shuffle are not restored. To go on exactly where the job stopped, "

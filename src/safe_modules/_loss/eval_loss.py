@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,30 +17,46 @@ _IGNORED = -100
 
 class TokenMean:
     def __init__(self, accelerator: Any, loader: Any) -> None:
-        self._accelerator = accelerator
+        self._accelerator, self._loader = accelerator, loader
+        self._step_losses: list[float] | None = None
         self._share = getattr(getattr(loader, "batch_sampler", None), "process_index", accelerator.process_index)
         self.is_known = True
         self._sum = self._count = 0.0
         self._weights: set[float] = set()
         """Tokens per example. While they are all alike, stock's mean of means is right."""
 
+    def checking(self, prediction_step: Callable[..., Any]) -> Callable[..., Any]:
+        """Only a loss that the step returns as it was computed is part of stock's figure."""
+
+        def checked_step(*args: Any, **kwargs: Any) -> Any:
+            computed = self._step_losses = []
+            try:
+                result = prediction_step(*args, **kwargs)
+            finally:
+                self._step_losses = None
+            returned = [float(result[0])] if isinstance(result[0], Tensor) and result[0].numel() == 1 else []
+            self.is_known &= repr(computed) == repr(returned)  # As text, NaN equals NaN.
+            return result
+
+        return checked_step
+
     def add(self, loss: Tensor, outputs: Any, labels: Any, items: float | None, factor: int) -> None:
         """`items` is what the model divided by, if it was told to, and `factor` what Trainer multiplied by."""
+        if self._step_losses is None:
+            return
         if type(labels) is not Tensor or not labels.dim() or loss.numel() != 1:
             self.is_known = False
             return
         tolerance = 1e-4 if loss.dtype in (torch.float32, torch.float64) else 2e-2
-        value = float(loss)
+        self._step_losses.append(value := float(loss))
         for sums, counts in _token_losses(outputs, labels):
             mean = sum(sums) / (items / factor if items else sum(counts) or 1)
             is_empty = not any(counts) and not value > 0  # The loss of no tokens is 0 or NaN.
-            # A loss that Trainer has made too large stays so here. Its scale is another fix's, which may be off.
-            scale = next((n for n in (1, factor) if math.isclose(value, mean * n, rel_tol=tolerance)), None)
-            if is_empty or scale:
+            if is_empty or any(math.isclose(value, mean * n, rel_tol=tolerance) for n in (1, factor)):
                 real = self._real_examples(len(counts))
-                self._note(
-                    (scale or 1) * sum(sums[:real]), sum(counts[:real]), [*counts[:real], *[0] * (real < len(counts))]
-                )
+                # The model's own loss is what gets weighted. It keeps its small extra terms, and its scale.
+                total = sum(sums[:real]) * value / mean if mean else 0.0
+                self._note(total, sum(counts[:real]), [*counts[:real], *[0] * (real < len(counts))])
                 return
         if items:
             self._note(value * items / factor, items / factor, [items / factor / len(labels)])
@@ -52,10 +68,18 @@ class TokenMean:
         self._weights.update(weights if len(self._weights) < 2 else ())
 
     def _real_examples(self, size: int) -> int:
-        """The last batches are filled up with examples from the first."""
-        state = self._accelerator.gradient_state
-        if not state.end_of_dataloader or state.remainder <= 0:
+        """On several ranks, a prepared loader fills its last batches up with examples from the first."""
+        state, ranks = self._accelerator.gradient_state, self._accelerator.num_processes
+        if (
+            ranks == 1
+            or state.active_dataloader is not self._loader
+            or not state.end_of_dataloader
+            or state.remainder <= 0
+        ):
             return size
+        shares = getattr(self._loader.batch_sampler, "num_processes", ranks)
+        if size * shares > (self._loader.total_batch_size or 0):  # The collator makes several rows of an example.
+            self.is_known = False
         return max(0, min(size, state.remainder - self._share * size))
 
     def result(self, ranks: Ranks) -> float | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 # What wrappers do to every input on its way in. Anything else counts as a use, which leaves the loss as it is.
-_MOVES = ("to", "cpu", "cuda", "contiguous", "clone", "detach", "float", "half", "bfloat16")
+_MOVES = ("to", "cpu", "cuda", "contiguous", "clone", "detach", "float", "half", "bfloat16", "requires_grad_")
 _QUESTIONS = ("__get__", "__hash__", "__repr__", "dim", "is_contiguous", "is_floating_point", "numel", "size")
 
 
@@ -88,14 +88,20 @@ def watch(count: Tensor) -> WatchedCount:
 
 def scales_by_itself(trainer: Any) -> bool:
     """Whether the program has taken the loss into its own hands, and so may already make up for Trainer."""
-    from transformers import Trainer
-
     methods = ("compute_loss", "training_step", "get_batch_samples")
     return (
         trainer.compute_loss_func is not None
         or getattr(trainer, "loss_is_scaled_for_ga", None) is not None
-        or any(getattr(getattr(trainer, name), "__func__", None) is not getattr(Trainer, name) for name in methods)
+        or not all(_is_trainers_own(getattr(trainer, name)) for name in methods)
     )
+
+
+def _is_trainers_own(method: Any) -> bool:
+    """Neither overridden, nor wrapped on the instance or the class by anyone but us."""
+    function = getattr(method, "__func__", None)
+    while (home := getattr(function, "__globals__", {}).get("__name__")) == "safe_modules.engine.site":
+        function = function.__wrapped__  # type: ignore[union-attr]
+    return home == "transformers.trainer"
 
 
 def rank_factor(trainer: Any) -> int:

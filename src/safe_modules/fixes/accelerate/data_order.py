@@ -81,19 +81,27 @@ def _save_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwarg
 def _load_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._data import data_order
     from safe_modules._data.passes import restore
-    from safe_modules._data.randomness import is_prepared
+    from safe_modules._data.randomness import is_prepared, order_can_vary
 
     call = arguments_of(original, *args, **kwargs)
     loaders, folder = call["dataloaders"], call["input_dir"]
     records = data_order.read(folder, call["process_index"]) if loaders else []
     result = original(*args, **kwargs)
-    if records is None:
+    if records is None and any(is_prepared(loader) and order_can_vary(loader) for loader in loaders):
         FIX.warn(f"{folder} does not hold the data loaders' epoch and shuffle, so they start as in a new run")
     for number, (loader, saved) in enumerate(zip(loaders, records or (), strict=False)):
         if saved is None or not is_prepared(loader):
             continue
-        if not data_order.fits(loader, saved):
-            FIX.warn(f"data loader {number} has another length than in {folder}, so its order is not restored")
-        else:
+        if data_order.fits(loader, saved):
             restore(loader, saved, FIX)
+        elif order_can_vary(loader):
+            FIX.warn(f"data loader {number} has another length than in {folder}, so its order is not restored")
     return result
+
+
+@FIX.wraps("accelerate.data_loader", "SeedableRandomSampler.__init__")
+def _init_sampler(original: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+    from safe_modules._data.passes import has_given_seed
+
+    original(sampler, *args, **kwargs)
+    has_given_seed.set(sampler, kwargs.get("data_seed") is not None)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Slot, shadowed
 from safe_modules.engine.fix import Fix, arguments_of
 from safe_modules.fixes._shared import (
     ITEM_COUNT,
@@ -39,11 +39,13 @@ def _evaluation_loop(original: Callable[..., Any], trainer: Any, /, dataloader: 
     if scales_by_itself(trainer) or (ranks.size > 1 and not ranks.has_peers):
         return original(trainer, dataloader, *args, **kwargs)
     ranks.announce(FIX.id)
-    mean = _means.set(trainer, TokenMean(trainer.accelerator, dataloader))
+    outer, mean = _means.get(trainer), TokenMean(trainer.accelerator, dataloader)  # A callback may evaluate too.
+    _means.set(trainer, mean)
     try:
-        output = original(trainer, dataloader, *args, **kwargs)
+        with shadowed(trainer, "prediction_step", mean.checking(trainer.prediction_step)):
+            output = original(trainer, dataloader, *args, **kwargs)
     finally:
-        _means.pop(trainer)
+        _means.set(trainer, outer)
     call = arguments_of(original, trainer, dataloader, *args, **kwargs)
     name = f"{call.get('metric_key_prefix', 'eval')}_loss"
     if name in output.metrics and ranks.all_have(FIX.id, have_met=True):  # Stock has gathered the losses.

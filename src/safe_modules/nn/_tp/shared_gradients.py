@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safe_modules._runtime.events import deliberate
 from safe_modules._runtime.state import CopiedSlot
@@ -19,7 +20,7 @@ from safe_modules.nn._tp.exchange import Team
 
 _is_summed: CopiedSlot[bool] = CopiedSlot("sums_gradients")
 _unconfirmed: weakref.WeakSet[_Summer] = weakref.WeakSet()
-"""Those that have summed a gradient which the script may still sum itself, before its first optimizer step."""
+"""Those that have summed a gradient which the script may still sum itself, in its first step."""
 _step_hooks: list[Any] = []
 
 
@@ -34,7 +35,7 @@ def sum_gradients(
 
     A script may do that itself, in a hook or an autograd function. So unless `surely_partial`, the first gradient
     that is not zero decides: one that is already the same on every rank is left alone for good. A sum that the
-    script makes after backward cannot be foreseen, so that is looked out for until the first optimizer step.
+    script makes after backward cannot be foreseen, so that is looked out for throughout the first step.
     """
     if not _is_summed.get(module) and team.size > 1:
         _is_summed.set(module, True)
@@ -53,11 +54,11 @@ def before_gradients_are_used() -> None:
             summer.refuse_a_second_sum()
 
 
-def _before_step(*_: Any) -> None:
+def _around_step(*_: Any) -> None:
     before_gradients_are_used()
     if not torch.compiler.is_compiling():
         for summer in list(_unconfirmed):
-            summer.confirm()
+            summer.has_seen_a_step = True
 
 
 class _Summer:
@@ -78,6 +79,7 @@ class _Summer:
         self._judged_after_accumulation: set[str] = set()
         self._verdicts: dict[str, bool | None] = {}
         self._script_may_sum = not surely_partial
+        self.has_seen_a_step = False
         self._left_in_grad: dict[str, Tensor] = {}
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -107,28 +109,34 @@ class _Summer:
         if not self._verdicts[name]:
             return gradient
         total = self._sum(parameter, gradient)
+        if self.has_seen_a_step and (parameter.grad is None or not parameter.grad.any()):
+            self._confirm()  # A whole step has passed, whichever optimizer this parameter's is.
         if self._script_may_sum:
             self._expect(name, total.detach() + (0 if parameter.grad is None else parameter.grad.detach()))
-        elif _step_hooks and not _unconfirmed:  # Here, since it cannot be removed while an optimizer runs it.
-            _step_hooks.pop().remove()
         return total
 
     def _expect(self, name: str, gradient: Tensor) -> None:
         self._left_in_grad[name] = gradient
         _unconfirmed.add(self)
         if not _step_hooks:
-            _step_hooks.append(register_optimizer_step_pre_hook(_before_step))
+            _step_hooks.append(register_optimizer_step_pre_hook(_around_step))
+            _step_hooks.append(register_optimizer_step_post_hook(_around_step))
 
     def hand_over(self, group: dist.ProcessGroup, tensors: list[Tensor]) -> None:
-        """If the script is about to sum one of our gradients in place, make that come out right, and leave it be."""
-        addresses = {tensor.data_ptr() for tensor in tensors if type(tensor) is Tensor}
-        for name in list(self._left_in_grad):
-            gradient = self._seen[name].grad
-            if gradient is not None and gradient.data_ptr() in addresses and self._is_summed_over(group):
+        """If the script is about to sum one of our gradients, make that come out right, and leave it to the script."""
+        for name, tensor in itertools.product(list(self._left_in_grad), tensors):
+            if type(tensor) is Tensor and self._is_gradient(name, tensor) and self._is_summed_over(group):
                 if self._team.rank:  # The total is then counted once.
-                    gradient.detach().zero_()
+                    tensor.detach().zero_()
                 self._verdicts[name] = False
                 del self._left_in_grad[name]
+
+    def _is_gradient(self, name: str, tensor: Tensor) -> bool:
+        total, gradient = self._left_in_grad.get(name), self._seen[name].grad
+        if total is None or total.shape != tensor.shape:
+            return False
+        # The script may have moved it out of `.grad`, into a buffer of its own.
+        return tensor.equal(total.to(tensor)) if gradient is None else gradient.data_ptr() == tensor.data_ptr()
 
     def _is_summed_over(self, group: dist.ProcessGroup) -> bool:
         return set(dist.get_process_group_ranks(self._team.group)) <= set(dist.get_process_group_ranks(group))
@@ -147,10 +155,12 @@ class _Summer:
                     )
                 )
 
-    def confirm(self) -> None:
-        self._script_may_sum = False
+    def _confirm(self) -> None:
+        self._script_may_sum = self.has_seen_a_step = False
         self._left_in_grad.clear()
         _unconfirmed.discard(self)
+        while _step_hooks and not _unconfirmed:
+            _step_hooks.pop().remove()
 
     def _after_accumulation(self, name: str, parameter: Tensor) -> None:
         if self._verdicts[name] is not None:
