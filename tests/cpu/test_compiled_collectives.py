@@ -18,3 +18,12 @@ def test_fullgraph_still_captures_all_reduce(python, imports):
         assert run_ranks(on_rank, 2) == [3, 3]
         assert [entry.state for entry in safe_modules.status() if entry.id == "torch.gloo-strided"] == ["active"]
     """)
+
+
+def test_a_first_backward_in_compiled_code_does_not_make_dynamo_warn(python):
+    done = python("""
+        import safe_modules.patch_all, torch
+
+        torch.compile(lambda x: x.sum().backward(), backend="eager")(torch.ones(1, requires_grad=True))
+    """)
+    assert "does not know how to trace" not in done.stderr

@@ -98,6 +98,21 @@ def _pickled_after_a_held_step(device):
         torch.utils.hooks.warn_if_has_hooks(model.module.always)
 
 
+def _stray_forwards(device, stray):
+    """Rank 0 alone calls one of two modules once more, as for a sample in its log."""
+    (encoder, x), (decoder, _), seen = _build(device), _build(device), []
+    for _ in range(4):
+        encoder.zero_grad(), decoder.zero_grad()
+        loss = encoder(x) + 10 * decoder(x)
+        if stray == "encoder" and dist.get_rank() == 0:
+            encoder(x)
+        loss.backward()
+        seen.append(_gradients(encoder) + _gradients(decoder))
+        if stray == "decoder" and dist.get_rank() == 0 and len(seen) > 1:  # DDP's own second forward is a collective.
+            decoder(x)
+    return seen
+
+
 def _recomputed(device, reentrant):
     model, x = _build(device)
     for _ in range(3):
@@ -198,6 +213,10 @@ class TestDdpCircumstances:
 
     def test_our_hooks_do_not_warn_when_a_parameter_is_sent_to_another_process(self, device):
         patched(_pickled_after_a_held_step, 1, device)
+
+    @pytest.mark.parametrize("stray", ["encoder", "decoder"])
+    def test_a_forward_on_one_rank_does_not_change_the_order_of_two_modules(self, device, stray):
+        assert patched(_stray_forwards, 2, device, stray) == [[[1.5, 1.5, 15, 15]] * 4] * 2
 
     def test_short_steps_leave_no_keys_behind(self, device):
         first, second = patched(_keys_left, 2, device)[0]

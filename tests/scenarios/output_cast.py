@@ -90,6 +90,20 @@ def _compiled_subclass_of_autocast(device):
     return square(x).dtype
 
 
+def _frozen_teacher_in_a_checkpoint(device):
+    _, student, teacher, x = _prepared(device)
+
+    def distil(x):
+        with torch.no_grad():
+            target = teacher(x)
+        return (student(x) * target).sum()
+
+    with torch.autocast(device, torch.bfloat16):
+        loss = checkpoint(distil, x, use_reentrant=False)
+    loss.backward()
+    return student[0].weight.grad.isfinite().all().item()
+
+
 def _other_thread(device):
     accelerator, _, model, x = _prepared(device)
     dtypes = []
@@ -221,6 +235,9 @@ class TestOutputCast:
 
     def test_compiled_code_may_enter_a_subclass_of_autocast(self, device):
         assert patched(_compiled_subclass_of_autocast, 1, device) == stock(_compiled_subclass_of_autocast, 1, device)
+
+    def test_a_model_that_a_checkpoint_runs_without_gradients(self, device):
+        assert patched(_frozen_teacher_in_a_checkpoint, 1, device) == [True]
 
     def test_a_region_belongs_to_its_thread(self, device):
         patched(_other_thread, 1, device)

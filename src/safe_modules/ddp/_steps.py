@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -150,9 +151,9 @@ class _Backward:
         _threads_in_backward.add(thread)
 
     def _in_a_step(self) -> dict[Any, Tracker]:
-        """The last forward's module first, as its gradients come first. The keys keep the modules alive."""
+        """In the order in which they reduce. The keys keep the modules alive."""
         found = [(ddp, each) for ddp, each in _trackers.items() if each.mode and each.forward.thread == self._thread]
-        return dict(sorted(found, key=lambda item: -item[1].forward.number))
+        return dict(sorted(found, key=lambda item: item[1].number))
 
     @untraced
     def _queue(self, _: Any) -> None:
@@ -178,10 +179,12 @@ class _Backward:
         """Every rank launches its collectives in one order: the live module's buckets, then each held module's."""
         self._is_finished = True
         trackers = self._in_a_step().values()
-        busy_groups = [tracker.group for tracker in trackers if tracker.finish_live()]
+        live = [tracker for tracker in trackers if tracker.finish_live()]
+        busy_groups = [tracker.group for tracker in live]
         learners = [tracker for tracker in trackers if tracker.group not in busy_groups and tracker.learn()]
-        for tracker in trackers:
-            tracker.finish_held()
+        reduced = live + [tracker for tracker in trackers if tracker.finish_held()]
+        for earlier, later in itertools.combinations(sorted(reduced, key=lambda tracker: tracker.number), 2):
+            later.follows_another |= later.group is earlier.group
         self._collectives_when_finished = {tracker: tracker.collectives_so_far() for tracker in learners}
 
     @untraced

@@ -24,13 +24,12 @@ from safe_modules.ddp._census import census_of
 from safe_modules.ddp._graph import Arrivals, next_node_number, reaches
 from safe_modules.ddp._report import Report
 
-_forward_numbers = itertools.count()
+_numbers = itertools.count()
 
 
 class Forward(NamedTuple):
     """The step's latest forward pass."""
 
-    number: int = 0
     thread: int = 0
     """The one whose backward will end the step."""
 
@@ -56,6 +55,10 @@ class Tracker:
         self._ddp = weakref.ref(ddp)
         self._parameters, self._sparse = parameters, sparse
         self._report = report
+        self.number = next(_numbers)
+        """Modules reduce in the order in which they were built. That of their forwards may differ between ranks."""
+        self.follows_another = False
+        """It has shared a backward with an earlier module on its group, so it is always held."""
         self._census = census_of(Ranks.of(ddp.process_group))
         self._has_group_alone: dict[int, bool] = {}
         """Whether backward has the process group to itself, by the number of collectives in the forwards before it."""
@@ -99,8 +102,9 @@ class Tracker:
         nodes = range(first_node if self.mode is None else self.forward.nodes.start, next_node_number())
         collectives = self.collectives_so_far() - collectives_before
         with_neighbours = collectives + sum(other.forward.collectives for other in neighbours)
-        self.forward = Forward(next(_forward_numbers), thread, nodes, collectives, with_neighbours)
-        may_be_live = self._has_group_alone.get(with_neighbours) and all(other.mode != "live" for other in neighbours)
+        self.forward = Forward(thread, nodes, collectives, with_neighbours)
+        goes_first = not self.follows_another and all(other.mode != "live" for other in neighbours)
+        may_be_live = goes_first and self._has_group_alone.get(with_neighbours)
         # An armed reducer cannot be disarmed, and a forward inside backward may be followed by its own backward.
         is_live = self.mode == "live" or may_be_live or torch._C._current_graph_task_id() != -1
         self.mode = "live" if is_live else "held"
@@ -178,18 +182,19 @@ class Tracker:
         self._reduce(missing, missing)
         return True
 
-    def finish_held(self) -> None:
+    def finish_held(self) -> bool:
+        """Returns whether it has reduced anything."""
         backward, self._backward = self._backward, None
         if backward is None or not (backward.arrived or backward.continues_step):
-            return
+            return False
         arrived, everything = backward.arrived, range(len(self._parameters))
         if self.mode == "reopened":
             # A backward of the bare module, perhaps on one rank alone, is no part of the step.
             if not (backward.continues_step or arrived.keys() <= set(self._missing)):
-                return
+                return False
             if not self._peers_will_follow:
                 if not arrived:
-                    return
+                    return False
                 raise RuntimeError(
                     f"DDP cannot synchronise this backward, which reached {self._names(list(arrived))}: the step's "
                     "first backward skipped parameters on this rank but not on every rank, so the others take the "
@@ -201,6 +206,7 @@ class Tracker:
         _reducer.arm(self._ddp())
         # In their order of arrival, from which the reducer lays out its buckets, as it would have on stock.
         self._reduce([*arrived, *(n for n in everything if n not in arrived)], missing)
+        return True
 
     def _allow_for_comm_hook(self, arrived: Collection[int]) -> None:
         """A hook may sum, or keep state, so reducing one step twice is not the same as reducing it once."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from _thread import RLock  # `threading` is slow to import.
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -22,7 +21,9 @@ class Registry:
         self._listed = [Installation(fix) for fix in fixes]
         self._companions = [Installation(fix) for fix in companions]
         self._installations = self._companions + self._listed
-        self._stand_down = {each: functools.partial(self._meet_trouble, each) for each in self._installations}
+        self._stand_down = {
+            each: lambda error, each=each: self._meet_trouble(each, error) for each in self._installations
+        }
         self._tested_releases = tested_releases
         self._sites: dict[str, Site] = {}
         self._watcher = ImportWatcher(self._on_import)

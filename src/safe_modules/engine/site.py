@@ -33,12 +33,20 @@ class Site:
         is_descriptor = isinstance(self._stock, staticmethod | classmethod)
         original = self._stock.__func__ if is_descriptor else self._stock
         is_compiled_method = isinstance(self._owner, type) and type(original).__name__ == "instancemethod"
-        self._original = self._chain = _from_own_frame(original, self._name) if is_compiled_method else original
+        self._original = _from_own_frame(original, self._name) if is_compiled_method else original
         self.links: Sequence[Link] = ()
 
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return self._chain(*args, **kwargs)
+        chain = self._original
 
+        # Where dynamo meets a method of an object that it has built itself, it takes only functions from a closure.
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return chain(*args, **kwargs)
+
+        def set_chain(function: Callable[..., Any]) -> None:
+            nonlocal chain
+            chain = function
+
+        self._set_chain = set_chain
         self.function = functools.update_wrapper(_with_own_code(patched, f"patched_{self._name}"), original)
         # TorchScript would read the original's source, and look its names up in this module.
         self.function.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
@@ -60,7 +68,8 @@ class Site:
                 setattr(self._owner, self._name, new)
             if not isinstance(self._owner, type):
                 replacements[id(old)] = new
-        self._chain, self.links = chain, links
+        self._set_chain(chain)
+        self.links = links
 
     def is_live(self) -> bool:
         """Whether a call of the target still reaches our function, as far as other patchers let that be seen."""

@@ -28,7 +28,8 @@ class _LibraryRegions(threading.local):
 
 
 _library = _LibraryRegions()
-_last_answers: dict[int, bool] = {}
+_last_answers: dict[tuple[int, bool], bool] = {}
+"""By model, and by whether it ran with gradients."""
 _UNKNOWN = 1 << 30  # The depth in compiled code: deeper than any region that the caller could open.
 
 
@@ -121,11 +122,13 @@ def _has_region_inside_the_librarys() -> bool:
 
 def _same_when_recomputed(model_id: int, answer: bool) -> bool:
     """In backward, checkpointing reopens the forward's region without its mark, and needs the forward's dtypes."""
+    key = model_id, torch.is_grad_enabled()
     if torch._C._current_graph_task_id() != -1:
-        return _last_answers.get(model_id, False)
+        return _last_answers.get(key, False)
+    _last_answers[key] = answer
     # Reentrant checkpointing runs its forward inside an autograd function, where forward-mode gradients are off.
-    if torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-        _last_answers[model_id] = answer
+    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        _last_answers[model_id, True] = answer
     return answer
 
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -102,6 +103,6 @@ def _post_forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 @FIX.wraps("torch.autograd.graph", "_engine_run_backward", "t_outputs", prepare=_untraced)
 def _run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from safe_modules.ddp import _steps
-
-    return _steps.run_backward(original, *args, **kwargs)
+    # That module is not imported unless there has been a DDP.
+    run_backward = getattr(sys.modules.get("safe_modules.ddp._steps"), "run_backward", None)
+    return original(*args, **kwargs) if run_backward is None else run_backward(original, *args, **kwargs)
