@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import pickle
+import signal
 import sys
 import threading
 
@@ -240,6 +241,22 @@ def test_trouble_gives_one_warning_and_the_library_runs_once(patch, caplog, wrap
     assert [toy().core.checked(2), toy().core.checked(4), toy().double(2)] == [0.5, 0.25, 4]
     assert (toy().core.calls, state(registry), len(caplog.messages)) == ([2, 4], "incompatible", 1)
     assert "renamed" in caplog.messages[0] and "renamed" in str(registry.status())
+
+
+def test_the_error_of_a_signal_handler_is_not_taken_for_our_trouble(patch):
+    def preempt(*_):
+        raise TimeoutError
+
+    def interrupted(original, x):
+        signal.raise_signal(signal.SIGUSR1)
+
+    registry, previous = patch(Hook("toy.core", "checked", interrupted)), signal.signal(signal.SIGUSR1, preempt)
+    try:
+        with pytest.raises(TimeoutError):
+            toy().core.checked(2)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert state(registry) == "active"
 
 
 def refusing(original, x):

@@ -1,10 +1,12 @@
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from torch.profiler import profile
 
-from safe_modules._loss.eval_loss import TokenMean
+from safe_modules._loss.eval_loss import TokenMean, _per_example
 from safe_modules._runtime.ranks import Ranks
 
 
@@ -24,3 +26,10 @@ def test_a_batch_with_labels_only_in_its_first_column_counts():
     assert mean.result(Ranks.of()) == pytest.approx(
         cross_entropy(logits.flatten(0, 1), labels.flatten()).item(), rel=1e-6
     )
+
+
+def test_a_large_batch_takes_few_operators():
+    with profile() as profiler:
+        sums, counts = _per_example(torch.zeros(4096, 2), torch.zeros(4096, dtype=torch.int64))
+    assert (sums, counts) == (pytest.approx([math.log(2)] * 4096), [1] * 4096)
+    assert sum(event.name == "aten::cross_entropy_loss" for event in profiler.events()) == 1

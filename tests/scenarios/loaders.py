@@ -76,6 +76,11 @@ def _waited_for_with_a_timeout(device):
     return sums
 
 
+def _expanded_in_a_group_of_one(device):
+    dist.all_reduce(tensor := torch.ones(()).expand(4), group=dist.new_group(backend="gloo"))
+    return tensor.tolist()
+
+
 def _grouped_after_a_restart(device, folder):
     """Rank 0 comes to each epoch after rank 1, and the second attempt shuffles otherwise than the first."""
 
@@ -146,6 +151,9 @@ class TestLoaders:
         assert patched(_grouped_after_a_restart, 2, device, tmp_path) == stock(
             _grouped_after_a_restart, 2, device, tmp_path
         )
+
+    def test_a_group_of_one_sends_nothing_through_a_copy(self, device):
+        assert patched(_expanded_in_a_group_of_one, 1, device) == [[1] * 4]
 
     def test_strided_collectives(self, device):
         patched(_strided, 3, device)

@@ -3,6 +3,7 @@
 import datetime
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -51,6 +52,12 @@ def _after_a_preview(device):
     return _epoch(_loader(accelerator, 2)), warnings.text
 
 
+def _after_a_preview_from_the_same_line(device):
+    accelerator = _accelerator(device)
+    time.sleep(0.5 * accelerator.process_index)
+    return [_epoch(_loader(accelerator, seed)) for seed in ([1, 2] if accelerator.is_main_process else [2])]
+
+
 def _first_rank_is_late(device):
     accelerator = _accelerator(device)
     time.sleep(3 * accelerator.is_main_process)
@@ -86,8 +93,9 @@ class TestSharedSeeds:
     def test_a_restart_does_not_bring_the_old_seed_back(self, device):
         assert patched(_restarted_with_a_new_seed, 2, device) == stock(_restarted_with_a_new_seed, 2, device)
 
-    def test_a_loader_that_only_rank_0_prepared_is_paired_with_no_other(self, device):
-        assert patched(_after_a_preview, 2, device) == stock(_after_a_preview, 2, device)
+    @pytest.mark.parametrize("program", [_after_a_preview, _after_a_preview_from_the_same_line])
+    def test_a_loader_that_only_rank_0_prepared_is_paired_with_no_other(self, device, program):
+        assert patched(program, 2, device) == stock(program, 2, device)
 
     def test_the_ranks_agree_although_rank_0_is_late(self, device):
         first, second = patched(_first_rank_is_late, 2, device)

@@ -66,6 +66,13 @@ def _with_rank_0_unpatched(device, job):
     return train_zero(device, job), warnings.text
 
 
+def _frozen_on_all_ranks(device, job):
+    engine = initialize(Towers(), job)
+    run(engine, job)
+    engine.module.towers["b"].requires_grad_(False)
+    return run(engine, job).tolist()
+
+
 def _thaw(device, stage, how):
     job, model, warnings = Job({"stage": stage}, [("a", "a")] * 2), Towers(), Warnings()
     model.towers.requires_grad_(False)
@@ -114,6 +121,11 @@ class TestZeroGradients:
         job = Job(SETUPS["stage 2"], [("abc", "abc")] * 2)
         (weights, _), (_, warnings) = stock(_with_rank_0_unpatched, 2, device, job)
         assert torch.equal(weights, stock(train_zero, 2, device, job)[0]) and "not on in rank 0" in warnings
+
+    @pytest.mark.parametrize("name", ["stage 1", "stage 2"])
+    def test_a_layer_that_all_ranks_freeze(self, device, name):
+        job = Job(SETUPS[name], [("abc", "abc")] * 2)
+        assert patched(_frozen_on_all_ranks, 2, device, job) == stock(_frozen_on_all_ranks, 2, device, job)
 
     def test_a_layer_that_one_rank_freezes_keeps_the_ranks_in_step(self, device):
         first, second = patched(_frozen_on_one_rank, 2, device, Job(SETUPS["stage 2"], [("abc", "abc")] * 2))

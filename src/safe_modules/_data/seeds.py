@@ -49,6 +49,9 @@ class Seed:
             if ranks.store.add(f"{key}/readers", 1) == ranks.size:
                 ranks.store.delete_key(key)
                 ranks.store.delete_key(f"{key}/readers")
+            if seed != self.own and ranks.rank and _first_ranks_latest(ranks) == self.own:
+                # Whatever it had before, it has our seed now.
+                seed = self.own
             is_current = seed == self.own or ranks.store.add(f"life/{writer}", 0) == life_of(ranks)
             if not is_current:
                 self._warn(report)

@@ -37,13 +37,13 @@ class GradientOrder:
         self._held: set[int] = set()
         self._digest = 0
         self._ranks_differ = self._is_finishing = self.is_sending = False
-        self._zeros = 0
+        self._zeros: set[int] = set()
 
     def arrive(self, parameter: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """`args` and `kwargs` are whatever else stock was called with."""
         self._unknown_arguments = args, kwargs
         number = self._numbers[id(parameter)]
-        if self._gradient(number) is None:
+        if self._gradient(number) is None or number in self._zeros:  # ZeRO-1 announces ours too, when it meets them.
             return
         # A tiled layer announces its gradient once for each tile, and only the last is whole.
         is_whole = getattr(parameter, "ds_grad_is_ready", True)
@@ -138,7 +138,7 @@ class GradientOrder:
         if self._is_finishing:  # On a rank with no gradient at all, no hook has made the buckets.
             getattr(optimizer, "setup_buckets", optimizer.backward_prologue)()
         if self._gradient(number) is None:
-            self._zeros += 1
+            self._zeros.add(number)
             give_zero_gradient(optimizer, parameter)
         self._sent[number] = None
         self.is_sending, (args, kwargs) = True, self._unknown_arguments

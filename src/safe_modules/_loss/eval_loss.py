@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from safe_modules._runtime.ranks import Ranks
 
 _IGNORED = -100
+_LOGITS_AT_ONCE = 1 << 22
 
 
 class TokenMean:
@@ -105,9 +106,12 @@ def _token_losses(outputs: Any, labels: Tensor) -> Iterator[tuple[list[float], l
 
 
 def _per_example(scores: Tensor, targets: Tensor) -> tuple[list[float], list[int]]:
-    counts = targets.ne(_IGNORED).reshape(len(targets), -1).sum(1).tolist()
-    rows = zip(scores, targets, strict=True)  # One at a time, as a float32 copy of all logits may not fit.
+    width = math.prod(targets.shape[1:])
+    counts = targets.ne(_IGNORED).reshape(len(targets), width).sum(1).tolist()
+    # A few rows at a time, as a float32 copy of all logits may not fit.
+    at_once = max(1, _LOGITS_AT_ONCE // max(1, math.prod(scores.shape[1:])))
     sums = [
-        cross_entropy(row.reshape(-1, row.shape[-1]).float(), target.flatten(), reduction="sum") for row, target in rows
+        cross_entropy(rows.flatten(0, -2).float(), labels.flatten(), reduction="none").view(len(rows), width).sum(1)
+        for rows, labels in zip(scores.split(at_once), targets.split(at_once), strict=True)
     ]
-    return torch.stack(sums).tolist(), counts
+    return torch.cat(sums).tolist(), counts

@@ -94,12 +94,24 @@ def _guarded(hook: Hook, inner: Callable[..., Any], stand_down: Callable[[Except
         try:
             return wrapper(original, *args, **kwargs)
         except Exception as error:
-            if original.is_unfinished or is_deliberate(error):
+            if original.is_unfinished or is_deliberate(error) or _is_a_signal_handlers(error):
                 raise
             stand_down(error)
         return original.results[0] if original.results else inner(*args, **kwargs)
 
     return _with_own_code(guarded, f"guarded_{hook.target.rpartition('.')[2]}")
+
+
+def _is_a_signal_handlers(error: Exception) -> bool:
+    """A handler that raises, as for preemption or a time limit, does so in whichever frame is running."""
+    import signal
+    import traceback
+
+    handlers = (getattr(handler, "func", handler) for handler in map(signal.getsignal, signal.valid_signals()))
+    codes = {
+        getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None) for handler in handlers
+    }
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class _Original:

@@ -25,7 +25,7 @@ FIX = Fix(
 def _strided(group: Any, tensors: Any) -> Any:
     """The call's one tensor, if gloo would misread it."""
     tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors
-    if str(getattr(tensor, "layout", "")) != "torch.strided" or tensor.is_contiguous():
+    if str(getattr(tensor, "layout", "")) != "torch.strided" or tensor.is_contiguous() or group.size() == 1:
         return None
     from safe_modules._gloo import is_on_gloo
 
