@@ -58,8 +58,10 @@ EXTRAS = ((), ("bf16",), ("lora",), ("compile",), ("bf16", "lora", "compile"))
 RUNS = [Run(*run) for run in itertools.product(STRATEGIES, ("bare", "accelerate", "trainer"), EXTRAS)]
 RUNS = [run for run in RUNS if run.exists()]
 _chance = random.Random(0)
-# Each strategy in each loop once, with seeded extras.
-SHARE = [_chance.choice(list(runs)) for _, runs in itertools.groupby(RUNS, lambda run: run[:2])]
+# Each strategy in each loop once, with seeded extras. A compiled run compiles four times over, which under the others
+# takes from 20 seconds to two minutes.
+_QUICK = [run for run in RUNS if "compile" not in run.extras or run.strategy in ("plain", "ddp", "zero1")]
+SHARE = [_chance.choice(list(runs)) for _, runs in itertools.groupby(_QUICK, lambda run: run[:2])]
 
 
 def _zero_config(run):
