@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-simulated test-exhaustive test-latest test-upstream lint docs bench
+.PHONY: install older-stack simulated-device demo test test-simulated test-exhaustive test-latest test-upstream lint docs bench
 
 install: $(READY)
 
@@ -14,6 +14,12 @@ $(READY): pyproject.toml constraints/$(STACK).txt constraints/tools.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints/$(STACK).txt -e ".[dev]"
 	touch $@
+
+older-stack:
+	$(MAKE) install STACK=mid-2025
+
+simulated-device: $(READY)
+	$(BIN)/python tests/simulated/build.py
 
 demo: $(READY)
 	$(BIN)/python examples/fsdp_resume.py $(ARGS)

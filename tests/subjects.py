@@ -48,12 +48,15 @@ SUBJECTS = {
 
 # These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
 TORCH_ONLY_FILES = "ddp_circumstances ddp_no_harm ddp_patterns plan_heads run_ranks shard_boxes"
+# These try one scenario on many models or settings, and take the longest.
+SWEEP_FILES = "fsdp_optimizer_resume no_harm tp_models zero_gradients"
 
 
 def register(config):
     for name, subject in SUBJECTS.items():
         config.addinivalue_line("markers", f"{name}: {subject.description}")
     config.addinivalue_line("markers", "torch_only: not a subject, but a test that uses no library other than torch")
+    config.addinivalue_line("markers", "sweep: not a subject, but one scenario on many models or settings")
 
 
 def mark(item):
@@ -62,6 +65,8 @@ def mark(item):
     library, _, fault = _fix_id(item).partition(".") if file in ("repros", "patches") else ("", "", "")
     if _fits(file, TORCH_ONLY_FILES) or library == "torch":
         item.add_marker("torch_only")
+    if _fits(file, SWEEP_FILES):
+        item.add_marker("sweep")
     if any(marker.name in SUBJECTS for marker in item.iter_markers()):
         return
     for name, subject in SUBJECTS.items():

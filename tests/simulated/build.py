@@ -33,3 +33,9 @@ def _build(source):
         subprocess.run([*command, f"-I{TORCH}/include", f"-L{TORCH}/lib", "-lc10", "-ltorch_cpu"], check=True)
         unfinished.rename(library)
     return library
+
+
+if __name__ == "__main__":
+    CACHE.mkdir(parents=True, exist_ok=True)
+    for source in SOURCES:
+        _build(source)

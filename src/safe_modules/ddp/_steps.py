@@ -207,3 +207,6 @@ class _Backward:
             self._leave()
         else:
             del _threads_by_finished_task[self._task]
+        # A device's thread may hold the finished pass, and with it our callback, for a while longer.
+        self._begun.clear()
+        self._collectives_when_finished.clear()
