@@ -49,7 +49,7 @@ SUBJECTS = {
 # These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
 TORCH_ONLY_FILES = "ddp_circumstances ddp_no_harm ddp_patterns plan_heads run_ranks shard_boxes"
 # These try one scenario on many models or settings, and take the longest.
-SWEEP_FILES = "fsdp_optimizer_resume no_harm tp_models zero_gradients"
+SWEEP_FILES = "fsdp_optimizer_resume no_harm resume_optimizer saving tp_models trainer_loss zero_gradients zero_linear"
 
 
 def register(config):

@@ -49,6 +49,7 @@ def _get_cache(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs
     if local_heads is None or not hasattr(config, "num_key_value_heads"):
         return original(model, *args, **kwargs)
     kv_heads = config.num_key_value_heads
+    config.num_key_value_heads = local_heads * (getattr(model, "_tp_size", None) or 1)
     try:
         return original(model, *args, **kwargs)
     finally:
