@@ -21,6 +21,7 @@ def allow_unused_parameters(model: DistributedDataParallel) -> DistributedDataPa
     """
     if type(model) not in (DistributedDataParallel, _Tolerant):
         raise TypeError(f"expected a DistributedDataParallel, not {type(model).__name__}")
+    _reducer.check_available()
     if not _steps.is_tracked(model):
         _steps.track(model, *_reducer.list_parameters(model), Reporter())
     if not _steps.is_tracked(model):

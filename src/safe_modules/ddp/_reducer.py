@@ -6,9 +6,29 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel.distributed import DistributedDataParallel
 
+_REDUCER_METHODS = (
+    "_autograd_hook",
+    "_check_reducer_finalized",
+    "_rebuild_buckets",
+    "get_backward_stats",
+    "prepare_for_backward",
+)
 _PARAMETER_LISTERS = ("_build_params_for_reducer", "_build_parameters_for_reducer")
+
+
+def check_available() -> None:
+    """For the drop-in, which has no engine to check its names."""
+    missing = [f"Reducer.{name}" for name in _REDUCER_METHODS if not hasattr(dist.Reducer, name)]
+    if not any(hasattr(DistributedDataParallel, name) for name in _PARAMETER_LISTERS):
+        missing.append(f"DistributedDataParallel.{_PARAMETER_LISTERS[0]}")
+    if not hasattr(dist.ProcessGroup, "_get_sequence_number_for_group"):
+        missing.append("ProcessGroup._get_sequence_number_for_group")
+    if missing:
+        raise RuntimeError(f"this torch has no {', '.join(missing)}")
 
 
 def list_parameters(ddp: Any) -> tuple[list[Tensor], list[bool]]:
