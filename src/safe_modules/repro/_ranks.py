@@ -32,7 +32,7 @@ def _launch(function: Callable[..., Result], world_size: int, device: str, args:
     if device == "cpu":
         return run_ranks(function, world_size, device, *args)
     # CUDA does not survive a fork. The job is pickled on a simulated device too, to show there that it can be.
-    start_method, job = "spawn" if device == "cuda" else "fork", pickle.dumps((function, args))
+    start_method, job = "forkserver" if device == "cuda" else "fork", pickle.dumps((function, args))
     fixes = [entry.id for entry in safe_modules.status() if entry.state != "disabled"] if device == "cuda" else None
     with tempfile.TemporaryDirectory(prefix="safe-modules-ranks-") as folder:
         return run_ranks(

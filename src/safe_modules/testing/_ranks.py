@@ -54,7 +54,7 @@ def run_ranks(
         backend: `"gloo"`, `"nccl"` (one GPU per rank), or `None` to leave the process group to `function`.
         timeout: Seconds after which the ranks that have not returned count as hung.
         start_method: By default `"fork"`, which spares each rank the imports that the caller has made, and
-            `"spawn"` for NCCL. Use `"spawn"` too if the caller has used CUDA.
+            `"spawn"` for NCCL. If the caller has used CUDA, use that or `"forkserver"`.
 
     Raises:
         RankFailure: A rank raised, died or hung.
@@ -68,7 +68,7 @@ def run_ranks(
         try:
             for rank in range(world_size):
                 receiver, sender = context.Pipe(duplex=False)
-                launch = (function, args, rank, world_size, backend, port, folder, sender, os.getpid())
+                launch = (function, args, rank, world_size, backend, port, folder, sender, dict(os.environ))
                 process = context.Process(target=_rank_main, args=launch)
                 process.start()
                 sender.close()
@@ -126,10 +126,12 @@ def _rank_main(
     port: int,
     folder: str,
     sender: Connection,
-    launcher: int,
+    environment: dict[str, str],
 ) -> None:
     os.setsid()
-    watchdog = threading.Thread(target=_die_with, args=(launcher,), daemon=True)
+    os.environ.clear()  # A fork server hands down the variables that it was started with.
+    os.environ.update(environment)
+    watchdog = threading.Thread(target=_die_with, args=(multiprocessing.parent_process(),), daemon=True)
     watchdog.start()
     try:
         _join_world(rank, world_size, backend, port, folder)
@@ -142,9 +144,8 @@ def _rank_main(
     watchdog.join()  # A rank that left now could break its peers' last collective.
 
 
-def _die_with(launcher: int) -> None:
-    while os.getppid() == launcher:
-        time.sleep(0.5)
+def _die_with(launcher: Any) -> None:
+    launcher.join()
     os.killpg(0, signal.SIGKILL)
 
 
