@@ -75,10 +75,10 @@ def _grow_within_zero_init(device, folder):
         deepspeed.initialize(model=model, config=config)
 
 
-def _refusal(device, job, folder):
-    with pytest.raises(ValueError, match="buffer_count") as error:
-        initialize(job, folder)
-    return str(error.value)
+def _advice(device, job, folder):
+    warnings = Warnings()
+    initialize(job, folder)
+    return warnings.text
 
 
 def _gather_all(device, job, folder):
@@ -142,12 +142,14 @@ class TestZeroNvme:
     def test_small_buffers_name_the_largest_partition(self, device, tmp_path):
         patched(_grow_within_zero_init, 2, device, tmp_path)
 
-    def test_too_few_buffers_are_refused_and_the_advice_works(self, device, tmp_path):
+    def test_too_few_buffers_get_a_warning_and_the_advice_works(self, device, tmp_path):
         with pytest.raises(RankFailure, match="Not enough buffers"):
             stock(train, 2, device, _with_buffers(2), tmp_path)
-        first, second = patched(_refusal, 2, device, _with_buffers(2), tmp_path)
+        first, second = patched(_advice, 2, device, _with_buffers(2), tmp_path)
         assert first == second
         patched(train, 2, device, _with_buffers(int(re.search(r"Set it to (\d+)", first)[1])), tmp_path)
+        one_layer = _with_buffers(2)._replace(routes=("0",) * 3)
+        assert torch.equal(*(launch(train, 2, device, one_layer, tmp_path)[0] for launch in (stock, patched)))
         frugal = _with_buffers(2, stage3_max_reuse_distance=0)
         patched(train, 2, device, frugal, tmp_path)
         patched(_gather_all, 2, device, frugal, tmp_path)

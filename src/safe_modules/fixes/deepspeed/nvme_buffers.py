@@ -8,14 +8,14 @@ from safe_modules.fixes.deepspeed import ENGINE, PARTITIONS, STAGE_3, SWAPPER
 
 FIX = Fix(
     id="deepspeed.nvme-buffers",
-    kinds=("refuses",),
+    kinds=("refuses", "warns"),
     added_in="0.1.0",
     symptom=(
         'NVMe offload dies, often in its second step, with "More elements N than buffer size", "Not enough '
         'buffers" or a bare AssertionError.'
     ),
     cause="buffer_size and buffer_count are never compared with the model, only asserted where a buffer is taken.",
-    remedy="Fail at initialize, with the key to change and a value that will do.",
+    remedy="Name the key and a value that will do at initialize: as an error, or a warning if the step may not need it.",
     affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/3062",
@@ -75,7 +75,8 @@ def _problems(engine: Any) -> Any:
         sizes = {name: p.ds_tensor.ds_numel for name, p in swapped.items() if p.ds_id in swapper.param_id_to_numel}
         yield from nvme_buffers.size_problem(settings.buffer_size, sizes)
         reuse_distance = zero.max_reuse_distance if hasattr(optimizer, "fp16_groups") else 0  # Only training reuses.
-        yield from nvme_buffers.count_problem(settings.buffer_count, engine.module, lives_on_disk, reuse_distance)
+        for problem in nvme_buffers.count_problem(settings.buffer_count, engine.module, lives_on_disk, reuse_distance):
+            FIX.warn(problem)  # A step that skips layers may do with fewer.
     if getattr(optimizer, "swap_optimizer", False):
         settings, inner = zero.offload_optimizer, optimizer.optimizer
         states = nvme_buffers.states_per_parameter(type(inner).__name__, inner.defaults)
