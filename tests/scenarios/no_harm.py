@@ -62,6 +62,8 @@ _chance = random.Random(0)
 # takes from 20 seconds to two minutes.
 _QUICK = [run for run in RUNS if "compile" not in run.extras or run.strategy in ("plain", "ddp", "zero1")]
 SHARE = [_chance.choice(list(runs)) for _, runs in itertools.groupby(_QUICK, lambda run: run[:2])]
+# In this one, the second rank holds no element of any trained parameter.
+SHARE += [run for run in RUNS if str(run) == "fsdp1-bare-lora" and run not in SHARE]
 
 
 def _zero_config(run):

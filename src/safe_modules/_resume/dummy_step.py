@@ -58,7 +58,9 @@ def would_differ_after_a_step(optimizer: Optimizer) -> bool:
     return any(
         "step" in state or "step" in group or group.get("weight_decay")
         for group in optimizer.param_groups
-        for state in filter(None, map(optimizer.state.get, group["params"]))
+        # A rank of FSDP1 may hold no element of any trained parameter, and so never have state.
+        for state in (optimizer.state.get(parameter) for parameter in group["params"] if parameter.numel())
+        if state
     )
 
 
