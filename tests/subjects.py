@@ -25,7 +25,7 @@ SUBJECTS = {
     "tp": Subject("tensor parallelism", "tp_* plan_heads", "tp-* parallelize-* rowwise-* clip-mixed-gradients"),
     "nvme": Subject("NVMe offload", "zero_nvme", "nvme-*"),
     "zero": Subject("ZeRO", "zero_*", "zero-* unfrozen-parameter"),
-    "saves": Subject("crash-safe saves", "saving", "*torn-* save-numbering"),
+    "saves": Subject("crash-safe saves", "saving saving_* torch_save", "*torn-* save-numbering sigterm-save"),
     "fsdp": Subject("resuming under FSDP", "fsdp_optimizer_resume shard_boxes", "fsdp*"),
     "resume": Subject(
         "resuming optimizers and weights", "resume_optimizer resume_weights", "*optimizer* renamed-weights"

@@ -72,7 +72,7 @@ def test_ranks_with_no_store_are_taken_on_trust():
         return (
             ranks.store,
             ranks.all_have("some.fix"),
-            ranks.run_library("key", lambda: ranks.from_first(ranks.rank), int),
+            ranks.run_library("key", lambda: ranks.from_first(ranks.rank)),
         )
 
     assert run_ranks(check, 2) == [(None, True, 0)] * 2

@@ -11,7 +11,12 @@ from safe_modules.repro._process import load_repro, run_forked
 from scenarios import is_a_pinned_stack, require_nvme
 
 NOT_AFFECTED = {
-    "4.55.2": {"accelerate.fsdp-rank-files", "peft.fsdp-adapter-load", "transformers.tp-unit-heads"},
+    "4.55.2": {
+        "accelerate.fsdp-rank-files",
+        "peft.fsdp-adapter-load",
+        "transformers.sigterm-save",
+        "transformers.tp-unit-heads",
+    },
     "5.27.1": {
         "accelerate.fsdp2-full-load",
         "deepspeed.zero-bucket-swap",
@@ -33,6 +38,7 @@ NOT_IN_THE_LOG = {
     "accelerate.save-numbering",
     "deepspeed.nvme-buffers",
     "torch.dcp-fresh-optimizer",
+    "torch.torn-file",
     "transformers.renamed-weights",
 }
 

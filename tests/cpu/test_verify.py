@@ -56,7 +56,7 @@ def test_the_table_names_the_damaged_file(stored, capsys):
 def test_a_manifest_from_a_later_release_is_no_damage(stored, capsys):
     from safe_modules._saves.manifest import NAME, _own_checksum
 
-    content = {"format": 2}
+    content = {"format": 3}
     (stored / "accelerate" / "6" / NAME).write_text(json.dumps({**content, "crc32": _own_checksum(content)}))
     code, (row,) = verify(stored / "accelerate", capsys)
     assert code == 0 and "later safe_modules" in row["notes"][0]

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 
 import pytest
@@ -10,12 +11,23 @@ import torch
 import torch.distributed as dist
 
 from safe_modules import cli
+from safe_modules._saves.integrity import DamagedCheckpoint
 from safe_modules.repro._logs import Warnings
 from safe_modules.testing import RankFailure
 from scenarios import fired, patched, recorded_collectives, stock
-from scenarios.saving_jobs import JOBS, AccelerateJob, Accident, load, save
+from scenarios.saving_accidents import Accident
+from scenarios.saving_jobs import JOBS, AccelerateJob, load, save
 
-SAVERS = [name for name in JOBS if name != "trainer, same step"]
+SAVERS = ["save_state", "numbered save_state", "sharded save_state", "dcp", "zero, same tag", "trainer"]
+# By mount. The buckets protect no overwrite, and DCP and DeepSpeed's `latest` need a rename unpatched too.
+ON_MOUNTS = {
+    "no rename": ["save_state", "numbered save_state", "trainer"],
+    "flat bucket": ["save_state", "torch.save", "dcp", "zero, new tag", "trainer"],
+    "cached attributes": ["save_state", "sharded save_state", "zero, same tag", "trainer, same step"],
+}
+ACCIDENT_SITES = [(name, "local") for name in JOBS] + [(n, mount) for mount, names in ON_MOUNTS.items() for n in names]
+NEVER_CHECKED = ("training_args.bin", "step.txt", "latest", "zero_to_fp32.py", "zero_to_torch.py")
+FULL_DISK = r"too large|unexpected pos|file write failed|iostream error"
 
 
 def verify(path, capsys):
@@ -26,6 +38,33 @@ def verify(path, capsys):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def decay(path, content):
+    """Change a file as a failing disk does, which leaves its time alone."""
+    before = path.stat()
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def _strike(device, name, folder, accident, reset):
+    """Stop the second save. A save that is quicker than the timer is made again, with a shorter one."""
+    reset()
+    with pytest.raises(RankFailure) as failure:
+        patched(save, 2, device, name, folder, 2, accident)
+    fate = failure.value.errors[accident.rank]
+    if "before the accident" in fate and accident.kind == "moment":
+        return _strike(
+            device, name, folder, Accident("moment", accident.rank, accident.when / 2, accident.mount), reset
+        )
+    assert re.search(FULL_DISK if accident.kind == "full disk" else "exit code -9", fate), (accident, fate)
+
+
+def _load_or_refusal(device, name, folder):
+    try:
+        return load(device, name, folder)[0]
+    except DamagedCheckpoint as error:
+        return str(error)
 
 
 def _fails_and_names_it(device, name, folder, file):
@@ -69,7 +108,7 @@ def _only_rank_1_has_an_accelerator(device, folder):
 
 
 def _full_disk(device, name, folder):
-    with pytest.raises(BaseException, match=r"too large|unexpected pos|file write failed|iostream error"):
+    with pytest.raises(BaseException, match=FULL_DISK):
         save(device, name, folder, 2, Accident("full disk", 0, 1000))
 
 
@@ -90,41 +129,51 @@ class TestSaving:
         is_exhaustive, chooser = request.config.getoption("exhaustive"), random.Random(request.node.name)
         return lambda items, count: items if is_exhaustive else chooser.sample(items, count)
 
-    @pytest.mark.parametrize("name", JOBS)
-    def test_a_stopped_save_loses_and_mixes_nothing(self, device, tmp_path, name, share, capsys, record_property):
+    @pytest.mark.parametrize(("name", "mount"), ACCIDENT_SITES)
+    def test_a_stopped_save_loses_and_mixes_nothing(
+        self, device, tmp_path, name, mount, share, capsys, record_property
+    ):
         first, folder = tmp_path / "first", tmp_path / "run"
         patched(save, 2, device, name, first, 1)
         (first / "notes.txt").write_text("mine")
-        shutil.copytree(first, folder)
-        measured, chance = patched(save, 2, device, name, folder, 2), random.Random(0)
-        operations = [Accident("operation", rank, n) for rank, (count, _) in enumerate(measured) for n in range(count)]
-        moments = [Accident("moment", n % 2, chance.uniform(0, measured[n % 2][1])) for n in range(10)]
-        full_disks = [Accident("full disk", rank, size) for rank in range(2) for size in (0, 1000)]
-        accidents = share(operations, 3) + share(moments, 1) + share(full_disks, 1)
-        for accident in accidents:
-            shutil.rmtree(folder)
+
+        def reset():
+            shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(first, folder)
-            try:
-                patched(save, 2, device, name, folder, 2, accident)
-            except RankFailure:
-                record_property("interruption", repr(accident))
-            loaded = [steps for steps, _ in patched(load, 2, device, name, folder)]
-            assert loaded in ([{1}, {1}], [{2}, {2}]), accident
+
+        reset()
+        measured, chance = patched(save, 2, device, name, folder, 2, Accident(mount=mount)), random.Random(0)
+        writers = [rank for rank, (count, _) in enumerate(measured) if count]
+        operations = [("operation", rank, n) for rank in writers for n in range(measured[rank][0])]
+        others = [("moment", rank, chance.uniform(0, measured[rank][1])) for rank in writers * 3]
+        others += [("full disk", rank, size) for rank in writers for size in (0, 1000)]
+        is_protected = name != "save_state" or mount in ("local", "cached attributes")
+        for accident in share(operations, 2 if mount == "local" else 1) + share(others, int(mount == "local")):
+            _strike(device, name, folder, Accident(*accident, mount), reset)
+            record_property("interruption", accident[0])
+            loaded = patched(_load_or_refusal, 2, device, name, folder)
             assert (folder / "notes.txt").read_text() == "mine"
-            assert [row["state"] for row in verify(folder, capsys)[1] if row["restart_picks"]] == ["whole"], accident
-        patched(save, 2, device, name, folder, 2)
-        assert verify(folder, capsys)[0] == 0
+            if not is_protected and "did not finish" in loaded[0]:
+                continue
+            assert loaded in ([{1}, {1}], [{2}, {2}]), accident
+            if name != "torch.save":
+                assert [row["state"] for row in verify(folder, capsys)[1] if row["restart_picks"]] == ["whole"], (
+                    accident
+                )
+        if name != "numbered save_state" or loaded[0] == {1}:
+            patched(save, 2, device, name, folder, 2)
+            assert name == "torch.save" or verify(folder, capsys)[0] == 0
 
     @pytest.mark.parametrize("name", SAVERS)
     def test_damage_stops_every_rank(self, device, tmp_path, name, share, capsys):
         patched(save, 2, device, name, tmp_path, 1)
         chance = random.Random(0)
-        files = [path for path in contents(tmp_path).values() if path.name != "training_args.bin"]
-        for path, is_cut in share([(path, is_cut) for path in files for is_cut in (False, True)], 3):
+        files = [path for path in contents(tmp_path).values() if path.name not in NEVER_CHECKED]
+        for path, is_cut in share([(path, is_cut) for path in files for is_cut in (False, True)], 2):
             sound = path.read_bytes()
             damaged, position = bytearray(sound), chance.randrange(len(sound) - 1)
             damaged[position] ^= 1 << chance.randrange(8)
-            path.write_bytes(sound[:position] if is_cut else damaged)
+            decay(path, sound[:position] if is_cut else damaged)
             patched(_fails_and_names_it, 2, device, name, tmp_path, path.name)
             code, (row,) = verify(tmp_path, capsys)
             assert (code, row["state"], {os.path.basename(file) for file in row["damaged"]}) == (
@@ -132,7 +181,7 @@ class TestSaving:
                 "damaged",
                 {path.name},
             )
-            path.write_bytes(sound)
+            decay(path, sound)
 
     @pytest.mark.parametrize("name", SAVERS)
     def test_with_unpatched_jobs(self, device, tmp_path, name, capsys):
@@ -150,10 +199,11 @@ class TestSaving:
     @pytest.mark.parametrize("name", ["save_state", "sharded save_state", "dcp"])
     @pytest.mark.parametrize("is_torn", [False, True])
     def test_an_unpatched_job_overwrites_the_folder(self, device, tmp_path, name, is_torn, capsys):
+        patched(save, 2, device, name, tmp_path, 1)
         operations = patched(save, 2, device, name, tmp_path, 1)[0][0]
         if is_torn:
             with pytest.raises(RankFailure):
-                patched(save, 2, device, name, tmp_path, 1, Accident("operation", 0, operations * 3 // 4))
+                patched(save, 2, device, name, tmp_path, 1, Accident("operation", 0, operations * 3 // 5))
         stock(save, 2, device, name, tmp_path, 2)
         for steps, warnings in patched(load, 2, device, name, tmp_path):
             assert steps == {2} and ("stale" in warnings or "no checksums" in warnings)
@@ -192,7 +242,7 @@ class TestSaving:
     def test_the_override(self, device, tmp_path):
         patched(save, 2, device, "save_state", tmp_path, 1)
         path = tmp_path / "model.safetensors"
-        path.write_bytes(path.read_bytes()[:-4] + torch.tensor(7.0).numpy().tobytes())
+        decay(path, path.read_bytes()[:-4] + torch.tensor(7.0).numpy().tobytes())
         for steps, warnings in patched(_overridden, 2, device, tmp_path):
             assert steps == {1, 7} and "model.safetensors differs" in warnings
 

@@ -1,12 +1,9 @@
-"""Two-rank jobs that save at steps 1 and 2, through each saver, and the accidents that can stop the second save."""
+"""Two-rank jobs that save at steps 1 and 2, through each saver."""
 
 import os
-import resource
-import signal
-import sys
-import threading
-import time
+from pathlib import Path
 
+import deepspeed
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -15,53 +12,19 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.utils import ProjectConfiguration
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
-from safe_modules.repro._accident import die
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._tp import whole
 from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data, weights
+from safe_modules.repro._zero import start_deepspeed
+from safe_modules.repro.transformers.sigterm_save import HAS_SAVES_ON_A_SIGNAL, preempt
 from safe_modules.testing import enable_cpu_fsdp
-
-FILE_OPERATIONS = {"open", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.utime"}
-
-
-class Accident:
-    """Strikes one rank inside the `with` block. One that strikes nobody measures the block instead."""
-
-    def __init__(self, kind=None, rank=None, when=None):
-        self.kind, self.rank, self.when = kind, rank, when
-        self.operations = self.seconds = 0
-
-    def __repr__(self):
-        return f"{self.kind} {self.when} on rank {self.rank}"
-
-    def __enter__(self):
-        dist.barrier()
-        self._is_armed, self._start = True, time.perf_counter()
-        self._kind = self.kind if self.rank == dist.get_rank() else None
-        sys.addaudithook(self._audit)
-        if self._kind == "moment":
-            threading.Timer(self.when, die).start()
-
-    def _audit(self, event, args):
-        is_import = event == "open" and str(args[0]).endswith((".py", ".pyc"))
-        if self._is_armed and event in FILE_OPERATIONS and not is_import:
-            if self._kind == "operation" and self.operations == self.when:
-                die()
-            if self._kind == "full disk":  # Not earlier, since the ranks meet through a store in a file.
-                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-                resource.setrlimit(resource.RLIMIT_FSIZE, (self.when, resource.RLIM_INFINITY))
-            self.operations += 1
-
-    def __exit__(self, *_):
-        self._is_armed, self.seconds = False, time.perf_counter() - self._start
-        if self._kind == "moment":
-            time.sleep(60)  # The save was quicker than the timer.
+from scenarios.saving_accidents import Accident
 
 
 class AccelerateJob:
-    """Stamps the step on everything that it saves, a hook's file included."""
+    """Stamps the step on everything that it saves. A hook writes one file through `torch.save`, and one in place."""
 
     series = sharded = False
 
@@ -89,9 +52,11 @@ class AccelerateJob:
     def _save_own_file(self, models, weights, folder):
         if self.accelerator.is_local_main_process:
             torch.save(self.hooked, os.path.join(folder, "ema.pt"))
+            Path(folder, "step.txt").write_text(str(int(self.hooked)))
 
     def _load_own_file(self, models, folder):
         self.hooked = torch.load(os.path.join(folder, "ema.pt"))
+        self.noted = int(Path(folder, "step.txt").read_text())
 
     def save(self, step, accident):
         for _ in range(step):
@@ -108,7 +73,7 @@ class AccelerateJob:
         warnings = Warnings()
         self.accelerator.load_state(self.folder, map_location="cpu")
         steps = {value for p in self.model.parameters() for value in whole(p).flatten().tolist()}
-        steps |= {float(state["step"]) for state in self.optimizer.state.values()} | {float(self.hooked)}
+        steps |= {float(state["step"]) for state in self.optimizer.state.values()} | {float(self.hooked), self.noted}
         is_excused = not (self.series or self.sharded) and "random numbers will differ" in warnings.text
         return steps | (set() if is_excused else {torch.initial_seed()})
 
@@ -139,6 +104,71 @@ class DcpJob:
     def load(self):
         dcp.load(state := self.state(0), checkpoint_id=self.folder)
         return {value for tensor in state.values() for value in whole(tensor).flatten().tolist()}
+
+
+class CachedPlansJob(DcpJob):
+    """The plan is cached by a save elsewhere, so it has the names of the shards that are about to be overwritten."""
+
+    def save(self, step, accident):
+        state, planner = self.state(step), dcp.DefaultSavePlanner(enable_plan_caching=True)
+        dcp.save(state, checkpoint_id=f"{self.folder}.other", planner=planner)
+        with accident:
+            dcp.save(state, checkpoint_id=self.folder, planner=planner)
+
+
+class AsyncJob(DcpJob):
+    def save(self, step, accident):
+        state, group = self.state(step), dist.new_group(backend="gloo")
+        with accident:
+            dcp.async_save(state, checkpoint_id=self.folder, process_group=group).result()
+
+
+class FileJob:
+    def __init__(self, device, folder):
+        self.device, self.path = device, Path(folder, "last.pt")
+
+    def save(self, step, accident):
+        self.path.parent.mkdir(exist_ok=True)
+        with accident:
+            if dist.get_rank() == 0:
+                torch.save([torch.full((100_000,), step, device=self.device) for _ in range(2)], self.path)
+
+    def load(self):
+        return {value for tensor in torch.load(self.path, map_location="cpu") for value in tensor.unique().tolist()}
+
+
+class ZeroJob:
+    """The step is in the client's state, the weights, and each rank's shard of the optimizer."""
+
+    tag, stage = "last", 2
+
+    def __init__(self, device, folder):
+        start_deepspeed()
+        self.device, self.folder, self.model = device, folder, torch.nn.Linear(32, 32)
+        self.adam = torch.optim.AdamW(self.model.parameters(), lr=0.0)
+        config = {"train_batch_size": 2, "zero_optimization": {"stage": self.stage, "reduce_bucket_size": 10_000}}
+        self.start = lambda: deepspeed.initialize(model=self.model, optimizer=self.adam, config=config)[0]
+
+    def save(self, step, accident):
+        for parameter in self.model.parameters():
+            parameter.data.fill_(step)
+        engine = self.start()
+        for _ in range(step):
+            engine.backward(engine(torch.ones(32, device=self.device)).sum())
+            engine.step()
+        with accident:
+            engine.save_checkpoint(self.folder, self.tag, {"step": step})
+
+    def load(self):
+        step = self.start().load_checkpoint(self.folder)[1]["step"]
+        values = {
+            v for p in self.model.parameters() for v in deepspeed.utils.safe_get_full_fp32_param(p).flatten().tolist()
+        }
+        return {step, *values, *(float(state["step"]) for state in self.adam.state.values())}
+
+
+class NewTagJob(ZeroJob):
+    tag, stage = None, 3
 
 
 class TrainerJob:
@@ -180,13 +210,38 @@ class OverwritingTrainerJob(TrainerJob):
     overwrites = True
 
 
+class SignalledTrainerJob(TrainerJob):
+    """Only the second rank gets the signal, as the step begins."""
+
+    def save(self, step, accident):
+        class Struck(Trainer):
+            def _save_checkpoint(self, *args, **kwargs):
+                with accident:
+                    super()._save_checkpoint(*args, **kwargs)
+
+        class Scheduler(TrainerCallback):
+            def on_step_begin(self, args, state, control, **kwargs):
+                if state.global_step == step - 1 and args.process_index == 1:
+                    preempt(trainer)
+
+        trainer = self.trainer(Struck, enable_jit_checkpoint=True, save_strategy="no")
+        trainer.add_callback(Scheduler())
+        trainer.train()
+
+
 JOBS = {
     "save_state": AccelerateJob,
     "numbered save_state": SeriesJob,
     "sharded save_state": ShardedJob,
     "dcp": DcpJob,
+    "dcp, cached plans": CachedPlansJob,
+    "dcp, async": AsyncJob,
+    "torch.save": FileJob,
+    "zero, same tag": ZeroJob,
+    "zero, new tag": NewTagJob,
     "trainer": TrainerJob,
     "trainer, same step": OverwritingTrainerJob,
+    **({"trainer, on a signal": SignalledTrainerJob} if HAS_SAVES_ON_A_SIGNAL else {}),
 }
 
 

@@ -70,7 +70,7 @@ class History:
         if not self._gradient_was_larger or self._checkpoint is None:
             return
         self._gradient_was_larger = False
-        if any(names.kind_of(name) == "optimizer" for name, _ in disk.walk(Path(self._checkpoint))):
+        if any(names.kind_of(name) == "optimizer" for name in disk.walk(Path(self._checkpoint))):
             _user.tell(
                 f"{self._checkpoint} has no record of {SCALE}. If its optimizer state is from an unpatched job, the "
                 f"loss and the gradients there were {factor} times as large as from here on, so steps may be smaller "

@@ -13,7 +13,7 @@ import itertools
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +38,7 @@ class Ranks:
         # The fake back end, which dry runs use, only pretends to have other ranks.
         self.has_peers = group is not None and size > 1 and "fake" not in _backend_names(group)
         self.group: Any = group if self.has_peers else None
+        self.is_first = rank == 0 or not self.has_peers
 
     @classmethod
     def of(cls, group: Any = None) -> Ranks:
@@ -146,13 +147,52 @@ class Ranks:
 
     def from_first(self, value: Result) -> Result:
         """The first rank's value."""
+        return self.from_rank(0, value)
+
+    def from_rank(self, rank: int, value: Result) -> Result:
         message = [value]
         if self.has_peers:
-            dist.broadcast_object_list(message, group=self.group, group_src=0)
+            dist.broadcast_object_list(message, group=self.group, group_src=rank)
         return message[0]
 
-    def largest(self, values: list[Any], device: torch.device) -> list[int]:
-        """At each position, the largest of the ranks' integers."""
+    def told_by_first(self, step: Callable[[], Result]) -> Result:
+        """The result of a step that only the first rank makes. If it raises there, this raises on all."""
+        value: Any = None
+        try:
+            value = step() if self.is_first else None
+        except Exception as error:
+            self.from_first((None, _portable(error)))
+            raise
+        value, problem = self.from_first((value, None))
+        if problem:
+            raise problem[0](f"on rank 0: {problem[1]}")
+        return value
+
+    def meet(self, step: Callable[[], Sequence[int] | None], count: int = 0) -> list[int]:
+        """The largest of each of `step`'s `count` integers. If it raises on one rank, this raises on all.
+
+        It is one small all-reduce, whatever the number of ranks.
+        """
+        try:
+            values = step() or []
+        except Exception as error:
+            return self._meet([0] * count, error)
+        return self._meet(values, None)
+
+    def _meet(self, values: Sequence[int], failure: BaseException | None) -> list[int]:
+        if not self.has_peers:
+            if failure is not None:
+                raise failure
+            return list(values)
+        *values, precedence = self.largest([*values, 0 if failure is None else self.size - self.rank])
+        if precedence:
+            problem: Any = self.from_rank(self.size - precedence, None if failure is None else _portable(failure))
+            raise failure or problem[0](f"on rank {self.size - precedence}: {problem[1]}")
+        return values
+
+    def largest(self, values: list[Any], device: torch.device | str | None = None) -> list[int]:
+        """At each position, the largest of the ranks' integers. By default they go the way that objects do."""
+        device = device or dist.distributed_c10d._get_object_coll_device(self.group)
         tensor = torch.tensor(values, dtype=torch.int64, device=device)
         if self.has_peers:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
@@ -165,9 +205,6 @@ class Ranks:
         except Exception as error:
             return self._exchange(None, error)
         return self._exchange(value, None)
-
-    def mine(self, results: list[Result]) -> Result:
-        return results[self.rank if self.has_peers else 0]
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -183,8 +220,8 @@ class Ranks:
         if (joint := _joint_error(reports)) is not None:
             raise joint from failure
 
-    def run_library(self, key: str, step: Callable[[], Result], undo: Callable[[], None]) -> Result:
-        """Run a step that may make collectives of its own. If it fails anywhere, `undo` runs once all have stopped.
+    def run_library(self, key: str, step: Callable[[], Result]) -> Result:
+        """Run a step that may make collectives of its own. If it raises on one rank, this raises on all.
 
         `key` is the same on every rank, and has not been used before.
         """
@@ -197,14 +234,11 @@ class Ranks:
         except BaseException as error:  # DCP's error is no `Exception`.
             failure = error
         self._leave_library(key, failure)
-        reports = self._reports(None, failure)
+        self._meet([], failure)
         if self.store is not None and self.rank == 0:
             with contextlib.suppress(RuntimeError):
                 self.store.delete_key(f"{key}/left")
                 self.store.delete_key(f"{key}/verdict")
-        if any(problem for _, problem in reports):
-            undo()
-            _raise(reports, failure)
         return value
 
     def _leave_library(self, key: str, failure: BaseException | None) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import os
 import re
 import zlib
 from pathlib import Path
@@ -9,10 +11,12 @@ from typing import Any
 
 import torch
 
+from safe_modules._runtime.state import Slot
 from safe_modules._saves import names, saving
-from safe_modules._saves.folder import ACCELERATE_SERIES, numbered, resumable
+from safe_modules._saves.folder import ACCELERATE_SERIES, is_resumable, is_torn, numbered
 
 _PARAMETERS_SAMPLED = 256
+_saves_by_folder: Slot[collections.Counter[str]] = Slot("saves_by_folder")
 
 
 def series_folder(accelerator: Any) -> Path:
@@ -28,22 +32,41 @@ def writes_shared_files(accelerator: Any) -> bool:
     return accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
 
 
-def last_files(accelerator: Any, together: bool) -> list[str]:
-    ranks = range(accelerator.num_processes) if together else [accelerator.process_index]
-    customs = [f"custom_checkpoint_{index}.pkl" for index in range(len(accelerator._custom_objects))]
-    return [f"random_states_{rank}.pkl" for rank in ranks] + customs[-1:]
+def last_files(accelerator: Any, together: bool) -> dict[str, int]:
+    own = f"random_states_{accelerator.process_index}.pkl"
+    last = {"random_states_*.pkl": accelerator.num_processes} if together else {own: 1}
+    customs = len(accelerator._custom_objects)
+    return last | ({f"custom_checkpoint_{customs - 1}.pkl": 1} if customs else {})
 
 
-def point_in_training(accelerator: Any) -> str:
-    """Replicas have the same weights, so a sample of them tells, with no communication, which saves go together."""
+def point_in_training(accelerator: Any, folder: Path) -> str:
+    """Tells, with no communication, which ranks' saves go together: those that agree in either half of it.
+
+    Replicas have the same weights, unless they drift on purpose, as in local SGD. They have the same counts, unless
+    the main rank has made some saves alone.
+    """
+    saves = _saves_by_folder.ensure(accelerator, collections.Counter)
+    saves[os.path.abspath(folder)] += 1
+    states = (next(iter(optimizer.state.values()), None) for optimizer in accelerator._optimizers)
+    counts = (
+        saves[os.path.abspath(folder)],
+        [float(state["step"]) for state in states if isinstance(state, dict) and _is_a_number(state.get("step"))],
+        [getattr(getattr(each, "scheduler", each), "last_epoch", None) for each in accelerator._schedulers],
+    )
+    halves = _sample_of_weights(accelerator), counts
+    return "/".join(f"{zlib.crc32(repr((accelerator.step, half)).encode()):08x}" for half in halves)
+
+
+def _is_a_number(value: object) -> bool:
+    return isinstance(value, int | float) or (type(value) is torch.Tensor and value.numel() == 1)
+
+
+def _sample_of_weights(accelerator: Any) -> list[Any]:
     plain = [
         p for m in accelerator._models for p in m.parameters() if p.requires_grad and type(p) is torch.nn.Parameter
     ]
     sampled = (p.detach() for p in plain[:: len(plain) // _PARAMETERS_SAMPLED + 1] if not p.is_meta and not p.is_sparse)
-    values = [
-        parameter[(0,) * (parameter.dim() - 1)].flatten()[:16].tolist() for parameter in sampled if parameter.numel()
-    ]
-    return f"{zlib.crc32(repr((accelerator.step, values)).encode()):08x}"
+    return [p[(0,) * (p.dim() - 1)].flatten()[:16].tolist() for p in sampled if p.numel()]
 
 
 def is_read(accelerator: Any, name: str) -> bool:
@@ -68,12 +91,13 @@ def is_read(accelerator: Any, name: str) -> bool:
 def next_number(parent: Path) -> int:
     """One past the newest whole checkpoint."""
     series = numbered(parent, ACCELERATE_SERIES) if parent.is_dir() else []
-    return next((number + 1 for number, path in reversed(series) if resumable(path)), 0)
+    return next((number + 1 for number, name in reversed(series) if is_resumable(parent / name)), 0)
 
 
 def rotate(parent: Path, limit: int, newest: Path) -> None:
     """Keep `limit` whole checkpoints, `newest` among them. Torn ones go first."""
-    others = [path for _, path in numbered(parent, ACCELERATE_SERIES) if path != newest and not path.is_symlink()]
-    others.sort(key=lambda path: bool(resumable(path)))
-    for path in others[: max(len(others) + 1 - limit, 0)]:
-        saving.delete(path)
+    others = [f"{parent}/{name}" for _, name in numbered(parent, ACCELERATE_SERIES) if name != newest.name]
+    if len(others) >= limit:
+        others = sorted((path for path in others if not os.path.islink(path)), key=lambda path: not is_torn(path))
+        for path in others[: max(len(others) + 1 - limit, 0)]:
+            saving.delete(Path(path))

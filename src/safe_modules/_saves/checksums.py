@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -15,8 +16,10 @@ from pathlib import Path
 BLOCK_SIZE = 1 << 20
 _BLOCKS_PER_TASK = 32
 _MOST_THREADS = 8
+_READ_SIZE = 1 << 18  # Stays in the processor's cache between the read and the hash.
 
 
+@functools.cache
 def algorithms() -> tuple[str, ...]:
     """Fastest first. An install without its dependencies must still be able to save."""
     return ("xxh3-64", "crc32") if importlib.util.find_spec("xxhash") else ("crc32",)
@@ -43,7 +46,7 @@ def digests(
 
 def _digests(blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int) -> Iterator[str]:
     new_hasher = _Crc32 if algorithm == "crc32" else importlib.import_module("xxhash").xxh3_64
-    buffer = memoryview(bytearray(BLOCK_SIZE))  # Stays in the processor's cache between the read and the hash.
+    buffer = memoryview(bytearray(_READ_SIZE))
     for path, run in itertools.groupby(blocks, key=lambda block: block[0]):
         with path.open("rb", buffering=0) as file:
             for _, number in run:

@@ -6,6 +6,7 @@ Nothing here communicates. The checksums travel with the write results that DCP 
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import uuid
 from collections.abc import Iterable, Mapping
@@ -19,26 +20,35 @@ from safe_modules._saves.manifest import Manifest
 METADATA = ".metadata"
 MANIFEST = f"{disk.OUR_PREFIX}dcp_manifest.json"
 _NEXT_MANIFEST = f"{disk.OUR_PREFIX}dcp_manifest.next.json"
-_SHARD = re.compile(r"__(\d+)_(\w+_)?\d+\.distcp")
+_SHARD = re.compile(r"__(\d+)_([0-9a-f]{8}_)?\d+\.distcp")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-def begin(folder: Path) -> str:
-    """What to add to the shards' names. Until there is a `.metadata`, its absence marks the save as unfinished."""
-    if not (folder / METADATA).exists():
-        return ""
-    manifest, findings = current_manifest(folder)
+def begin(folder: Path) -> None:
+    """On the coordinator, before any rank writes."""
+    manifest, findings = current_manifest(folder) if (folder / METADATA).exists() else (None, [])
     if manifest is not None and not findings:
         remove_shards(folder, keep=manifest.files)  # Those of saves that were killed.
         if manifests.read_if_sound(folder / _NEXT_MANIFEST) == manifest:
             (folder / _NEXT_MANIFEST).replace(folder / MANIFEST)
-    return f"{uuid.uuid4().hex[:8]}_"
+
+
+def unused_prefix(folder: Path, prefix: str) -> str:
+    """For this rank's shards. Until there is a `.metadata`, its absence marks the save as unfinished."""
+    first_shard = f"{prefix}0.distcp"
+    is_overwrite = (folder / METADATA).exists() or (folder / first_shard).exists()
+    return f"{prefix}{uuid.uuid4().hex[:8]}_" if is_overwrite and _SHARD.fullmatch(first_shard) else prefix
+
+
+def is_renamed(shard: str) -> bool:
+    return bool((match := _SHARD.fullmatch(shard)) and match[2])
 
 
 def commit(new_metadata: Path, manifest: Manifest) -> None:
     """For a moment there are two manifests, and a load takes the one that matches `.metadata`."""
     folder = new_metadata.parent
-    manifest.files[METADATA] = manifests.describe(folder, [new_metadata.name])[new_metadata.name]
+    for entry in manifests.describe(folder, [new_metadata.name]).values():
+        manifest.files[METADATA] = entry
     manifests.write(manifest, folder / _NEXT_MANIFEST)
     new_metadata.replace(folder / METADATA)
     (folder / _NEXT_MANIFEST).replace(folder / MANIFEST)
@@ -47,27 +57,28 @@ def commit(new_metadata: Path, manifest: Manifest) -> None:
 
 def remove_shards(folder: Path, keep: Iterable[str], rank: int | None = None) -> None:
     kept = set(keep)
-    for path in folder.iterdir():
-        match = _SHARD.fullmatch(path.name)
-        if match and path.name not in kept and rank in (None, int(match[1])):
+    for name in os.listdir(folder):
+        match = _SHARD.fullmatch(name)
+        if match and name not in kept and rank in (None, int(match[1])):
             with contextlib.suppress(OSError):  # The save has succeeded all the same.
-                path.unlink()
+                (folder / name).unlink()
 
 
 def current_manifest(folder: Path) -> tuple[Manifest | None, list[Finding]]:
     """The manifest of the `.metadata` in `folder`, if it has one, and what is wrong with either."""
     upcoming = manifests.read_if_sound(folder / _NEXT_MANIFEST)
-    if upcoming is not None and not integrity.compare(folder, upcoming, {METADATA: None}):
+    if (
+        upcoming is not None
+        and METADATA in upcoming.files
+        and not integrity.compare(folder, upcoming, {METADATA: None})
+    ):
         return upcoming, []
-    try:
-        manifest = manifests.read(folder / MANIFEST)
-    except manifests.Unreadable as error:
-        return None, [Finding(MANIFEST, str(error))]
-    except manifests.TooNew:
-        return None, [Finding(MANIFEST, "is from a later safe_modules, so nothing is checked", is_damage=False)]
-    findings = [] if manifest is None else integrity.compare(folder, manifest, {METADATA: None})
-    if manifest is not None and findings and _is_another_saves(folder / METADATA, manifest.id):
-        return None, [Finding("its manifest", "is stale, as an unpatched job has saved here since", is_damage=False)]
+    manifest, findings = integrity.read_manifest(folder / MANIFEST)
+    if manifest is None or METADATA not in manifest.files:
+        return None, findings
+    findings = integrity.compare(folder, manifest, {METADATA: None})
+    if findings and _is_another_saves(folder / METADATA, manifest.id):
+        return None, [integrity.STALE]
     return manifest, findings
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from collections.abc import Sequence
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from safe_modules._saves import disk, formats, names
+from safe_modules._saves import disk, marker, names
 from safe_modules._saves import manifest as manifests
 
-MARKER = f"{disk.OUR_PREFIX}saving.json"
 PREVIOUS = f".{disk.OUR_PREFIX}previous"
-_TRAINERS_MARKER = "checkpoint-is-incomplete.txt"
+TRAINERS_MARKER = "checkpoint-is-incomplete.txt"
 
 TRAINER_SERIES = r"checkpoint-(\d+)"
 ACCELERATE_SERIES = r"\D*(\d+).*"  # accelerate counts any name with a digit.
@@ -30,63 +28,62 @@ class Version(NamedTuple):
     def path(self, folder: Path) -> Path:
         return folder / PREVIOUS if self.is_previous else folder
 
-
-def versions(folder: Path) -> list[Version]:
-    """Newest first. There are two only if a save was stopped just after its commit."""
-    found = [] if is_torn(folder) else [Version("" if (folder / MARKER).exists() else _id(folder))]
-    return found + ([Version(_id(folder / PREVIOUS), is_previous=True)] if (folder / PREVIOUS).is_dir() else [])
-
-
-def common_version(mine: Sequence[Version], everyones: Sequence[Sequence[Version]]) -> Version | None:
-    """Node-local disks commit one by one, so a restart takes the newest save that all of them have."""
-    shared = (version.id for version in everyones[0] if all(version.id in dict(theirs) for theirs in everyones))
-    chosen = next(shared, None)
-    return next((version for version in mine if version.id == chosen), None)
+    @property
+    def number(self) -> int:
+        """The id, as ranks can send it in a tensor. Never 0."""
+        return zlib.crc32(ascii(self.id).encode()) + 1
 
 
-def _id(folder: Path) -> str:
-    manifest = manifests.read_if_sound(folder / manifests.NAME)
-    return manifest.id if manifest else ""
+def versions(folder: Path, *, is_finished: bool | None = None) -> list[Version]:
+    """Newest first. There are two only if a save was stopped around its commit.
+
+    `is_finished` is the verdict on a save that left no manifest, where another rank has spared this one the search.
+    """
+    found, mark, manifest = [], marker.read(folder), manifests.read_if_sound(folder / manifests.NAME)
+    if os.path.exists(folder / TRAINERS_MARKER) and (manifest is None or manifest.began is None):
+        pass  # Trainer puts it around a save on a signal. Where ours are there, they are more exact.
+    elif mark is None or marker.is_committed(mark, manifest):
+        found.append(Version(manifest.id if manifest else ""))
+    elif marker.was_finished(folder, mark, folder / PREVIOUS) if is_finished is None else is_finished:
+        found.append(Version(""))
+    if os.path.isdir(folder / PREVIOUS):
+        manifest = manifests.read_if_sound(folder / PREVIOUS / manifests.NAME)
+        found.append(Version(manifest.id if manifest else "", is_previous=True))
+    return found
 
 
-def is_torn(folder: Path) -> bool:
-    return (folder / _TRAINERS_MARKER).exists() or ((folder / MARKER).exists() and not _was_finished(folder))
+def is_uncommitted(folder: Path) -> bool:
+    """Whether a save has begun here since the manifests were written."""
+    mark = marker.read(folder)
+    return mark is not None and not marker.is_committed(mark, manifests.read_if_sound(folder / manifests.NAME))
 
 
-def _was_finished(folder: Path) -> bool:
-    """A marker outlives its save if the kill came after the last file, or an unpatched job has since saved here."""
-    try:
-        last = json.loads((folder / MARKER).read_bytes())["last"]
-        if not last or not all(formats.is_well_formed(folder / name) for name in last):
-            return False
-        if all(_is_set_aside(folder, name) for name in last):  # The kill came before the save touched anything.
-            return False
-        files = disk.walk(folder, enter=lambda name: names.kind_of(f"{name}/file") is not None)
-        state = (name for name, _ in files if names.is_state(name) and names.kind_of(name) != "data order")
-        return all(formats.is_well_formed(folder / name) is not False for name in state)
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
-def _is_set_aside(folder: Path, name: str) -> bool:
-    kept = folder / PREVIOUS / name
-    return kept.exists() and kept.stat().st_mtime_ns == (folder / name).stat().st_mtime_ns
+def is_torn(folder: str | Path) -> bool:
+    """Whether it is marked, and holds nothing whole. For any other folder this is quick."""
+    is_marked = os.path.exists(f"{folder}/{marker.NAME}") or os.path.exists(f"{folder}/{TRAINERS_MARKER}")
+    return is_marked and not versions(Path(folder))
 
 
 def has_begun(folder: Path) -> bool:
-    """False for a folder that was made for a save, and got no further."""
-    if (folder / manifests.NAME).exists() or (folder / PREVIOUS).is_dir():
+    """False for a folder that was made for a save, and holds no more than what ranks write ahead of the main one."""
+    if os.path.exists(folder / manifests.NAME) or os.path.isdir(folder / PREVIOUS):
         return True
-    if re.fullmatch(TRAINER_SERIES, folder.name):
-        return (folder / "trainer_state.json").exists()
-    return any(disk.OUR_PREFIX not in name and names.kind_of(name) != "random" for name in os.listdir(folder))
+    with os.scandir(folder) as entries:
+        others = (entry.name for entry in entries if not disk.is_ours(entry.name))
+        return any(names.kind_of(name) not in ("random", "data order", "scaler") for name in others)
 
 
-def resumable(folder: Path) -> list[Version]:
-    return versions(folder) if has_begun(folder) else []
+def is_resumable(folder: Path) -> bool:
+    return has_begun(folder) and not is_torn(folder)
 
 
-def numbered(parent: Path, pattern: str) -> list[tuple[int, Path]]:
+def suits_trainer(folder: Path) -> bool:
+    """False for one that an unpatched Trainer did not finish. With a manifest, a missing file is damage instead."""
+    return any(os.path.exists(folder / name) for name in (manifests.NAME, "trainer_state.json", PREVIOUS))
+
+
+def numbered(parent: Path, pattern: str) -> list[tuple[int, str]]:
     """The folders of a series, oldest first."""
-    matches = ((re.fullmatch(pattern, path.name), path) for path in parent.iterdir() if path.is_dir())
-    return sorted((int(match[1]), path) for match, path in matches if match)
+    with os.scandir(parent) as entries:
+        matches = [match for entry in entries if (match := re.fullmatch(pattern, entry.name)) and entry.is_dir()]
+    return sorted((int(match[1]), match[0]) for match in matches if not disk.is_ours(match[0]))

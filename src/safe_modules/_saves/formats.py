@@ -3,37 +3,71 @@
 from __future__ import annotations
 
 import json
+import pickle
 import pickletools
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
+
+from safe_modules._saves import names
 
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit.
+_LFS_POINTER = b"version https://git-lfs"
+_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # It opens the format from before torch 1.6.
+_ELEMENT_SIZES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 
 
-def is_well_formed(path: Path) -> bool | None:
-    """`None` for a format that we cannot judge."""
+def is_well_formed(path: Path, *, quickly: bool = False) -> bool | None:
+    """`None` for a format that we cannot judge. `quickly` finds a file that is cut short, but skips its CRCs."""
     try:
+        size = path.stat().st_size
+        if not size or not path.is_file() or is_lfs_pointer(path):
+            return False
         with path.open("rb") as file:
-            start, size = file.read(8), path.stat().st_size
-            if not size:
-                return False
+            start = file.read(16)
+            file.seek(0)
             if path.suffix == ".safetensors":
-                length = int.from_bytes(start, "little")
+                length = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(min(length, _LONGEST_HEADER)))
                 ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
                 return 8 + length + max(ends, default=0) == size
             if path.suffix == ".json":
-                json.loads(start + file.read())
+                json.loads(file.read())
                 return True
+            if path.name == "latest":
+                return (path.parent / file.read(4096).decode().strip()).is_dir()
             if path.name == ".metadata":
                 return any([*strings_in_pickle(path)])
-            if start.startswith(b"PK") and path.suffix != ".distcp":
+            if path.suffix == ".distcp":
+                return None
+            if start.startswith(b"PK"):
                 file.seek(-22, 2)  # The end record, which a zip reader would also find with garbage after it.
-                return file.read(4) == b"PK\x05\x06" and _members_are_intact(path)
+                return file.read(4) == b"PK\x05\x06" and (quickly or _members_are_intact(path))
+            if _TORCH_MAGIC in start:
+                return _end_of_old_torch_file(file) <= size
+            if names.kind_of(path.name):  # A library would have written one of the above, or a plain pickle.
+                _Outline(file).load()
+                return True
     except Exception:  # Each parser has errors of its own for damaged input.
         return False
     return None
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    return _start(path, len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def checks_itself(path: Path) -> bool:
+    """Whether damage is likely to leave it malformed."""
+    return path.suffix == ".json" or _start(path, 2) == b"PK"
+
+
+def _start(path: Path, length: int) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(length)
 
 
 def _members_are_intact(path: Path) -> bool:
@@ -42,6 +76,59 @@ def _members_are_intact(path: Path) -> bool:
         return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
 
 
+def _end_of_old_torch_file(file: IO[bytes]) -> int:
+    """Five pickles, then each storage after its length."""
+    outlines = [_Outline(file) for _ in range(5)]
+    for outline in outlines:
+        outline.load()
+    return file.tell() + sum(8 + size for size in outlines[3].storages.values())
+
+
 def strings_in_pickle(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         yield from (argument for _, argument, _ in pickletools.genops(file) if isinstance(argument, str))
+
+
+def shard_lengths(metadata: Path) -> dict[str, int]:
+    """How far a distributed checkpoint reads into each of its shards."""
+    lengths: dict[str, int] = {}
+    with metadata.open("rb") as file:
+        for place in _Outline(file).load().state["storage_data"].values():
+            name = place.state["relative_path"]
+            lengths[name] = max(lengths.get(name, 0), place.state["offset"] + place.state["length"])
+    return lengths
+
+
+class _Inert:
+    """Stands for every class and function that a pickle names."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __call__(self, *args: Any) -> _Inert:
+        return _Inert()
+
+    def _ignore(self, *args: Any) -> None:
+        return None
+
+    __setitem__ = append = extend = add = _ignore
+
+
+class _Outline(pickle._Unpickler):
+    """Reads a pickle's structure. The unpickler in C would allocate whatever a damaged index asks for."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.storages: dict[str, int] = {}
+
+    def find_class(self, module: str, name: str) -> type:
+        return type(name, (_Inert,), {})
+
+    def persistent_load(self, identity: Any) -> _Inert:
+        if identity[0] == "storage":
+            _, kind, key, _, count = identity[:5]
+            self.storages[key] = count * _ELEMENT_SIZES.get(kind.__name__.removesuffix("Storage"), 1)
+        return _Inert()

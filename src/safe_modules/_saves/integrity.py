@@ -1,4 +1,4 @@
-"""Compares files with their manifest."""
+"""Compares files with their manifest, and tells an edit from damage."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from safe_modules._saves import checksums, disk, formats, names
 from safe_modules._saves import manifest as manifests
+from safe_modules._saves.folder import PREVIOUS, is_uncommitted
 from safe_modules._saves.manifest import Manifest
 
 OVERRIDE_VARIABLE = "SAFE_MODULES_LOAD_DAMAGED"
+MISSING, EDITED = "is missing", "was edited after the save"
 
 Warn = Callable[[str], object]
 
@@ -28,6 +30,40 @@ class Finding(NamedTuple):
         return f"{self.file} {self.problem}"
 
 
+STALE = Finding("its manifest", "is stale, as an unpatched job has saved here since", is_damage=False)
+
+
+def read_manifest(path: Path) -> tuple[Manifest | None, list[Finding]]:
+    try:
+        return manifests.read(path), []
+    except manifests.Unreadable as error:
+        return None, [Finding(path.name, str(error))]
+    except manifests.TooNew:
+        return None, [Finding(path.name, "is from a later safe_modules, so nothing is checked", is_damage=False)]
+
+
+def main_manifest(folder: Path) -> tuple[Manifest | None, list[Finding]]:
+    if is_uncommitted(folder):
+        return None, [Finding("its last save", "left no checksums", is_damage=False)]
+    return read_manifest(folder / manifests.NAME)
+
+
+def rank_manifest(folder: Path, main: Manifest, rank: int | str) -> tuple[Manifest | None, list[Finding]]:
+    """Without the files that the main one lists: the rank that keeps it has seen them last."""
+    path = folder / manifests.rank_name(rank)
+    own, findings = read_manifest(path)
+    if findings and not path.stat().st_size:  # A rank that the save did not wait for was killed as it wrote this.
+        return None, []
+    if own is None or not own.is_from_the_save_of(main):
+        return None, findings
+    return own._replace(files={name: entry for name, entry in own.files.items() if name not in main.files}), []
+
+
+def compare_rank(folder: Path, main: Manifest, rank: int, is_wanted: Callable[[str], bool]) -> list[Finding]:
+    own, findings = rank_manifest(folder, main, rank)
+    return findings if own is None else compare(folder, own, dict.fromkeys(filter(is_wanted, own.files)))
+
+
 def compare(folder: Path, manifest: Manifest, wanted: Mapping[str, Iterable[int] | None]) -> list[Finding]:
     """`wanted` maps names to the numbers of the blocks to check, or to `None` for all."""
     findings = []
@@ -36,14 +72,9 @@ def compare(folder: Path, manifest: Manifest, wanted: Mapping[str, Iterable[int]
     for name, numbers in wanted.items():
         entry, path = manifest.files[name], paths[name]
         if not path.is_file():
-            is_needed = names.kind_of(name) not in (*names.OPTIONAL, None) or manifest.saver == "dcp"
-            findings.append(Finding(name, "is missing", is_needed))
+            findings.append(_missing(folder, manifest, name))
         elif (size := path.stat().st_size) != entry["size"]:
-            # Damage leaves no file of another size that still parses; `save_pretrained` or an editor does.
-            if manifest.saver != "dcp" and formats.is_well_formed(path):
-                findings.append(Finding(name, "was replaced after the save", is_damage=False))
-            else:
-                findings.append(Finding(name, f"has {size} bytes, not {entry['size']}"))
+            findings.append(_changed(folder, manifest, name, f"has {size} bytes, not {entry['size']}"))
         elif entry["algorithm"] not in checksums.algorithms():
             findings.append(Finding(name, f"cannot be checked without {entry['algorithm']}", is_damage=False))
         else:
@@ -54,7 +85,53 @@ def compare(folder: Path, manifest: Manifest, wanted: Mapping[str, Iterable[int]
         differing = (
             name for (name, n), got in zip(listed, digests, strict=True) if got != manifest.files[name]["blocks"][n]
         )
-        findings += [Finding(name, "differs from its checksum") for name in dict.fromkeys(differing)]
+        findings += [_changed(folder, manifest, name, "differs from its checksum") for name in dict.fromkeys(differing)]
+    return findings
+
+
+def _missing(folder: Path, manifest: Manifest, name: str) -> Finding:
+    kind = names.kind_of(name)
+    if kind == "weights" and not names.is_engine_file(name) and (path := folder / name).parent.is_dir():
+        others = (other for other in path.parent.iterdir() if names.is_other_form(other.name, path.name))
+        for other in (other for other in others if str(other.relative_to(folder)) not in manifest.files):
+            if formats.is_well_formed(other, quickly=True) and other.stat().st_mtime_ns >= (manifest.began or 0):
+                return Finding(name, f"was converted to {other.name} after the save", is_damage=False)
+    return Finding(name, MISSING, kind not in (*names.OPTIONAL, None) or manifest.saver == "dcp")
+
+
+def _changed(folder: Path, manifest: Manifest, name: str, problem: str) -> Finding:
+    """Decay leaves a file's time as it was, an edit changes that file's alone, and a copy changes them all."""
+    path, entry = folder / name, manifest.files[name]
+    status, is_well_formed = path.stat(), formats.is_well_formed(path)
+    is_from_the_next_save = folder.name == PREVIOUS and status.st_mtime_ns > folder.stat().st_mtime_ns
+    if formats.is_lfs_pointer(path):
+        return Finding(name, "is a Git LFS pointer, not the file")
+    if manifest.saver == "dcp" or name.endswith(".distcp") or is_from_the_next_save or is_well_formed is False:
+        is_edit = False
+    elif status.st_size != entry["size"]:  # Damage leaves no file of another size that still parses.
+        is_edit = is_well_formed or not names.is_state(name)
+    elif status.st_mtime_ns == entry["modified"]:
+        is_edit = False
+    else:
+        is_edit = formats.checks_itself(path) or not names.is_state(name) or _has_its_times(folder, manifest)
+    return Finding(name, EDITED, is_damage=False) if is_edit else Finding(name, problem)
+
+
+def _has_its_times(folder: Path, manifest: Manifest) -> bool:
+    paths = {folder / name: entry["modified"] for name, entry in manifest.files.items()}
+    paths[folder / manifests.NAME] = manifest.last_modified()
+    return any(path.is_file() and path.stat().st_mtime_ns == modified for path, modified in paths.items())
+
+
+def stale_weights(folder: Path, manifest: Manifest, reads: Callable[[str], bool]) -> list[Finding]:
+    """The libraries prefer safetensors, even one that a save in the other format has left behind."""
+    findings = []
+    for name in filter(reads, manifest.files):
+        preferred = folder / name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
+        is_rival = names.is_other_form(preferred.name, name) and preferred.name not in manifest.files
+        if is_rival and preferred.is_file() and preferred.stat().st_mtime_ns < (manifest.began or 0):
+            problem = f"is from before this save, and would be loaded in place of {name}: move it away"
+            findings.append(Finding(preferred.name, problem))
     return findings
 
 
@@ -76,11 +153,15 @@ def was_overwritten(folder: Path, manifest: Manifest) -> bool:
     return not is_copy and max(times[name] for name in differing) < max(times.values())
 
 
+def is_overridden() -> bool:
+    return disk.is_on(OVERRIDE_VARIABLE)
+
+
 def settle(folder: Path, findings: Iterable[Finding], warn: Warn) -> None:
     """Raise for damage, unless the user has overridden that, and warn of the rest."""
     findings = list(findings)
     damage = [finding for finding in findings if finding.is_damage]
-    if damage and not disk.is_on(OVERRIDE_VARIABLE):
+    if damage and not is_overridden():
         raise DamagedCheckpoint(
             f"the checkpoint in {folder} is damaged: {'; '.join(map(str, damage[:10]))}. "
             f"Load another, or set {OVERRIDE_VARIABLE}=1 to load this one as it is."

@@ -1,87 +1,217 @@
-"""Chooses what a load reads, and checks it first."""
+"""Chooses what a load reads, and checks it. What a rank sends and opens does not grow with the number of ranks."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from safe_modules._runtime.events import listing
 from safe_modules._runtime.ranks import Ranks
-from safe_modules._saves import disk, integrity, names
+from safe_modules._saves import dcp, disk, integrity, names, previous
 from safe_modules._saves import manifest as manifests
-from safe_modules._saves.folder import MARKER, common_version, numbered, resumable, versions
+from safe_modules._saves.folder import Version, has_begun, is_uncommitted, numbered, versions
 from safe_modules._saves.integrity import Finding, Warn
+from safe_modules._saves.manifest import Manifest
+
+# Ranks that load without meeting stop alike only for what each of them checks. Of one another's small files, that is
+# those of the first ranks.
+_RANKS_THAT_ALL_CHECK = 8
 
 
-def newest_whole(parent: Path, pattern: str, ranks: Ranks, warn: Warn) -> Path | None:
-    """The last folder of a series that is whole on every rank's disk."""
-    everyones = ranks.gather(lambda: [path.name for _, path in numbered(parent, pattern)])
-    for name in reversed(everyones[0]):
-        folder = parent / name
-        offers = ranks.gather(lambda folder=folder: resumable(folder) if folder.is_dir() else [])  # type: ignore[misc]
-        if common_version(offers[0], offers) is not None:
+class _Choice(NamedTuple):
+    version: Version
+    is_one_disk: bool
+
+
+class Load(NamedTuple):
+    """Without peers in `ranks`, nothing here communicates."""
+
+    ranks: Ranks
+    warn: Warn
+
+    reads: Callable[[str], bool]
+    """Whether the library reads this file, on some rank."""
+
+    def named(self, folder: Path) -> Path:
+        """The path to load for one that the user named: itself, or what an unfinished save set aside in it."""
+        choice, problem = self._choose(folder)
+        if choice is None:
+            self._settle(folder, [Finding("its files", problem)])
             return folder
-        warn(f"passed over {folder}, whose save did not finish")
-    return None
+        return self._accept(folder, choice, self._findings(choice.version.path(folder), choice.is_one_disk))
 
+    def newest(
+        self, parent: Path, pattern: str, suits: Callable[[Path], bool] = has_begun, *, may_pass_damage: bool = True
+    ) -> Path | None:
+        """The path to load from a series. Raises for damage only if no checkpoint is free of it."""
+        remaining = _newest_first(parent, pattern, suits, self.warn)
+        newest_damaged = None
+        while name := self.ranks.told_by_first(lambda: next(remaining, None)):
+            choice, problem = self._choose(folder := parent / name, suits)
+            if choice is None:
+                self.warn(f"passed over {folder}, whose files {problem}")
+                continue
+            path = choice.version.path(folder)
+            findings = self._findings(path, choice.is_one_disk, with_shards=True)
+            damage = [finding for finding in findings if finding.is_damage]
+            if not damage or not may_pass_damage or not self.ranks.meet(lambda: [not integrity.is_overridden()], 1)[0]:
+                return self._accept(folder, choice, findings)
+            self.warn(f"passed over {path}, which is damaged: {listing(map(str, damage), 10)}")
+            newest_damaged = newest_damaged or (path, damage)
+        if newest_damaged:
+            self._settle(*newest_damaged)
+        return None
 
-def whole_version(folder: Path, ranks: Ranks, warn: Warn) -> Path:
-    """`folder`, or the checkpoint that an unfinished save set aside in it."""
-    offers = ranks.gather(lambda: versions(folder))
-    version = common_version(ranks.mine(offers), offers)
-    if version is None:
-        problem = (
-            "are from different saves on different ranks" if all(offers) else "are from a save that did not finish"
+    def _choose(self, folder: Path, suits: Callable[[Path], bool] | None = None) -> tuple[_Choice | None, str]:
+        """The newest of rank 0's versions that every rank's disk has."""
+        offered = self.ranks.told_by_first(lambda: versions(folder))
+        matches: list[Version | None] = []
+
+        def compare() -> list[int]:
+            held = offered if self.ranks.is_first else versions(folder, is_finished=Version("") in offered)
+            if suits and not (folder.is_dir() and suits(folder)):
+                held = []
+            # A node to which the files were copied without our records cannot say which save they are from.
+            is_unrecorded = held == [Version("")]
+            for wanted in offered:
+                matches.append(next((v for v in held if v.id == wanted.id or is_unrecorded), None))
+            place = _place(folder)
+            return [place, -place, not held, *(match is None for match in matches)]
+
+        highest, negated_lowest, some_have_none, *lacked = self.ranks.meet(compare, 3 + len(offered))
+        version = next((match for match, is_lacked in zip(matches, lacked, strict=True) if not is_lacked), None)
+        if version is not None:
+            return _Choice(version, highest == -negated_lowest), ""
+        return (
+            None,
+            f"are from {'a save that did not finish' if some_have_none else 'different saves on different ranks'}",
         )
-        integrity.settle(folder, [Finding("its files", problem)], warn)
-        return folder
-    if version.is_previous:
-        warn(f"the last save into {folder} did not finish; loading the one before it, from {version.path(folder)}")
-    return version.path(folder)
+
+    def _accept(self, folder: Path, choice: _Choice, findings: list[Finding]) -> Path:
+        path = choice.version.path(folder)
+        if choice.version.is_previous:
+            self.warn(f"the last save into {folder} did not finish; loading the one before it, from {path}")
+            with contextlib.suppress(OSError):
+                if self.ranks.rank == 0 and (changed := previous.changed_since(path)):
+                    self.warn(f"{listing(changed)} in {path} changed meanwhile, and may be from the unfinished save")
+        self._settle(path, findings)
+        if not self.ranks.has_peers:
+            integrity.settle(path, self._own_findings(path), self.warn)
+        return path
+
+    def _settle(self, folder: Path, findings: list[Finding]) -> None:
+        """Damage is known to all ranks by now, but the override may be set on only some."""
+        if any(finding.is_damage for finding in findings):
+            self.ranks.meet(lambda: integrity.settle(folder, findings, self.warn))
+        else:
+            integrity.settle(folder, findings, self.warn)
+
+    def _findings(self, folder: Path, is_one_disk: bool, with_shards: bool = False) -> list[Finding]:
+        """This rank's, and those of the first rank that found the worst."""
+        found: list[Finding] = []
+
+        def search() -> list[int]:
+            found.extend(self._search(folder, is_one_disk, with_shards))
+            precedence = self.ranks.size - self.ranks.rank
+            return [precedence * any(finding.is_damage for finding in found), precedence * bool(found)]
+
+        damage, anything = self.ranks.meet(search, 2)
+        theirs = self.ranks.from_rank(self.ranks.size - (damage or anything), found) if anything else []
+        return list(dict.fromkeys(theirs + found))
+
+    def _search(self, folder: Path, is_one_disk: bool, with_shards: bool) -> list[Finding]:
+        ranks = self.ranks
+        main, findings = integrity.main_manifest(folder)
+        if main is not None:
+            share = (ranks.rank, ranks.size) if ranks.has_peers and is_one_disk else (0, 1)
+            findings += integrity.compare(folder, main, _share(main, self._is_for_all, *share))
+            findings += integrity.stale_weights(folder, main, self.reads) if share[0] == 0 else []
+            if ranks.has_peers:
+                others, wanted = range(ranks.rank, main.world_size, ranks.size), self.reads
+            else:
+                others, wanted = range(min(main.world_size, _RANKS_THAT_ALL_CHECK)), self._is_small_and_for_all
+            for rank in others:
+                findings += integrity.compare_rank(folder, main, rank, wanted)
+            if findings and integrity.was_overwritten(folder, main):
+                return [integrity.STALE]
+        if with_shards:
+            findings += self._check_shards(folder)
+        return list(filter(self._is_worth_telling, findings))
+
+    def _is_for_all(self, name: str) -> bool:
+        # DCP's reader checks the parts of its shards that each rank reads.
+        if not self.reads(name) or disk.OUR_PREFIX in name or name.endswith((".distcp", dcp.METADATA)):
+            return False
+        return self.ranks.has_peers or names.owner_of(name) is None or self._is_small_and_for_all(name)
+
+    def _is_small_and_for_all(self, name: str) -> bool:
+        is_small = names.kind_of(name) in ("random", "data order")
+        return is_small and (names.owner_of(name) or 0) < _RANKS_THAT_ALL_CHECK and self.reads(name)
+
+    def _own_findings(self, folder: Path) -> list[Finding]:
+        """What a rank that loads alone must check beyond what all ranks do."""
+        if self.ranks.size == 1 or (main := integrity.main_manifest(folder)[0]) is None:
+            return []
+        rank = self.ranks.rank
+        own = (n for n in main.files if names.owner_of(n) == rank and self.reads(n) and not self._is_for_all(n))
+        findings = integrity.compare(folder, main, dict.fromkeys(own))
+        rest = integrity.compare_rank(folder, main, rank, lambda n: self.reads(n) and not self._is_small_and_for_all(n))
+        findings += [finding for finding in rest if rank >= _RANKS_THAT_ALL_CHECK or not disk.is_ours(finding.file)]
+        findings = list(filter(self._is_worth_telling, findings))
+        return [] if findings and integrity.was_overwritten(folder, main) else findings
+
+    def _is_worth_telling(self, finding: Finding) -> bool:
+        kind = names.kind_of(finding.file)
+        if finding.problem == integrity.MISSING and kind == "random":
+            return False  # Its rank reports that one.
+        # A hook on a rank that is behind may rewrite its file after the main rank has committed.
+        is_expected = self.ranks.size > 1 and not self.ranks.has_peers and kind in (None, "scaler", "data order")
+        return not (is_expected and finding.problem == integrity.EDITED)
+
+    def _check_shards(self, folder: Path) -> list[Finding]:
+        """DCP's reader would find damage only once it is too late to choose another checkpoint."""
+        findings = []
+        for name in names.sharded_folders(folder):
+            manifest, own = dcp.current_manifest(folder / name) if self.reads(f"{name}/file") else (None, [])
+            if manifest is not None:
+                is_mine = lambda shard: (names.owner_of(shard) or 0) % self.ranks.size == self.ranks.rank  # noqa: E731
+                shards = filter(is_mine, manifest.files) if self.ranks.has_peers else manifest.files
+                own += integrity.compare(folder / name, manifest, dict.fromkeys(shards))
+            findings += [finding._replace(file=f"{name}/{finding.file}") for finding in own if finding.is_damage]
+        return findings
 
 
-def check(folder: Path, reads: Callable[[str], bool], ranks: Ranks, warn: Warn) -> None:
-    """Raise on every rank if a file that some rank `reads` is damaged.
-
-    Ranks that load together share the work. Alone, each does all of it, so that they still stop alike.
-    """
-    path = folder / manifests.NAME
-    disks = ranks.gather(lambda: (manifest := manifests.read_if_sound(path)) and _listing_id(manifest))
-    neighbours = [rank for rank, listing in enumerate(disks) if listing == ranks.mine(disks)]
-    share = slice(neighbours.index(ranks.rank) if ranks.has_peers else 0, None, len(neighbours))
-    findings = [f for theirs in ranks.gather(lambda: _findings(folder, reads, share)) for f in theirs]
-    if findings:  # The same on every rank, but the override may be set on only some.
-        ranks.gather(lambda: integrity.settle(folder, dict.fromkeys(findings), warn))
+def _newest_first(parent: Path, pattern: str, suits: Callable[[Path], bool], warn: Warn) -> Iterator[str]:
+    for _, name in reversed(numbered(parent, pattern)):
+        if suits(parent / name):
+            yield name
+        else:
+            warn(f"passed over {parent / name}, whose files are from a save that did not finish")
 
 
-def _listing_id(manifest: manifests.Manifest) -> int:
-    """The same for ranks that share a disk, and only for those: it covers the files' times."""
-    return zlib.crc32(repr(manifest.files).encode())
-
-
-def _findings(folder: Path, reads: Callable[[str], bool], share: slice) -> list[Finding]:
-    if (folder / MARKER).exists():
-        return [Finding("its last save", "left no checksums", is_damage=False)]
+def _place(folder: Path) -> int:
+    """The same for ranks that read one folder, and not for copies of it."""
     try:
-        manifest = manifests.read(folder / manifests.NAME)
-    except manifests.Unreadable as error:
-        return [Finding(manifests.NAME, str(error))]
-    except manifests.TooNew:
-        return [Finding(manifests.NAME, "is from a later safe_modules, so nothing is checked", is_damage=False)]
-    if manifest is None:
-        return []
-    files = [name for name in manifest.files if reads(name) and disk.OUR_PREFIX not in name]
-    wanted: dict[str, list[int]] = {name: [] for name in files[share]}
-    # DCP's reader checks the parts of its shards that each rank reads.
-    hashed = (name for name in files if not name.endswith((".distcp", ".metadata")))
-    blocks = [(name, number) for name in hashed for number in range(len(manifest.files[name]["blocks"]))]
-    size = -(-len(blocks) // share.step)  # One run for each rank, so that each reads in order.
-    for name, number in blocks[share.start * size : (share.start + 1) * size]:
-        wanted.setdefault(name, []).append(number)
-    findings = integrity.compare(folder, manifest, wanted)
-    if findings and integrity.was_overwritten(folder, manifest):
-        return [Finding("its manifest", "is stale, as an unpatched job has saved here since", is_damage=False)]
-    return [f for f in findings if f.is_damage or names.kind_of(f.file) != "random"]  # Its rank reports that one.
+        status = os.stat(folder / manifests.NAME)
+    except OSError:
+        return 0
+    return zlib.crc32(repr((status.st_ino, status.st_ctime_ns)).encode())
+
+
+def _share(manifest: Manifest, is_wanted: Callable[[str], bool], part: int, parts: int) -> dict[str, range]:
+    """One run of the files' blocks for each rank, so that each reads in order."""
+    counts = {name: max(len(entry["blocks"]), 1) for name, entry in manifest.files.items() if is_wanted(name)}
+    length = -(-sum(counts.values()) // parts)
+    wanted, start = {}, part * length
+    for name, count in counts.items():
+        if start < count and start + length > 0:
+            wanted[name] = range(max(start, 0), min(start + length, len(manifest.files[name]["blocks"])))
+        start -= count
+    return wanted
 
 
 def check_random_state(folder: Path, name: str, warn: Warn) -> None:
@@ -89,29 +219,18 @@ def check_random_state(folder: Path, name: str, warn: Warn) -> None:
         warn(f"{folder} has no {name}, so this rank's random numbers will differ from an unbroken run's")
 
 
-def check_rank_files(folder: Path, ranks: Ranks, warn: Warn) -> None:
-    """Check the files that ranks committed on their own, and say if this rank's random state will be wrong."""
-    random_state = f"random_states_{ranks.rank}.pkl"
-    check_random_state(folder, random_state, warn)
-    if (folder / MARKER).exists() and (folder / manifests.rank_name(ranks.rank)).exists():
-        warn(f"{folder / random_state} may be stale; if it is, this rank's random numbers will differ")
-    main = None if (folder / MARKER).exists() else manifests.read_if_sound(folder / manifests.NAME)
-    if main is None or all(f"random_states_{rank}.pkl" in main.files for rank in range(ranks.size)):
+def check_age_of_random_state(folder: Path, rank: int, warn: Warn) -> None:
+    """Where ranks save without meeting, this rank's files may be from another save than the main rank's."""
+    name, own_path = f"random_states_{rank}.pkl", folder / manifests.rank_name(rank)
+    if not (folder / name).is_file():
         return
-    findings, is_current = [], random_state in main.files
-    for rank in range(ranks.size):
-        try:
-            own = manifests.read(folder / manifests.rank_name(rank))
-        except manifests.Unreadable as error:
-            findings.append(Finding(manifests.rank_name(rank), str(error)))
-            continue
-        except manifests.TooNew:
-            continue
-        if own is not None and own.id == main.id:
-            findings += integrity.compare(folder, own, dict.fromkeys(own.files))
-            is_current |= rank == ranks.rank
-    if (findings or not is_current) and integrity.was_overwritten(folder, main):
+    if is_uncommitted(folder):
+        if own_path.exists():
+            warn(f"{folder / name} may be stale; if it is, this rank's random numbers will differ")
         return
-    integrity.settle(folder, (finding for finding in findings if finding.is_damage), warn)
-    if not is_current and (folder / random_state).is_file():
-        warn(f"{folder / random_state} is stale: it is from another save, so this rank's random numbers will differ")
+    main = manifests.read_if_sound(folder / manifests.NAME)
+    if main is None or name in main.files:
+        return
+    own = manifests.read_if_sound(own_path)
+    if (own is None or not own.is_from_the_save_of(main)) and not integrity.was_overwritten(folder, main):
+        warn(f"{folder / name} is stale: it is from another save, so this rank's random numbers will differ")

@@ -1,9 +1,11 @@
-"""The manifest: what a save wrote. docs/checkpoints.md describes the format."""
+"""The manifest: what one rank wrote in one save. docs/checkpoints.md describes the format."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import stat
 import sys
 import zlib
 from collections.abc import Iterable
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 
 from safe_modules._saves import checksums, disk
 
-FORMAT = 1
+FORMAT = 2
 NAME = f"{disk.OUR_PREFIX}manifest.json"
 _LIBRARIES = ("safe_modules", "torch", "accelerate", "transformers", "deepspeed", "peft")
 _SIZE_LIMIT = 1 << 30
@@ -39,28 +41,42 @@ class Manifest(NamedTuple):
     block_size: int
     files: Entries
 
+    began: int | None = None
+    """When the save began, by the disk's clock. Only a folder's main manifest has it, from format 2 on."""
+
     def last_modified(self) -> int:
         return max((entry["modified"] for entry in self.files.values()), default=0)
 
+    def is_from_the_save_of(self, main: Manifest) -> bool:
+        """Ranks that save without meeting name the save in two ways, split by a slash. One match is enough."""
+        return any(mine == theirs for mine, theirs in zip(self.id.split("/"), main.id.split("/"), strict=False))
 
-def rank_name(rank: int) -> str:
-    """The manifest of a rank that commits its own files."""
+
+def rank_name(rank: int | str) -> str:
+    """The manifest of a rank that does not keep its folder's main one."""
     return f"{disk.OUR_PREFIX}manifest.rank{rank}.json"
 
 
 def describe(folder: Path, names: Iterable[str], *, is_alone: bool = False) -> Entries:
-    algorithm = checksums.algorithms()[0]
-    paths = {name: folder / name for name in names}
-    stats = {name: path.stat() for name, path in paths.items()}
-    blocks = [(name, number) for name, stat in stats.items() for number in range(checksums.block_count(stat.st_size))]
-    entries: Entries = {
-        name: {"size": stat.st_size, "modified": stat.st_mtime_ns, "algorithm": algorithm, "blocks": []}
-        for name, stat in stats.items()
-    }
-    digests = checksums.digests([(paths[name], number) for name, number in blocks], algorithm, is_alone=is_alone)
-    for (name, _), digest in zip(blocks, digests, strict=True):
-        entries[name]["blocks"].append(digest)
-    disk.sync(folder / name for name in stats)
+    """Without the files that have gone, since a hook may move what it wrote."""
+    algorithm, entries = checksums.algorithms()[0], {}
+    for name in names:
+        path = folder / name
+        if not path.is_file():
+            continue
+        try:
+            status = disk.fresh_stat(path)
+            blocks = [(path, number) for number in range(checksums.block_count(status.st_size))]
+            digests = checksums.digests(blocks, algorithm, is_alone=is_alone)
+        except OSError:  # Another rank has just replaced it, or the mount cannot read what is still being uploaded.
+            continue
+        disk.sync([path])
+        entries[name] = {
+            "size": status.st_size,
+            "modified": status.st_mtime_ns,
+            "algorithm": algorithm,
+            "blocks": digests,
+        }
     return entries
 
 
@@ -73,30 +89,55 @@ def new(save_id: str, saver: str, rank: int, world_size: int, fixes: list[str], 
 
 def write(manifest: Manifest, path: Path) -> None:
     content = {"format": FORMAT, **manifest._asdict()}
-    disk.write_at_once(path, json.dumps({**content, "crc32": _own_checksum(content)}).encode())
-    try:  # A manifest that still has this time has not been copied.
+    if manifest.began is None:
+        content["format"] = 1
+        del content["began"]
+    disk.write_anew(path, json.dumps({**content, "crc32": _own_checksum(content)}).encode())
+    with contextlib.suppress(OSError):  # A manifest that still has this time has not been copied.
         os.utime(path, ns=(manifest.last_modified(),) * 2)
-    except OSError:
-        return
+
+
+def read_json(path: Path, size_limit: int) -> Any:
+    """Raises `ValueError` for anything but a JSON file within the limit."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is no regular file")
+    if status.st_size > size_limit:
+        raise ValueError(f"it is over {size_limit >> 20} MiB")
+    try:
+        return json.loads(path.read_bytes())
+    except RecursionError:
+        raise ValueError("it is nested deeper than 4 levels") from None
 
 
 def read(path: Path) -> Manifest | None:
     try:
-        if path.stat().st_size > _SIZE_LIMIT:
-            raise ValueError(f"it is over {_SIZE_LIMIT >> 20} MiB")
-        content = json.loads(path.read_bytes())
+        content = read_json(path, _SIZE_LIMIT)
         if not isinstance(content, dict) or content.pop("crc32", None) != _own_checksum(content):
             raise ValueError("its own checksum differs")
         if content.pop("format") > FORMAT:
             raise TooNew(f"{path} is from a later safe_modules")
         manifest = Manifest(**content)
-        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files):
-            raise ValueError("it lists a file outside its folder")
+        _check_shape(manifest)
         return manifest
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Unreadable(f"is not a valid manifest: {error}") from None
+
+
+def _check_shape(manifest: Manifest) -> None:
+    numbers = [manifest.rank, manifest.world_size, manifest.block_size, manifest.began or 0]
+    texts = [manifest.id, manifest.saver, *manifest.fixes, *manifest.libraries.values()]
+    for name, entry in manifest.files.items():
+        if name.startswith("/") or ".." in name.split("/") or "\0" in name:
+            raise ValueError("it lists a file outside its folder")
+        numbers += entry["size"], entry["modified"]
+        texts += entry["algorithm"], *entry["blocks"]
+    if set(map(type, numbers)) != {int} or set(map(type, texts)) != {str} or manifest.block_size < 1:
+        raise ValueError("a value has the wrong type, or it is nested deeper than 4 levels")
+    if any(len(e["blocks"]) != checksums.block_count(e["size"], manifest.block_size) for e in manifest.files.values()):
+        raise ValueError("a file's checksums do not cover it")
 
 
 def read_if_sound(path: Path) -> Manifest | None:

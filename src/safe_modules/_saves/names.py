@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal
 
 Kind = Literal["weights", "optimizer", "scheduler", "scaler", "random", "data order", "custom", "progress"]
 
 _DEEPSPEED_FOLDER = r"(pytorch_model(_\d+)?|global_step\d+)/"
 _PATTERNS: dict[Kind, str] = {
-    "optimizer": rf"optimizer(_\d+)?(_rank\d+)?\.(bin|pt)|optimizer_\d+/.+|{_DEEPSPEED_FOLDER}(.*optim_states|offl).*",
+    "optimizer": rf"optimizer(_\d+)?(_rank\d+)?\.(bin|pt)|optimizer_\d+/.+|{_DEEPSPEED_FOLDER}(.*optim_states|offl).*"
+    r"|[^/]*rank_[^/]*optim_states\.pt|offloaded_tensors/.+",
     "weights": r"(pytorch_model(_fsdp)?|model)(_\d+)?(_rank\d+|-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?"
-    rf"|([^/]+/)?adapter_model\.(bin|safetensors)|pytorch_model_fsdp_\d+/.+|{_DEEPSPEED_FOLDER}.+",
+    rf"|([^/]+/)?adapter_model\.(bin|safetensors)|pytorch_model_fsdp_\d+/.+|{_DEEPSPEED_FOLDER}.+"
+    r"|[^/]*[-_]model_states\.pt",
     "scheduler": r"scheduler(_\d+)?\.(bin|pt)",
     "scaler": r"scaler\.pt",
     "random": r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth",
@@ -19,6 +24,9 @@ _PATTERNS: dict[Kind, str] = {
     "custom": r"custom_checkpoint_\d+\.pkl",
     "progress": r"trainer_state\.json|latest",
 }
+_KINDS = list(_PATTERNS)
+_ANY_KIND = re.compile("|".join(f"(?P<kind{number}>{pattern})" for number, pattern in enumerate(_PATTERNS.values())))
+_SPLIT_OR_FORMAT = re.compile(r"^pytorch_|(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?$")
 _OWNER = re.compile(r"^(?:random_states_|rng_state_|data_order_|__)(\d+)[._]|(?<!mp_)rank[_-]?(\d+)")
 _TENSOR_SUFFIXES = (".bin", ".ckpt", ".distcp", ".metadata", ".pkl", ".pt", ".pth", ".safetensors")
 
@@ -28,7 +36,8 @@ OPTIONAL: tuple[Kind, ...] = ("optimizer", "scheduler", "scaler", "random", "dat
 
 def kind_of(name: str) -> Kind | None:
     """`None` for a file that a load does not need, or that a hook of the user's wrote. `name` is relative."""
-    return next((kind for kind, pattern in _PATTERNS.items() if re.fullmatch(pattern, name)), None)
+    match = _ANY_KIND.fullmatch(name)
+    return _KINDS[int(str(match.lastgroup).removeprefix("kind"))] if match else None
 
 
 def owner_of(name: str) -> int | None:
@@ -38,10 +47,28 @@ def owner_of(name: str) -> int | None:
 
 
 def is_state(name: str) -> bool:
-    """Whether a save writes this file from its start, and never reads or appends to the old one."""
+    """Whether it holds training state, by the library's name for it or by its suffix."""
     return kind_of(name) is not None or name.endswith(_TENSOR_SUFFIXES)
 
 
 def is_engine_file(name: str) -> bool:
     """Whether FSDP or DeepSpeed reads it. Beside theirs, Trainer saves weights that only `from_pretrained` reads."""
-    return re.match(rf"pytorch_model_fsdp|{_DEEPSPEED_FOLDER}", name) is not None
+    return re.match(rf"pytorch_model_fsdp|{_DEEPSPEED_FOLDER}|.*model_states\.pt", name) is not None
+
+
+def is_text(name: str) -> bool:
+    """Whether it is one of the files that the libraries write with a plain `open`."""
+    return name.endswith(".json") or name == "latest"
+
+
+def is_other_form(name: str, of: str) -> bool:
+    """Whether both hold one model's weights, in different formats or split differently."""
+    return name != of and kind_of(name) == "weights" and _SPLIT_OR_FORMAT.sub("", name) == _SPLIT_OR_FORMAT.sub("", of)
+
+
+def sharded_folders(folder: Path) -> Iterator[str]:
+    """The distributed checkpoints that accelerate writes inside its own, found without a listing."""
+    for stem in ("pytorch_model_fsdp", "optimizer"):
+        yield from itertools.takewhile(
+            lambda name: (folder / name).is_dir(), (f"{stem}_{n}" for n in itertools.count())
+        )

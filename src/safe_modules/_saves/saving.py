@@ -1,229 +1,257 @@
-"""The commit protocol that accelerate's and Trainer's saves share.
+"""The commit protocol that accelerate's, Trainer's and DeepSpeed's saves share.
 
-The library writes where it always does, so hooks and subclasses see the real path. What it may overwrite is first
-linked into a subfolder, which loads use for as long as the marker is there.
+Mark the folder, let the library write where it always does, and commit a manifest of what its writers were seen to
+write. Nothing that was in the folder is emptied, moved or deleted. On each disk one rank, its keeper, does the marking
+and the commit. Rank 0 commits last, so what is whole on its disk is whole on all.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
-import uuid
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.ranks import Ranks
-from safe_modules._saves import dcp, disk, names
+from safe_modules._saves import disk, marker, previous, replacing
 from safe_modules._saves import manifest as manifests
-from safe_modules._saves.folder import MARKER, PREVIOUS, Version, common_version, versions
-from safe_modules._saves.manifest import Manifest
+from safe_modules._saves.folder import PREVIOUS, Version, versions
 
 Result = TypeVar("Result")
 
 _CLAIM = f".{disk.OUR_PREFIX}claim."
+_DCP_FIX = "torch.dcp-torn-overwrite"
 
 
 class Save(NamedTuple):
     folder: Path
     saver: str
+    fix: str
     fixes: list[str]
 
-    last: Sequence[str] = ()
-    """The files that the library writes last, one for each rank that is waited for."""
+    signs: Sequence[str]
+    """If one of these files exists, the folder holds a checkpoint of the library's."""
+
+    ends_with: Mapping[str, int]
+    """How many files of each pattern the library has written once it has finished."""
 
 
-def save_together(save: Save, write: Callable[[], Result], ranks: Ranks) -> Result:
-    """Commit once every rank has written. On each disk, the first rank to arrive keeps the books."""
-    folder = save.folder
-    offers = ranks.gather(lambda: (uuid.uuid4().hex, versions(folder)))
-    save_id, held = offers[0][0], ranks.mine(offers)[1]
-    keep = common_version(held, [theirs for _, theirs in offers]) or next(iter(held), None)
-    claim, books = folder / f"{_CLAIM}{save_id}", Transaction(folder)
+class Writes:
+    """What this rank writes into a save's folder. The wrappers of `torch.save` and safetensors tell it."""
 
-    def begin() -> bool:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            claim.touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        books.begin(keep, save.last)
-        return True
+    def __init__(self, save: Save, left_to_main_rank: Callable[[str], bool] = lambda name: False) -> None:
+        self._fix, self._left_to_main_rank = save.fix, left_to_main_rank
+        self._roots = {os.path.join(resolve(save.folder), "") for resolve in (os.path.abspath, os.path.realpath)}
+        self.names: dict[str, None] = {}
 
-    is_keeper = ranks.mine(ranks.gather(begin))
-    for old_claim in folder.glob(f"{_CLAIM}*") if is_keeper else ():
-        old_claim.unlink()
-    result = ranks.run_library(f"save/{save_id}", write, books.undo if is_keeper else lambda: None)
-    listings = ranks.gather(lambda: books.written() if is_keeper else [])
-    written = ranks.mine(listings)
+    def name_of(self, path: str | os.PathLike[str]) -> str | None:
+        """`None` for a path outside the folder."""
+        path = os.path.abspath(path)
+        return next((path.removeprefix(root) for root in self._roots if path.startswith(root)), None)
 
-    def describe_my_share() -> manifests.Entries:
-        mine = {name for listing in listings for name in listing if names.owner_of(name) == ranks.rank}
-        return manifests.describe(folder, (n for n in mine if not n.endswith(".distcp") and (folder / n).is_file()))
+    def note(self, path: str | os.PathLike[str]) -> None:
+        if name := self.name_of(path):
+            self.names[name] = None
 
-    entries = {name: entry for share in ranks.gather(describe_my_share) for name, entry in share.items()}
-    ranks.gather(lambda: books.commit(_manifest(save, save_id, ranks, written, entries)) if is_keeper else None)
-    # So that no rank's next save or load meets it half gone.
-    ranks.gather(lambda: books.end() if is_keeper else None)
+    def write(self, path: str, write: Callable[[str], Result]) -> Result:
+        """A file that exists may have a link in the previous checkpoint, so it must not be written in place."""
+        if self._left_to_main_rank(self.name_of(path) or ""):
+            return write(os.devnull)
+        self.note(path)
+        if not os.path.exists(path):
+            return write(path)
+        return replacing.write_at_once(path, write, Reporter(self._fix), self._fix, despite_links=True)
+
+
+def save_together(
+    save: Save, write: Callable[[Writes], Result], ranks: Ranks, after_commit: Callable[[], object] = lambda: None
+) -> Result:
+    """Commit once every rank has written, in three rounds where the ranks share a disk.
+
+    `after_commit` runs on rank 0, before any rank returns.
+    """
+    book, writes = _Book(save, ranks), Writes(save)
+    place = zlib.crc32(os.fsencode(os.path.abspath(save.folder)))
+    shared_parents = ranks.once("shared folders", set[str]) if ranks.has_peers else set()
+    parent = os.path.abspath(save.folder.parent)
+
+    def begin() -> list[int]:
+        if not ranks.is_first:
+            return [0, 0, 0, place, -place]
+        token, keep = int.from_bytes(os.urandom(7), "big"), next(iter(versions(save.folder)), None)
+        book.begin(f"{token:x}", keep, nobody_writes=True)
+        return [token, keep.number if keep else 0, parent in shared_parents, place, -place]
+
+    token, kept, is_shared, highest, negated_lowest = ranks.meet(begin, 5)
+    book.id, has_other_disks = f"{token:x}", False
+    if ranks.has_peers and not (is_shared and highest == -negated_lowest):
+        has_other_disks = _begin_on_other_disks(book, kept, ranks)
+        if not has_other_disks:
+            shared_parents.add(parent)
+
+    def write_and_describe() -> Result:
+        result = write(writes)
+        book.describe(writes)
+        return result
+
+    def commit() -> None:
+        book.commit()
+        book.end()
+        after_commit()
+
+    result = ranks.run_library(f"save/{book.id}", write_and_describe)
+    if has_other_disks:
+        ranks.meet(lambda: None if ranks.is_first else book.commit())
+    ranks.meet(lambda: commit() if ranks.is_first else None)
+    if has_other_disks:
+        ranks.meet(book.end)
     return result
 
 
-def save_alone(save: Save, point: str, write: Callable[[], Result], ranks: Ranks) -> Result:
-    """Commit the shared files without waiting. `point` names the moment in training, alike on every rank."""
-    books = Transaction(save.folder, is_foreign=lambda name: names.owner_of(name) not in (None, ranks.rank))
-    save.folder.mkdir(parents=True, exist_ok=True)
-    books.begin(next(iter(versions(save.folder)), None), save.last)
-    result = ranks.run_library(point, write, books.undo)
-    books.commit(_manifest(save, point, ranks, books.written(), {}))
-    books.end()
-    return result
+def _begin_on_other_disks(book: _Book, kept: int, ranks: Ranks) -> bool:
+    """Whether any rank cannot see rank 0's marker. Among those that see each other's claims, the lowest is keeper."""
+    folder, claims = book.save.folder, f"{_CLAIM}{book.id}."
+    own_claim = folder / f"{claims}{ranks.rank}"
 
+    def is_elsewhere() -> bool:
+        return not ranks.is_first and (marker.read(folder) or {}).get("id") != book.id
 
-def save_rank_files(save: Save, point: str, ranks: Ranks, write: Callable[[Path], object]) -> None:
-    """Commit the files of a rank that the main rank does not wait for. `write` is given a private folder."""
-    private = save.folder / f".{disk.OUR_PREFIX}rank{ranks.rank}"
-    shutil.rmtree(private, ignore_errors=True)
-    private.mkdir(parents=True)
+    def claim() -> None:
+        with book.carrying_on():
+            if is_elsewhere():
+                folder.mkdir(parents=True, exist_ok=True)
+                own_claim.write_bytes(b"")
+
+    def begin() -> None:
+        # The claim has refreshed what NFS knows of the folder, so the marker may be there after all.
+        if own_claim.exists() and is_elsewhere():
+            rivals = (int(name.removeprefix(claims)) for name in os.listdir(folder) if name.startswith(claims))
+            if min(rivals, default=ranks.rank) == ranks.rank:
+                held = versions(folder)
+                book.begin(book.id, next((v for v in held if v.number == kept), held[0] if held else None))
+
+    if not ranks.meet(lambda: [is_elsewhere()], 1)[0]:
+        return False
     try:
-        write(private)
-        own = [name for name in os.listdir(private) if names.owner_of(name) == ranks.rank]
-        entries, path = manifests.describe(private, own), save.folder / manifests.rank_name(ranks.rank)
-        path.unlink(missing_ok=True)  # Files with no manifest count as stale, and with the wrong one as damaged.
-        # Every rank writes the scaler's state, but only a node without the main rank needs a second copy.
-        has_main_rank = (save.folder / MARKER).exists() or (save.folder / "random_states_0.pkl").exists()
-        for name in own if has_main_rank else os.listdir(private):
-            (private / name).replace(save.folder / name)
-        manifests.write(manifests.new(point, save.saver, ranks.rank, ranks.size, save.fixes, entries), path)
+        ranks.meet(claim)
+        ranks.meet(begin)
     finally:
-        shutil.rmtree(private, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            own_claim.unlink()
+    return True
 
 
-def _manifest(
-    save: Save, save_id: str, ranks: Ranks, written: list[str], known: manifests.Entries
-) -> manifests.Manifest:
-    known = dict(known)
-    for name in written:
-        if name.endswith(f"/{dcp.MANIFEST}") and (inner := manifests.read_if_sound(save.folder / name)):
-            prefix = name.removesuffix(dcp.MANIFEST)  # Its ranks have hashed their shards already.
-            known |= {prefix + shard: entry for shard, entry in inner.files.items()}
-    known |= manifests.describe(save.folder, (name for name in written if name not in known), is_alone=True)
-    files = {name: known[name] for name in written}
-    return manifests.new(save_id, save.saver, 0 if ranks.has_peers else ranks.rank, ranks.size, save.fixes, files)
+def save_alone(save: Save, save_id: str, write: Callable[[Writes], Result], ranks: Ranks, *, is_keeper: bool) -> Result:
+    """Commit this rank's files without waiting for the others, which may not be saving at all."""
+    book = _Book(save, ranks)
+    if is_keeper:
+        book.begin(save_id, next(iter(versions(save.folder)), None))
+    else:
+        book.id = save_id
+        with contextlib.suppress(OSError):  # Files with no manifest count as stale, and with the wrong one as edited.
+            (save.folder / manifests.rank_name(ranks.rank)).unlink()
+
+    def is_left_to_main_rank(name: str) -> bool:
+        """Every rank writes these to one path. A rank that is ahead would do so before the old ones are set aside."""
+        is_common = name == "scaler.pt" or name.startswith("dl_state_dict")
+        return is_common and not is_keeper and (save.folder / "random_states_0.pkl").exists()
+
+    result = write(writes := Writes(save, is_left_to_main_rank))
+    book.describe(writes)
+    book.commit()
+    book.end()
+    return result
 
 
-class Transaction:
-    """One rank's bookkeeping around a save into a folder."""
+class _Book:
+    """One rank's record of one save. Only a rank that has called `begin` is a keeper."""
 
-    def __init__(self, folder: Path, is_foreign: Callable[[str], bool] = lambda name: False) -> None:
-        """`is_foreign` tells the files that other ranks commit on their own."""
-        self._folder, self._previous = folder, folder / PREVIOUS
-        self._is_foreign = is_foreign
-        self._old_entries: manifests.Entries = {}
-        self._users_folders: set[str] = set()
-        self._before: dict[str, tuple[int, ...]] = {}
+    id = ""
+    _began: int | None = None
 
-    def begin(self, keep: Version | None, last: Sequence[str]) -> None:
-        """`keep` is the checkpoint that must survive. `last` names the files that the library writes last."""
-        source = self._folder if keep is None else keep.path(self._folder)
-        old = manifests.read_if_sound(source / manifests.NAME)
-        self._old_entries = old.files if old else {}
-        own_folders = {name.partition("/")[0] for name in self._old_entries}
-        self._users_folders = {
-            path.name
-            for path in self._folder.iterdir()
-            if path.is_dir() and path.name not in own_folders and not names.kind_of(f"{path.name}/file")
-        }
-        members = [name for name in self._snapshot() if name in self._old_entries or names.kind_of(name)]
-        if keep is not None and not keep.is_previous:
-            self._set_aside(members)
-        disk.write_at_once(self._folder / MARKER, json.dumps({"last": list(last)}).encode())
-        for name in sorted(members, key=lambda name: name not in last):
-            if names.is_state(name) and not self._is_foreign(name):
-                self._clear(name)
-        self._before = self._snapshot()
+    def __init__(self, save: Save, ranks: Ranks) -> None:
+        self.save, self._ranks = save, ranks
+        self._entries: manifests.Entries = {}
 
-    def _snapshot(self) -> dict[str, tuple[int, ...]]:
-        files = disk.walk(self._folder, enter=lambda name: name not in self._users_folders)
-        return {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in files}
+    @contextlib.contextmanager
+    def carrying_on(self) -> Iterator[None]:
+        """What the disk refuses us must not stop a save that it would allow the library, unless it is room."""
+        try:
+            yield
+        except OSError as error:
+            if disk.is_full(error):
+                raise
+            if self.save.folder.is_dir():  # Otherwise the library has moved it, or will name the trouble itself.
+                Reporter(self.save.fix).tell(
+                    f"a save in {self.save.folder.parent} is not crash-safe, as the disk refused our record of it "
+                    f"({error.strerror}). The library's own files are written as usual."
+                )
 
-    def _set_aside(self, members: list[str]) -> None:
-        disk.discard(self._previous)
-        if all(map(self._is_foreign, members)):
+    def begin(self, save_id: str, keep: Version | None, *, nobody_writes: bool = False) -> None:
+        """`keep` is the checkpoint that must survive."""
+        self.id, folder = save_id, self.save.folder
+        with self.carrying_on():
+            folder.mkdir(parents=True, exist_ok=True)
+            holds_one = any((folder / name).exists() for name in (manifests.NAME, *self.save.signs))
+            if holds_one or keep is None or keep.is_previous:
+                disk.sweep(folder, nobody_writes=nobody_writes)
+            if lacking := previous.what_the_disk_lacks(folder):
+                disk.tell_limit(Reporter(self.save.fix), folder, lacking)
+            elif holds_one and keep is not None and not keep.is_previous:
+                previous.set_aside(folder, shards_are_replaced=_DCP_FIX in self.save.fixes)
+        with self.carrying_on():
+            self._began = marker.write(folder, save_id, self.save.ends_with)
+
+    def describe(self, writes: Writes) -> None:
+        is_keeper = self._began is not None
+        has_the_cores = is_keeper and not any("rank" in name for name in writes.names)
+        self._entries = manifests.describe(self.save.folder, writes.names, is_alone=has_the_cores)
+        if self._entries and not is_keeper:
+            with self.carrying_on():
+                manifests.write(self._manifest(), self.save.folder / manifests.rank_name(self._ranks.rank))
+
+    def commit(self) -> None:
+        if self._began is None:
             return
-        building = disk.temporary_name(self._previous)
-        shutil.rmtree(building, ignore_errors=True)
-        has_manifests = not (self._folder / MARKER).exists()
-        for name in members + [
-            path.name for path in self._folder.glob(f"{disk.OUR_PREFIX}*manifest*") if has_manifests
-        ]:
-            (building / name).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):  # Another rank is replacing its own.
-                # Any other file stays in place, where a hook may append to it.
-                (disk.link if names.is_state(name) else shutil.copy2)(self._folder / name, building / name)
-        building.rename(self._previous)
-
-    def _clear(self, name: str) -> None:
-        """An empty file holds the place, so that a script which looks for it does not decide to start afresh."""
-        if "/" in name:
-            (self._folder / name).unlink(missing_ok=True)
-        else:
-            disk.write_at_once(self._folder / name, b"")
-
-    def written(self) -> list[str]:
-        changed = (name for name, stat in self._snapshot().items() if self._before.get(name) != stat)
-        # A file that was there and is no part of a checkpoint is the user's, such as a log that has grown.
-        ours = (n for n in changed if names.is_state(n) or n in self._old_entries or n not in self._before)
-        return sorted(name for name in ours if not self._is_foreign(name) and not name.endswith(".log"))
-
-    def commit(self, manifest: Manifest) -> None:
-        self._put_back_the_rest(manifest)
-        manifests.write(manifest, self._folder / manifests.NAME)
-        (self._folder / MARKER).unlink(missing_ok=True)
-        disk.sync([self._folder, self._folder.parent])
-
-    def _put_back_the_rest(self, manifest: Manifest) -> None:
-        """What this save did not write stays, as on stock, unless it is the last save's and a load would mix it in."""
-        after = self._snapshot()
-        kept = dict(disk.walk(self._previous)) if self._previous.is_dir() else {}
-        rewritten_folders = {name.partition("/")[0] for name in manifest.files if names.kind_of(name)}
-        for name in (kept.keys() | after.keys()) - manifest.files.keys():
-            is_vacant = after[name][0] == 0 if name in after else "/" in name
-            if not is_vacant or not names.is_state(name) or self._is_foreign(name):
-                continue
-            is_last_saves = name in kept and kept[name].st_mtime_ns == self._old_entries.get(name, {}).get("modified")
-            is_outdated = names.kind_of(name) and (is_last_saves or name.partition("/")[0] in rewritten_folders)
-            if name in kept and not is_outdated:
-                disk.link(self._previous / name, self._folder / name)
-            elif names.kind_of(name):
-                (self._folder / name).unlink(missing_ok=True)
+        folder = self.save.folder
+        rewritten = [name for name, entry in self._entries.items() if not _is_unchanged(folder / name, entry)]
+        self._entries = {name: entry for name, entry in self._entries.items() if name not in rewritten}
+        self._entries |= manifests.describe(folder, rewritten, is_alone=True)
+        with self.carrying_on():
+            manifests.write(self._manifest(), folder / manifests.NAME)
+        with contextlib.suppress(OSError):  # The manifest was the commit.
+            (folder / marker.NAME).unlink()
+            disk.sync([folder, folder.parent])
 
     def end(self) -> None:
         """Once every disk has committed."""
-        disk.discard(self._previous)
-
-    def undo(self) -> None:
-        """Frees the space of a save that failed. If this fails too, the marker stays and loads are still right."""
         with contextlib.suppress(OSError):
-            last = json.loads((self._folder / MARKER).read_bytes())["last"]
-            for name in sorted(self.written(), key=lambda name: name not in last):
-                if names.is_state(name):
-                    (self._folder / name).unlink()
-            if self._previous.is_dir():
-                (self._folder / manifests.NAME).unlink(missing_ok=True)
-                kept = [name for name, _ in disk.walk(self._previous) if not self._is_foreign(name)]
-                kept += [name for name in os.listdir(self._previous) if name.endswith("manifest.json")]
-                for name in sorted(kept, key=lambda name: name in last):
-                    disk.link(self._previous / name, self._folder / name)
-                (self._folder / MARKER).unlink()
-                self.end()
+            if self._began is not None:
+                disk.discard(self.save.folder / PREVIOUS)
+
+    def _manifest(self) -> manifests.Manifest:
+        save, ranks = self.save, self._ranks
+        manifest = manifests.new(self.id, save.saver, ranks.rank, ranks.size, save.fixes, self._entries)
+        return manifest._replace(began=self._began)
+
+
+def _is_unchanged(path: Path, entry: Mapping[str, object]) -> bool:
+    """Other ranks may have written the same path."""
+    try:
+        status = disk.fresh_stat(path)
+    except OSError:
+        return False
+    return (status.st_size, status.st_mtime_ns) == (entry["size"], entry["modified"])
 
 
 def delete(folder: Path) -> None:
     """Delete a checkpoint so that no moment of it passes for a whole one."""
     with contextlib.suppress(OSError):  # On a full disk it must still go.
-        disk.write_at_once(folder / MARKER, b'{"last": []}')
-    for path in sorted(folder.iterdir(), key=lambda path: path.name == MARKER):
+        marker.write(folder, "", {})
+    for path in sorted(folder.iterdir(), key=lambda path: path.name == marker.NAME):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
     folder.rmdir()

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from safe_modules._saves import dcp, disk, formats, integrity, names
+from safe_modules._saves import dcp, disk, formats, integrity, marker, names
 from safe_modules._saves import manifest as manifests
 from safe_modules._saves.folder import (
     ACCELERATE_SERIES,
-    MARKER,
     PREVIOUS,
     TRAINER_SERIES,
     has_begun,
     numbered,
-    resumable,
+    suits_trainer,
     versions,
 )
 from safe_modules._saves.integrity import Finding
 
 _DEEPEST = 3
 _OPTIMIZER_KEY = re.compile(r"(^|\.)(param_groups|exp_avg|momentum_buffer)(\.|$)")
+_MODEL_JSON = re.compile(r"((adapter|generation|tokenizer)_)?config\.json|tokenizer\.json|.*\.index\.json")
+_FROM_MACOS = re.compile(r"(^|/)(\._|__MACOSX(/|$))")
 
 
 class Verdict(NamedTuple):
@@ -35,14 +38,19 @@ class Verdict(NamedTuple):
 
 def find_checkpoints(path: Path, depth: int = 0) -> Iterator[Path]:
     """`path` if it is a checkpoint, and those below it. Trainer's output folder may hold a model as well."""
-    children = sorted((child for child in path.iterdir() if child.is_dir()), key=_in_numerical_order)
-    if _is_checkpoint(path):
+    children = sorted(filter(os.path.isdir, path.iterdir()), key=_in_numerical_order)
+    if is_one := _is_checkpoint(path):
         yield path
         if (path / PREVIOUS).is_dir() and all(version.is_previous for version in versions(path)):
             yield path / PREVIOUS
     for child in children if depth < _DEEPEST else ():
-        if not child.name.startswith(".") and not names.kind_of(f"{child.name}/file"):
+        is_hidden = child.name.startswith(".") or _FROM_MACOS.search(child.name)
+        if not is_hidden and not _leads_back(child) and not (is_one and _is_a_part(child)):
             yield from find_checkpoints(child, depth + 1)
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
 
 
 def _in_numerical_order(path: Path) -> list[tuple[int, str]]:
@@ -50,86 +58,161 @@ def _in_numerical_order(path: Path) -> list[tuple[int, str]]:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    listing = [path.name for path in folder.iterdir()]
-    if re.fullmatch(r"checkpoint[-_]\d+", folder.name) or {MARKER, manifests.NAME, dcp.METADATA} & set(listing):
+    listing = {name for name in os.listdir(folder) if not _FROM_MACOS.search(name)}
+    if re.fullmatch(r"checkpoint[-_]\d+", folder.name) or {marker.NAME, manifests.NAME, dcp.METADATA} & listing:
         return True
-    return any(name.endswith(".distcp") or names.kind_of(name) in ("random", "optimizer") for name in listing)
+    kinds = ("random", "optimizer", "weights")
+    return any(name.endswith((".distcp", ".safetensors")) or names.kind_of(name) in kinds for name in listing)
 
 
-def restart_choice(parent: Path) -> Path | None:
-    """What `resume_from_checkpoint=True` or `load_state()` would load from a series in `parent`."""
-    series = numbered(parent, ACCELERATE_SERIES if parent.name == "checkpoints" else TRAINER_SERIES)
-    return next((held[0].path(path) for _, path in reversed(series) if (held := resumable(path))), None)
+def _is_a_part(subfolder: Path) -> bool:
+    """Of the checkpoint that holds it, rather than another checkpoint."""
+    if any((subfolder / name).exists() for name in (manifests.NAME, marker.NAME)):
+        return False
+    if re.fullmatch(r"checkpoint[-_]\d+", subfolder.name):
+        return False
+    if names.kind_of(f"{subfolder.name}/file") or not os.access(subfolder, os.R_OK):
+        return True
+    has_state = any(names.kind_of(name) in ("random", "optimizer") for name in os.listdir(subfolder))
+    is_listed = any((subfolder.parent / name).exists() for name in (manifests.NAME, "trainer_state.json"))
+    return not _is_checkpoint(subfolder) or (is_listed and not has_state)
+
+
+def restart_choice(parent: Path, verdicts: Mapping[Path, Verdict]) -> Path | None:
+    """What `resume_from_checkpoint=True`, `load_state()` or DeepSpeed would load from the checkpoints in `parent`."""
+    is_accelerates = parent.name == "checkpoints"
+    series = numbered(parent, ACCELERATE_SERIES if is_accelerates else TRAINER_SERIES)
+    folders = [parent / name for _, name in reversed(series) if is_accelerates or suits_trainer(parent / name)]
+    if not series and formats.is_well_formed(parent / "latest"):
+        folders = [parent / (parent / "latest").read_text().strip()]
+    paths = (path for folder in folders for path in (folder, folder / PREVIOUS) if path in verdicts)
+    return next((path for path in paths if verdicts[path].state == "whole"), None)
 
 
 def judge(folder: Path) -> Verdict:
-    files = [name for name, _ in disk.walk(folder, enter=lambda name: not _is_another_checkpoint(folder / name))]
+    walked = disk.walk(folder, enter=lambda name: not name.startswith(".") and _is_to_be_judged(folder / name))
+    files = [name for name in walked if not _FROM_MACOS.search(name)]
     shard_folders = {(folder / name).parent for name in files if name.endswith((".distcp", dcp.METADATA))}
     is_torn = not has_begun(folder) or all(version.is_previous for version in versions(folder))
-    if is_torn or any(not _has_metadata(path) for path in shard_folders):
-        return Verdict(folder, "torn", findings=(Finding("its save", "did not finish"),))
+    if is_torn or _is_an_unfinished_trainers(folder, files) or not all(map(_has_metadata, shard_folders)):
+        is_refused = marker.read(folder) == {}
+        problem = f"left a {marker.NAME} that is empty, over 4 MiB or malformed" if is_refused else "did not finish"
+        return Verdict(folder, "torn", findings=(Finding("its save", problem),))
     findings, checked = _check_manifests(folder)
     for path in sorted(shard_folders):
-        manifest, own = dcp.current_manifest(path)
         prefix = "" if path == folder else f"{path.relative_to(folder).as_posix()}/"
-        unchecked = [name for name in manifest.files if prefix + name not in checked] if manifest else []
-        own += integrity.compare(path, manifest, dict.fromkeys(unchecked)) if manifest else []
+        own, listed = _check_shards(path, {name.removeprefix(prefix) for name in checked if name.startswith(prefix)})
         findings += [finding._replace(file=prefix + finding.file) for finding in own]
-        checked |= {prefix + name for name in unchecked}
-        left_over = {prefix + name for name in _unlisted_shards(path)}
-        files = [name for name in files if name not in left_over]
-    for name in files:
-        if name not in checked and names.is_state(name) and formats.is_well_formed(folder / name) is False:
-            findings.append(Finding(name, "is cut short or corrupt"))
+        checked |= {prefix + name for name in listed}
+    named = checked | {finding.file for finding in findings}
+    findings += _check_formats(folder, [name for name in files if name not in named and not name.endswith(".distcp")])
+    findings += _check_indexes(folder, files, named)
+    has_optimizer = _has_optimizer(folder, files)
+    if not has_optimizer and _holds_a_model(files):  # Whatever only a resume needs may have been left out on purpose.
+        findings = [f._replace(is_damage=False) if _only_a_resume_misses(f) else f for f in findings]
     state: Literal["whole", "damaged"] = "damaged" if any(finding.is_damage for finding in findings) else "whole"
-    return Verdict(folder, state, bool(checked), _has_optimizer(folder, files), tuple(dict.fromkeys(findings)))
+    return Verdict(folder, state, bool(checked), has_optimizer, tuple(dict.fromkeys(findings)))
 
 
-def _unlisted_shards(folder: Path) -> set[str]:
-    """What an overwrite that was stopped has left. No load reads it."""
-    if not formats.is_well_formed(folder / dcp.METADATA):
-        return set()
-    return {path.name for path in folder.glob("*.distcp")} - set(formats.strings_in_pickle(folder / dcp.METADATA))
+def _is_to_be_judged(subfolder: Path) -> bool:
+    return os.access(subfolder, os.R_OK) and not _leads_back(subfolder) and _is_a_part(subfolder)
 
 
-def _is_another_checkpoint(path: Path) -> bool:
-    return not names.kind_of(f"{path.name}/file") and _is_checkpoint(path)
+def _holds_a_model(files: list[str]) -> bool:
+    return any(names.kind_of(name) == "weights" and not names.is_engine_file(name) for name in files)
+
+
+def _only_a_resume_misses(finding: Finding) -> bool:
+    is_the_models = names.kind_of(finding.file) == "weights" and not names.is_engine_file(finding.file)
+    return finding.problem == integrity.MISSING and not is_the_models
+
+
+def _is_an_unfinished_trainers(folder: Path, files: list[str]) -> bool:
+    """Trainer writes its arguments early and its state last. A folder with no more than a model is judged as that."""
+    if not re.fullmatch(TRAINER_SERIES, folder.name) or suits_trainer(folder):
+        return False
+    is_trainers = {"training_args.bin", "optimizer.pt"} <= set(files)
+    return is_trainers or not any(map(names.is_state, files))
 
 
 def _has_metadata(folder: Path) -> bool:
-    return any(folder.glob(f"*{dcp.METADATA}")) or (folder / dcp.MANIFEST).exists()
+    return (
+        any(not _FROM_MACOS.search(path.name) for path in folder.glob(f"*{dcp.METADATA}"))
+        or (folder / dcp.MANIFEST).exists()
+    )
 
 
 def _check_manifests(folder: Path) -> tuple[list[Finding], set[str]]:
     """The findings, and the names of the files that have checksums."""
-    findings: list[Finding] = []
-    checked: set[str] = set()
-    main = None
-    paths = [folder / manifests.NAME, *sorted(folder.glob(manifests.rank_name(0).replace("0", "*")))]
-    for path in [] if (folder / MARKER).exists() else paths:
-        try:
-            manifest = manifests.read(path)
-        except (manifests.Unreadable, manifests.TooNew) as error:
-            is_damage = isinstance(error, manifests.Unreadable)
-            findings.append(Finding(path.name, str(error) if is_damage else "is from a later safe_modules", is_damage))
-            continue
-        main = manifest if path.name == manifests.NAME else main
-        if manifest is None or main is None or manifest.id != main.id:
-            continue
-        own = integrity.compare(folder, manifest, dict.fromkeys(manifest.files))
-        if own and integrity.was_overwritten(folder, main):
-            return [Finding("its manifest", "is stale, as an unpatched job has saved here since", False)], set()
-        findings += own
-        checked |= manifest.files.keys()
-    for rank in range(main.world_size) if main is not None and main.saver == "accelerate" else ():
-        if (name := f"random_states_{rank}.pkl") not in checked:
-            findings.append(Finding(name, "is stale" if (folder / name).exists() else "is missing", is_damage=False))
+    main, findings = integrity.main_manifest(folder)
+    if main is None:
+        return findings, set()
+    findings += integrity.compare(folder, main, dict.fromkeys(main.files))
+    findings += integrity.stale_weights(folder, main, lambda name: True)
+    checked, ranks = set(main.files), []
+    for path in sorted(folder.glob(manifests.rank_name("*"))):
+        ranks.append(rank := path.name.split(".")[1].removeprefix("rank"))
+        own, problems = integrity.rank_manifest(folder, main, rank)
+        findings += problems if own is None else integrity.compare(folder, own, dict.fromkeys(own.files))
+        checked |= own.files.keys() if own else set()
+    if findings and integrity.was_overwritten(folder, main):
+        return [integrity.STALE], set()
+    for rank_number in range(min(main.world_size, 1 << 17)) if main.saver == "accelerate" else ():
+        if (name := f"random_states_{rank_number}.pkl") not in checked:
+            findings.append(
+                Finding(name, "is stale" if (folder / name).exists() else integrity.MISSING, is_damage=False)
+            )
     return findings, checked
+
+
+def _check_shards(folder: Path, checked: set[str]) -> tuple[list[Finding], set[str]]:
+    """Shards that the metadata does not name are left from an overwrite that was stopped. No load reads them."""
+    manifest, findings = dcp.current_manifest(folder)
+    if manifest is not None:
+        unchecked = dict.fromkeys(name for name in manifest.files if name not in checked)
+        return findings + integrity.compare(folder, manifest, unchecked), set(manifest.files)
+    try:
+        lengths = formats.shard_lengths(folder / dcp.METADATA) if (folder / dcp.METADATA).is_file() else {}
+        for name, length in lengths.items():
+            if not (folder / name).is_file():
+                findings.append(Finding(name, integrity.MISSING))
+            elif (size := (folder / name).stat().st_size) < length:
+                findings.append(Finding(name, f"has {size} bytes, not {length}"))
+    except Exception:  # Another writer's metadata has another shape. If it is damaged, its format shows that.
+        pass
+    return findings, set()
+
+
+def _check_formats(folder: Path, files: list[str]) -> Iterator[Finding]:
+    for name in files:
+        path, is_needed = folder / name, names.is_state(name) or _MODEL_JSON.fullmatch(name)
+        if is_needed and not path.exists():
+            yield Finding(name, "is a link to nothing")
+        elif formats.is_lfs_pointer(path):
+            yield Finding(name, "is a Git LFS pointer, not the file", is_damage=bool(is_needed) or "/" not in name)
+        elif is_needed and formats.is_well_formed(path) is False:
+            yield Finding(name, "is cut short or corrupt")
+
+
+def _check_indexes(folder: Path, files: list[str], named: set[str]) -> Iterator[Finding]:
+    """A model in several files must have them all."""
+    expected = set()
+    for name in files:
+        if match := re.fullmatch(r"(.*)-(\d{5})-of-(\d{5})(\.(?:bin|safetensors))", name):
+            expected.add((match[1], match[3], match[4]))
+    wanted = {f"{stem}-{n:05}-of-{total}{suffix}" for stem, total, suffix in expected for n in range(1, int(total) + 1)}
+    for name in (name for name in files if name.endswith(".index.json") and formats.is_well_formed(folder / name)):
+        index = json.loads((folder / name).read_bytes())
+        shards = index.get("weight_map") if isinstance(index, dict) else None
+        is_outdated = name.removesuffix(".index.json") in files  # The libraries prefer the single file.
+        if isinstance(shards, dict) and not is_outdated:
+            wanted |= {os.path.join(os.path.dirname(name), str(shard)) for shard in shards.values()}
+    yield from (Finding(name, integrity.MISSING) for name in sorted(wanted - set(files) - named)[:100])
 
 
 def _has_optimizer(folder: Path, files: list[str]) -> bool:
     if any(names.kind_of(name) == "optimizer" for name in files):
         return True
-    metadata = (folder / name for name in files if name.endswith(dcp.METADATA))
+    metadata = (folder / name for name in files if os.path.basename(name) == dcp.METADATA)
     keys = (key for path in metadata if formats.is_well_formed(path) for key in formats.strings_in_pickle(path))
     return any(map(_OPTIMIZER_KEY.search, keys))

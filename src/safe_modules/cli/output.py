@@ -12,6 +12,11 @@ from rich.table import Table
 from rich.text import Text
 
 
+def printable(text: str) -> str:
+    """Control characters, and bytes of a name that are not text, are spelled out."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], unbroken_columns: int = 2) -> None:
     """Print cells as plain text, never as markup. The first columns are not wrapped, so they can be copied."""
     table = Table(show_lines=True)

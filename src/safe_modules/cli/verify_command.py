@@ -8,20 +8,23 @@ from pathlib import Path
 
 from safe_modules._saves import survey
 from safe_modules.cli import UsageError
-from safe_modules.cli.output import print_table
+from safe_modules.cli.output import print_table, printable
 
 
 def main(arguments: argparse.Namespace) -> int:
     root = Path(arguments.path).expanduser().absolute()
     try:
         verdicts = [survey.judge(folder) for folder in survey.find_checkpoints(root)]
-        picked = {survey.restart_choice(parent) for parent in {v.path.parent for v in verdicts if v.path != root}}
+        by_path = {verdict.path: verdict for verdict in verdicts}
+        picked = {
+            survey.restart_choice(parent, by_path) for parent in {path.parent for path in by_path.keys() - {root}}
+        }
     except OSError as error:
-        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+        raise UsageError(f"cannot read {printable(str(error.filename))}: {error.strerror}") from None
     if not verdicts:
-        raise UsageError(f"found no checkpoint in {root}")
+        raise UsageError(f"found no checkpoint in {printable(str(root))}")
     if verdicts[0].path == root and not any(picked):
-        picked = {next((verdict.path for verdict in verdicts[:2] if verdict.state != "torn"), None)}
+        picked = {next((verdict.path for verdict in verdicts[:2] if verdict.state == "whole"), None)}
     rows = [
         {
             "path": str(verdict.path),
@@ -39,11 +42,11 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         cells = [
             (
-                str(verdict.path.relative_to(root)) if verdict.path != root else root.name,
+                printable(str(verdict.path.relative_to(root)) if verdict.path != root else root.name),
                 verdict.state,
                 *("yes" if has else "no" for has in (verdict.has_checksums, verdict.has_optimizer)),
                 "picks this" if verdict.path in picked else "",
-                "\n".join(map(str, verdict.findings)),
+                "\n".join(printable(str(finding)) for finding in verdict.findings),
             )
             for verdict in verdicts
         ]

@@ -27,7 +27,7 @@ _FAULTS = {
     "deepspeed": """
         config_keys nvme_buffers nvme_optimizer_resume nvme_parameter_resume nvme_save_twice nvme_skipped_layer
         nvme_stand_in unfrozen_parameter zero_bucket_swap zero_branches zero_frozen_recompute zero_gather_handles
-        zero_linear_dim zero_linear_replacement zero_offload_accumulation zero_stale_gradient
+        zero_linear_dim zero_linear_replacement zero_offload_accumulation zero_stale_gradient torn_tag
     """,
     "peft": """
         checkpointed_switch fsdp_adapter_load tp_lora
@@ -35,10 +35,10 @@ _FAULTS = {
     "torch": """
         clip_mixed_gradients dcp_fresh_optimizer dcp_torn_overwrite ddp_static_graph_no_sync ddp_unused_parameters
         gloo_strided optimizer_dummy_step parallelize_heads parallelize_norm_gradients rowwise_uneven_width
-        set_optimizer_state
+        set_optimizer_state torn_file
     """,
     "transformers": """
-        iterable_position length_grouped_epochs loss_scale predict_order renamed_weights torn_checkpoint
+        iterable_position length_grouped_epochs loss_scale predict_order renamed_weights sigterm_save torn_checkpoint
         tp_head_split tp_lost_bias tp_norm_gradients tp_tied_embeddings tp_uneven_width tp_unit_heads
         uneven_eval_loss
     """,

@@ -9,7 +9,10 @@ from safe_modules.engine.fix import Hook, Moment, Names
 
 _C10D, _LOADERS, TRAINER = "torch.distributed.distributed_c10d", "accelerate.data_loader", "transformers.trainer"
 
-RANKS = (Names(_C10D, "", "_get_process_group_store"), Names(_C10D, "ProcessGroup", "_get_backend _device_types"))
+RANKS = (
+    Names(_C10D, "", "_get_process_group_store _get_object_coll_device"),
+    Names(_C10D, "ProcessGroup", "_get_backend _device_types"),
+)
 LOADERS = (
     Names(_LOADERS, "DataLoaderShard", "iteration skip_batches base_dataloader use_stateful_dataloader"),
     Names(_LOADERS, "DataLoaderDispatcher", "iteration skip_batches end_of_dataloader"),

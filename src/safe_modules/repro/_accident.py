@@ -15,6 +15,13 @@ def die(*_: object) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Fatal:
+    """Saved state whose pickling ends the process: a kill at a known point of a save."""
+
+    def __reduce__(self) -> Any:
+        die()
+
+
 def run_until_killed(job: Callable[..., object], world_size: int, device: str, *args: Any) -> None:
     try:
         on_ranks(job, world_size, device, *args)

@@ -1,13 +1,21 @@
 from __future__ import annotations
 
-import contextvars
 import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes._checkpoints import leave_to_stock, taking_part, warner, writes_in_background
+from safe_modules.fixes._checkpoints import (
+    enclosing_save,
+    is_a_path,
+    leave_to_stock,
+    taking_part,
+    warner,
+    watch_writers,
+    watched,
+    writes_in_background,
+)
 from safe_modules.fixes._shared import (
     RANKS,
     accelerator_is_created,
@@ -41,79 +49,74 @@ FIX = Fix(
 )
 
 
-# While a rank that the main rank does not wait for is saving: what commits its files.
-_commit_own_files: contextvars.ContextVar[Any] = contextvars.ContextVar("commit_own_files", default=None)
-
-
 @FIX.wraps(MODULE, "Accelerator.save_state", "self", "output_dir")
 def _save_state(
     original: Callable[..., Any], accelerator: Any, /, output_dir: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    from pathlib import Path
-
     from safe_modules._saves import accelerate_state as state
     from safe_modules._saves import saving
 
+    write = functools.partial(original, accelerator, output_dir, *args, **kwargs)
     if accelerator.distributed_type.name == "XLA" or any(map(writes_in_background, accelerator._models)):
         leave_to_stock(FIX, "a save on XLA, or through one of DeepSpeed's background writers,")
-        return original(accelerator, output_dir, *args, **kwargs)
+        return write()
     if accelerator.project_configuration.automatic_checkpoint_naming:
         return _save_in_series(accelerator, lambda folder: original(accelerator, folder, *args, **kwargs))
-    write = functools.partial(original, accelerator, output_dir, *args, **kwargs)
-    if output_dir is None:
+    # Inside another save's folder, as from a Trainer's own method, these files are part of that save.
+    if not is_a_path(output_dir) or not os.fspath(output_dir) or enclosing_save(os.path.join(output_dir, "file")):
         return write()
     together = state.is_sharded(accelerator)
-    ranks = taking_part(FIX, ranks_of_accelerator(accelerator), together)
-    save = saving.Save(Path(output_dir), "accelerate", active_fixes(), state.last_files(accelerator, together))
-    if together:
-        return saving.save_together(save, write, ranks)
-    if state.writes_shared_files(accelerator):
-        return saving.save_alone(save, state.point_in_training(accelerator), write, ranks)
-    token = _commit_own_files.set(
-        functools.partial(saving.save_rank_files, save, state.point_in_training(accelerator), ranks)
+    ranks, save = (
+        taking_part(FIX, ranks_of_accelerator(accelerator), together),
+        _save(accelerator, output_dir, together),
     )
-    try:
-        return write()
-    finally:
-        _commit_own_files.reset(token)
+    if together and (ranks.has_peers or ranks.size == 1):
+        return saving.save_together(save, watched(write), ranks)
+    point = state.point_in_training(accelerator, save.folder)
+    return saving.save_alone(save, point, watched(write), ranks, is_keeper=state.writes_shared_files(accelerator))
+
+
+def _save(accelerator: Any, folder: Any, together: bool) -> Any:
+    from pathlib import Path
+
+    from safe_modules._saves.accelerate_state import last_files
+    from safe_modules._saves.saving import Save
+
+    signs = [f"random_states_{accelerator.process_index}.pkl"]
+    return Save(Path(folder), "accelerate", FIX.id, active_fixes(), signs, last_files(accelerator, together))
 
 
 def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
     """Stock has every rank make this call. It is given the folder's name, so that it deletes nothing first."""
     from safe_modules._saves import accelerate_state as state
     from safe_modules._saves import saving
-    from safe_modules._saves.folder import resumable
+    from safe_modules._saves.folder import is_resumable
 
     project, parent = accelerator.project_configuration, state.series_folder(accelerator)
     ranks = taking_part(FIX, ranks_of_accelerator(accelerator), True)
-    # Rotation goes by number, so a new checkpoint must not count as the oldest. Node-local disks may differ in this.
-    first_free = 0 if project.total_limit is None else max(ranks.gather(lambda: state.next_number(parent)))
-    project.iteration = max(first_free, *ranks.gather(lambda: accelerator.save_iteration))
-    folder = parent / f"checkpoint_{project.iteration}"
-    if all(ranks.gather(lambda: folder.is_dir() and bool(resumable(folder)))):
-        raise ValueError(
-            f"Checkpoint directory {folder} already exists. Call load_state() to go on from the newest, or set "
-            "project_configuration.iteration."
-        )
-    save = saving.Save(folder, "accelerate", active_fixes(), state.last_files(accelerator, together=True))
+
+    def choose_number() -> list[int]:
+        # Rotation goes by number, so a new checkpoint must not count as the oldest.
+        is_rotated = ranks.is_first and project.total_limit is not None
+        number = max(accelerator.save_iteration, state.next_number(parent) if is_rotated else 0)
+        if ranks.is_first and (folder := parent / f"checkpoint_{number}").is_dir() and is_resumable(folder):
+            raise ValueError(
+                f"Checkpoint directory {folder} already exists. Call load_state() to go on from the newest, or set "
+                "project_configuration.iteration."
+            )
+        return [number]
+
+    def rotate() -> None:
+        if project.total_limit is not None and accelerator.is_main_process:
+            state.rotate(parent, project.total_limit, save.folder)
+
+    (project.iteration,) = ranks.meet(choose_number, 1)
+    save = _save(accelerator, parent / f"checkpoint_{project.iteration}", together=True)
     project.automatic_checkpoint_naming = False
     try:
-        result = saving.save_together(save, lambda: write(str(folder)), ranks)
+        return saving.save_together(save, watched(lambda: write(str(save.folder))), ranks, rotate)
     finally:
         project.automatic_checkpoint_naming = True
-    if project.total_limit is not None:
-        ranks.gather(lambda: state.rotate(parent, project.total_limit, folder) if accelerator.is_main_process else None)
-    return result
-
-
-@FIX.wraps("accelerate.checkpointing", "save_accelerator_state", "output_dir")
-def _save_files(original: Callable[..., Any], /, output_dir: Any, *args: Any, **kwargs: Any) -> Any:
-    from pathlib import Path
-
-    if (commit := _commit_own_files.get()) is None:
-        return original(output_dir, *args, **kwargs)
-    commit(lambda private: original(private, *args, **kwargs))
-    return Path(output_dir)
 
 
 @FIX.wraps(MODULE, "Accelerator.load_state", "self", "input_dir")
@@ -126,20 +129,29 @@ def _load_state(
     from safe_modules._saves import loading
     from safe_modules._saves.folder import ACCELERATE_SERIES
 
-    is_automatic = input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming
-    if accelerator.distributed_type.name == "XLA" or (input_dir is None and not is_automatic):
+    project = accelerator.project_configuration
+    is_automatic = input_dir is None and project.automatic_checkpoint_naming
+    if accelerator.distributed_type.name == "XLA" or not (is_automatic or is_a_path(input_dir)):
         return original(accelerator, input_dir, *args, **kwargs)
     ranks, warn = taking_part(FIX, ranks_of_accelerator(accelerator), state.is_sharded(accelerator)), warner(FIX)
+    load = loading.Load(ranks, warn, functools.partial(state.is_read, accelerator))
     if is_automatic:
-        input_dir = loading.newest_whole(state.series_folder(accelerator), ACCELERATE_SERIES, ranks, warn)
-        if input_dir is None:
+        # Nodes that each have a copy, and do not meet, would not all pass over the same checkpoint.
+        sees_the_same = ranks.has_peers or ranks.size == 1 or not project.save_on_each_node
+        folder = load.newest(state.series_folder(accelerator), ACCELERATE_SERIES, may_pass_damage=sees_the_same)
+        if folder is None:
             raise FileNotFoundError(f"{state.series_folder(accelerator)} holds no whole checkpoint")
-    folder = loading.whole_version(Path(os.path.expanduser(input_dir)), ranks, warn)
-    loading.check(folder, functools.partial(state.is_read, accelerator), ranks, warn)
-    ranks.gather(lambda: loading.check_rank_files(folder, ranks, warn))
-    return original(accelerator, str(folder), *args, **kwargs)
+        input_dir = str(folder)
+    elif (folder := load.named(named := Path(os.path.expanduser(input_dir)))) != named:
+        input_dir = str(folder)
+    loading.check_random_state(folder, f"random_states_{ranks.rank}.pkl", warn)
+    loading.check_age_of_random_state(folder, ranks.rank, warn)
+    return original(accelerator, input_dir, *args, **kwargs)
 
 
 @FIX.on(accelerator_is_created)
 def _announce(accelerator: Any) -> None:
     ranks_of_accelerator(accelerator).announce(FIX.id)
+
+
+watch_writers(FIX)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from safe_modules.fixes._shared import (
 )
 
 MODULE = "torch.distributed.checkpoint.filesystem"
+ASYNC_PROCESS = "torch.distributed.checkpoint._async_process_executor"
 
 FIX = Fix(
     id="torch.dcp-torn-overwrite",
@@ -35,11 +37,14 @@ FIX = Fix(
 )
 
 _CHECKSUMS = "safe_modules_checksums"  # On a write's result, with which it travels to the coordinator.
+_COMMITS = "safe_modules_commits"  # On a plan's prefix, which a planner's cache keeps. The coordinator has this fix.
 _manifests: Slot[Any] = Slot("manifest")
+_has_renamed: Slot[bool] = Slot("has_renamed")
 
 
 def _is_local(storage: Any) -> bool:
-    return isinstance(storage.fs, sys.modules[MODULE].FileSystem)
+    """A subclass of the file system may keep its files anywhere."""
+    return type(storage.fs) is sys.modules[MODULE].FileSystem and isinstance(storage.path, os.PathLike)
 
 
 def _can_commit(writer: Any) -> bool:
@@ -48,33 +53,39 @@ def _can_commit(writer: Any) -> bool:
 
 @FIX.wraps(MODULE, "_FileSystemWriter.prepare_global_plan", "self", "plans")
 def _prepare_global_plan(original: Callable[..., Any], writer: Any, /, plans: Any, *args: Any, **kwargs: Any) -> Any:
-    import dataclasses
-
     from safe_modules._saves import dcp
 
     plans = original(writer, plans, *args, **kwargs)
     if not _can_commit(writer):
         leave_to_stock(FIX, "a distributed checkpoint through fsspec or with use_collectives=False")
         return plans
-    suffix = dcp.begin(writer.path)
-    prefixes = (dataclasses.replace(plan.storage_data, prefix=plan.storage_data.prefix + suffix) for plan in plans)
-    return [dataclasses.replace(plan, storage_data=prefix) for plan, prefix in zip(plans, prefixes, strict=True)]
+    dcp.begin(writer.path)
+    for plan in plans:
+        if type(plan.storage_data) is sys.modules[MODULE]._StoragePrefix:
+            setattr(plan.storage_data, _COMMITS, True)
+    return plans
 
 
 @FIX.wraps(MODULE, "_FileSystemWriter.write_data", "self", "plan", "planner")
 def _write_data(
     original: Callable[..., Any], writer: Any, /, plan: Any, planner: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    from safe_modules._saves.manifest import describe
+    """The names are chosen here, since a cached plan has those of the save that made it."""
+    import dataclasses
 
-    future = original(writer, plan, planner, *args, **kwargs)
-    if _can_commit(writer):
-        results = future.wait()
-        if len(results) < len(plan.items):  # Stock loses the error of a writer thread, and commits what is left.
-            raise OSError(f"only {len(results)} of {len(plan.items)} items were written to {writer.path}")
-        if results:
-            files = describe(writer.path, {result.storage_data.relative_path for result in results})
-            setattr(results[0].storage_data, _CHECKSUMS, files)
+    from safe_modules._saves import dcp, manifest
+
+    if not (_can_commit(writer) and getattr(plan.storage_data, _COMMITS, False)):
+        return original(writer, plan, planner, *args, **kwargs)
+    prefix = dataclasses.replace(plan.storage_data, prefix=dcp.unused_prefix(writer.path, plan.storage_data.prefix))
+    _has_renamed.set(writer, prefix != plan.storage_data)
+    future = original(writer, dataclasses.replace(plan, storage_data=prefix), planner, *args, **kwargs)
+    results = future.wait()
+    if len(results) < len(plan.items):  # Stock loses the error of a writer thread, and commits what is left.
+        raise OSError(f"only {len(results)} of {len(plan.items)} items were written to {writer.path}")
+    if results:
+        files = manifest.describe(writer.path, {result.storage_data.relative_path for result in results})
+        setattr(results[0].storage_data, _CHECKSUMS, files)
     return future
 
 
@@ -98,7 +109,9 @@ def _finish(
         original(writer, metadata, results, *args, **kwargs)
     finally:
         writer.fs = stock_files
-    dcp.remove_shards(writer.path, keep=(place.relative_path for place in places))
+    shards = {place.relative_path for place in places}
+    if any(map(dcp.is_renamed, shards)):
+        dcp.remove_shards(writer.path, keep=shards)
 
 
 @FIX.wraps("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", "state_dict", "storage_writer")
@@ -108,11 +121,31 @@ def _save(original: Callable[..., Any], /, state_dict: Any, storage_writer: Any,
 
     metadata = original(state_dict, storage_writer, *args, **kwargs)
     rank = getattr(storage_writer, "rank", None)
-    is_ours = rank and isinstance(storage_writer, sys.modules[MODULE].FileSystemWriter) and _can_commit(storage_writer)
-    if is_ours and not (storage_writer.path / dcp.METADATA).exists():
+    has_renamed = _has_renamed.get(storage_writer) and _has_renamed.pop(storage_writer)
+    if rank and has_renamed and metadata.storage_data and not (storage_writer.path / dcp.METADATA).exists():
         kept = (getattr(place, "relative_path", "") for place in metadata.storage_data.values())
         dcp.remove_shards(storage_writer.path, kept, rank)
     return metadata
+
+
+@FIX.wraps(ASYNC_PROCESS, "_AsyncCheckpointProcess.__init__", "self", "pg_init_info")
+def _start_process(
+    original: Callable[..., None], process: Any, /, pg_init_info: Any, *args: Any, **kwargs: Any
+) -> None:
+    """`async_save` can write from a spawned process, which is unpatched unless the script patches as it is imported."""
+    pg_init_info.safe_modules_fix = _TurnsOnWhenUnpickled()
+    original(process, pg_init_info, *args, **kwargs)
+
+
+class _TurnsOnWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _turn_on, ()
+
+
+def _turn_on() -> None:
+    import safe_modules
+
+    safe_modules.patch_all(only=[FIX.id, *(entry.id for entry in safe_modules.status() if entry.state != "disabled")])
 
 
 @FIX.wraps(MODULE, "FileSystemReader.read_metadata")

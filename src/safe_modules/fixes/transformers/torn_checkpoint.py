@@ -1,14 +1,25 @@
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from safe_modules._runtime.state import shadowed
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes._checkpoints import leave_to_stock, taking_part, warner, writes_in_background
+from safe_modules.fixes._checkpoints import (
+    is_a_path,
+    leave_to_stock,
+    ranks_save_together,
+    taking_part,
+    warner,
+    watch_writers,
+    watched,
+    writes_in_background,
+)
 from safe_modules.fixes._shared import (
     RANKS,
     active_fixes,
@@ -37,7 +48,8 @@ FIX = Fix(
     log_lines=("No such file or directory: '...trainer_state.json", "Can't find a valid checkpoint at"),
     relies_on=(
         *RANKS,
-        Names("transformers.trainer", "Trainer", "_get_output_dir"),
+        Names("transformers.trainer", "Trainer", "_get_output_dir _push_from_checkpoint"),
+        Names(TRAINER, "Trainer", "_rotate_checkpoints", gone_in="5"),
         Names(TRAINER, "", "is_torch_xla_available is_sagemaker_mp_enabled"),
     ),
     acts_together=True,
@@ -47,6 +59,8 @@ FIX = Fix(
 
 _after_commit: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("after_commit", default=None)
 _on_signal = contextvars.ContextVar("on_signal", default=False)
+# Trainer writes these with a plain `open`, so no writer tells of them.
+_TEXT_FILES = "trainer_state config adapter_config model.safetensors.index pytorch_model.bin.index"
 
 
 def _has_its_own_ranks() -> bool:
@@ -63,31 +77,41 @@ def _save_checkpoint(
     from safe_modules._saves.saving import Save, save_together
 
     write = functools.partial(original, trainer, model, trial, *args, **kwargs)
-    world_size = trainer.args.world_size
-    if _has_its_own_ranks() or writes_in_background(trainer.model_wrapped) or (_on_signal.get() and world_size > 1):
+    ranks = ranks_of_trainer(trainer.args)
+    is_each_on_its_own = _on_signal.get() and ranks.size > 1 and not ranks_save_together.get()
+    if _has_its_own_ranks() or writes_in_background(trainer.model_wrapped) or is_each_on_its_own:
         leave_to_stock(FIX, "a save on XLA or SageMaker, through a background writer, or by each rank on a signal,")
         return write()
-    if not (ranks := ranks_of_trainer(trainer.args)).all_have(FIX.id, have_met=trainer.state.global_step > 0):
+    if not ranks.all_have(FIX.id, have_met=trainer.state.global_step > 0):
         return write()
     folder = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
-    others = range(1, 1 if trainer.args.save_only_model else world_size)
-    save = Save(
-        folder, "trainer", active_fixes(), ["trainer_state.json", *(f"rng_state_{rank}.pth" for rank in others)]
-    )
+    last = {"trainer_state.json": 1} | ({} if trainer.args.save_only_model else {"rng_state*.pth": ranks.size})
+    signs = "trainer_state.json", f"rng_state_{ranks.rank}.pth"
+
+    def write_and_note(writes: Any) -> Any:
+        for name in _TEXT_FILES.split() if trainer.args.should_save else ():
+            writes.note(folder / f"{name}.json")
+        return watched(write)(writes)
+
+    with _pushing_and_rotating_last(trainer):
+        return save_together(Save(folder, "trainer", FIX.id, active_fixes(), signs, last), write_and_note, ranks)
+
+
+@contextlib.contextmanager
+def _pushing_and_rotating_last(trainer: Any) -> Iterator[None]:
+    """The methods are intercepted on the object, since a subclass's own may move the checkpoint away."""
     postponed: list[Callable[[], object]] = []
-    token = _after_commit.set(postponed)
-    try:
-        result = save_together(save, write, ranks)
-    finally:
-        _after_commit.reset(token)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_after_commit.reset, _after_commit.set(postponed))
+        for name in ("_push_from_checkpoint", "_rotate_checkpoints"):
+            if hasattr(trainer, name):
+                stack.enter_context(shadowed(trainer, name, functools.partial(_postpone, getattr(trainer, name))))
+        yield
     for call in postponed:
         call()
-    return result
 
 
 @FIX.wraps(UTILS, "rotate_checkpoints", new_in="5.27.1")
-@FIX.wraps(TRAINER, "Trainer._rotate_checkpoints", gone_in="5")
-@FIX.wraps(TRAINER, "Trainer._push_from_checkpoint")
 def _postpone(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if (postponed := _after_commit.get()) is None:
         return original(*args, **kwargs)
@@ -105,34 +129,29 @@ def _save_on_signal(original: Callable[..., None], /, *args: Any, **kwargs: Any)
 @FIX.wraps(TRAINER, "Trainer._sorted_checkpoints", gone_in="5")
 def _torn_first(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -> list[str]:
     """Rotation deletes from the front, and must never keep a torn folder in place of a whole one."""
-    from pathlib import Path
+    from safe_modules._saves.folder import is_torn
 
-    from safe_modules._saves.folder import versions
-
-    return sorted(original(*args, **kwargs), key=lambda path: bool(versions(Path(path)) and os.listdir(path)))
+    return sorted(original(*args, **kwargs), key=lambda path: not is_torn(path))
 
 
 @FIX.wraps(UTILS, "get_last_checkpoint", "folder")
-def _last_checkpoint(original: Callable[..., Any], /, folder: Any, *args: Any, **kwargs: Any) -> str | None:
-    from safe_modules._runtime.ranks import Ranks
-
-    return original(folder, *args, **kwargs) if args or kwargs else _newest_whole(folder, Ranks.of().alone())
-
-
-def _newest_whole(folder: Any, ranks: Any) -> str | None:
+def _last_checkpoint(original: Callable[..., Any], /, folder: Any, *args: Any, **kwargs: Any) -> Any:
+    """Hand-written loops borrow it, so a folder need not look like Trainer's."""
     from pathlib import Path
 
-    from safe_modules._saves.folder import TRAINER_SERIES
-    from safe_modules._saves.loading import newest_whole
+    from safe_modules._saves.folder import TRAINER_SERIES, is_resumable, numbered
 
-    found = newest_whole(Path(folder), TRAINER_SERIES, ranks, warner(FIX))
-    return None if found is None else os.path.join(folder, found.name)
+    newest = original(folder, *args, **kwargs)
+    if newest is None or is_resumable(Path(newest)):
+        return newest
+    for _, name in reversed(numbered(Path(folder), TRAINER_SERIES)):
+        if is_resumable(Path(folder, name)):
+            return os.path.join(folder, name)
+        warner(FIX)(f"passed over {Path(folder, name)}, whose files are from a save that did not finish")
+    return None
 
 
-def _checked(trainer: Any, checkpoint: Any, only_weights: bool) -> Any:
-    """The path to load in place of `checkpoint`."""
-    from pathlib import Path
-
+def _load(trainer: Any, only_weights: bool) -> Any:
     from safe_modules._saves import loading, names
 
     def is_read(name: str) -> bool:
@@ -142,11 +161,14 @@ def _checked(trainer: Any, checkpoint: Any, only_weights: bool) -> Any:
         return kind is not None and not only_weights
 
     # Ranks may disagree on whether there is a best model to load.
-    ranks, warn = taking_part(FIX, ranks_of_trainer(trainer.args), not only_weights), warner(FIX)
-    folder = loading.whole_version(Path(checkpoint), ranks, warn)
-    loading.check(folder, is_read, ranks, warn)
-    if not only_weights:
-        loading.check_random_state(folder, f"rng_state_{ranks.rank}.pth" if ranks.size > 1 else "rng_state.pth", warn)
+    return loading.Load(taking_part(FIX, ranks_of_trainer(trainer.args), not only_weights), warner(FIX), is_read)
+
+
+def _checked(load: Any, checkpoint: Any) -> Any:
+    """The path to load in place of `checkpoint`."""
+    from pathlib import Path
+
+    folder = load.named(Path(checkpoint))
     return checkpoint if folder == Path(checkpoint) else str(folder)
 
 
@@ -154,20 +176,30 @@ def _checked(trainer: Any, checkpoint: Any, only_weights: bool) -> Any:
 def _train(
     original: Callable[..., Any], trainer: Any, /, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    from pathlib import Path
+
+    from safe_modules._saves.folder import TRAINER_SERIES, suits_trainer
+    from safe_modules._saves.loading import check_random_state
+
     checkpoint = resume_from_checkpoint
-    if checkpoint and not _has_its_own_ranks():
-        if checkpoint is True:
-            checkpoint = _newest_whole(trainer.args.output_dir, taking_part(FIX, ranks_of_trainer(trainer.args), True))
-        if checkpoint is None:
-            raise ValueError(f"No valid checkpoint found in output directory ({trainer.args.output_dir})")
-        checkpoint = _checked(trainer, checkpoint, only_weights=False)
+    if not checkpoint or not (checkpoint is True or is_a_path(checkpoint)) or _has_its_own_ranks():
+        return original(trainer, checkpoint, *args, **kwargs)
+    load, parent = _load(trainer, only_weights=False), trainer.args.output_dir
+    if checkpoint is not True:
+        checkpoint = _checked(load, checkpoint)
+    elif (newest := load.newest(Path(parent), TRAINER_SERIES, suits_trainer)) is not None:
+        checkpoint = os.path.join(parent, newest.relative_to(parent))
+    else:
+        raise ValueError(f"No valid checkpoint found in output directory ({parent})")
+    own_state = f"rng_state_{load.ranks.rank}.pth" if load.ranks.size > 1 else "rng_state.pth"
+    check_random_state(Path(checkpoint), own_state, load.warn)
     return original(trainer, checkpoint, *args, **kwargs)
 
 
 @FIX.wraps(TRAINER, "Trainer._load_best_model")
 def _load_best_model(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     best = trainer.state.best_model_checkpoint
-    trainer.state.best_model_checkpoint = best and _checked(trainer, best, only_weights=True)
+    trainer.state.best_model_checkpoint = best and _checked(_load(trainer, only_weights=True), best)
     try:
         return original(trainer, *args, **kwargs)
     finally:
@@ -177,3 +209,6 @@ def _load_best_model(original: Callable[..., Any], trainer: Any, /, *args: Any, 
 @FIX.on(trainer_is_created)
 def _announce(trainer: Any) -> None:
     ranks_of_trainer(trainer.args).announce(FIX.id)
+
+
+watch_writers(FIX)

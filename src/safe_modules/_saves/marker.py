@@ -1,0 +1,77 @@
+"""The file that says that a save into its folder has begun. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safe_modules._saves import disk, formats, names
+from safe_modules._saves import manifest as manifests
+
+NAME = f"{disk.OUR_PREFIX}saving.json"
+_FORMAT = 2
+_SIZE_LIMIT = 1 << 22
+
+
+def write(folder: Path, save_id: str, ends_with: Mapping[str, int]) -> int:
+    """Returns the time by the disk's clock. `ends_with` counts, by pattern, the files that the library writes last."""
+    path = folder / NAME
+    with path.open("w") as file:  # In place, since a torn folder must not be without one for a moment.
+        began = os.fstat(file.fileno()).st_mtime_ns
+        # With `last` empty, 0.1.0 takes the folder for torn.
+        json.dump({"format": _FORMAT, "id": save_id, "began": began, "ends_with": ends_with, "last": []}, file)
+    with contextlib.suppress(OSError):  # A marker that still has this time has not been copied.
+        os.utime(path, ns=(began, began))
+    disk.sync([path, folder])
+    return began
+
+
+def read(folder: Path) -> dict[str, Any] | None:
+    """`None` if there is none. One that cannot be read is empty, and marks the folder all the same."""
+    try:
+        content = manifests.read_json(folder / NAME, _SIZE_LIMIT)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def is_committed(marker: dict[str, Any], manifest: manifests.Manifest | None) -> bool:
+    """The marker stays if the kill came just after the commit, or the disk lets nothing be deleted."""
+    return manifest is not None and (manifest.id, manifest.began or 0) == (marker.get("id"), marker.get("began"))
+
+
+def was_finished(folder: Path, marker: dict[str, Any], previous: Path) -> bool:
+    """A marker outlives its save if the kill came after the last file, or an unpatched job has since saved here."""
+    try:
+        if "format" not in marker:
+            return _was_finished_in_format_1(folder, marker["last"], previous)
+        began, listing = marker["began"], os.listdir(folder)
+        if marker["format"] != _FORMAT or (folder / NAME).stat().st_mtime_ns != began or not marker["ends_with"]:
+            return False
+        for pattern, count in marker["ends_with"].items():
+            new = [name for name in fnmatch.filter(listing, pattern) if (folder / name).stat().st_mtime_ns > began]
+            if len(new) < count or not all(formats.is_well_formed(folder / name, quickly=True) for name in new):
+                return False
+        return True
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def _was_finished_in_format_1(folder: Path, last: list[str], previous: Path) -> bool:
+    """Such a save emptied the old files first."""
+    if not last or not all(formats.is_well_formed(folder / name) for name in last):
+        return False
+    if all(
+        (previous / n).exists() and (previous / n).stat().st_mtime_ns == (folder / n).stat().st_mtime_ns for n in last
+    ):
+        return False  # The kill came before the save touched anything.
+    files = disk.walk(folder, enter=lambda name: names.kind_of(f"{name}/file") is not None)
+    state = (name for name in files if names.is_state(name) and names.kind_of(name) != "data order")
+    return all(formats.is_well_formed(folder / name) is not False for name in state)
