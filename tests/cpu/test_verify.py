@@ -1,4 +1,4 @@
-"""`safe-modules verify`, and the stored formats: tests/fixtures/format-1 must open in every release."""
+"""`safe-modules verify`, and the stored formats: those in tests/fixtures must open in every release."""
 
 import json
 import os
@@ -7,13 +7,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from safe_modules import cli
 from safe_modules.repro.accelerate.data_order import batches
 from safe_modules.repro.transformers import length_grouped_epochs
 from scenarios import patched, stock
 from scenarios.saving import verify
-from scenarios.saving_jobs import load
+from scenarios.saving_jobs import load, save
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -79,3 +81,100 @@ def test_no_pickled_code_runs(tmp_path, capsys):
 def test_a_bad_path(tmp_path, capsys, name, message):
     assert cli.main(["verify", str(tmp_path / name)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("folder", "step", "states"),
+    [
+        ("format-1-torn/overwrite", 1, ["torn", "whole"]),
+        ("format-1-torn/after the last file", 2, ["whole"]),
+        ("format-2/whole", 1, ["whole"]),
+        ("format-2/torn", 1, ["torn", "whole"]),
+    ],
+)
+def test_stored_saves_load_and_verify(tmp_path, capsys, folder, step, states):
+    stored = shutil.copytree(FIXTURES.parent / folder, tmp_path / "stored", copy_function=shutil.copy)
+    assert [row["state"] for row in verify(stored, capsys)[1]] == states
+    assert [steps for steps, _ in patched(load, 2, "cpu", "save_state", stored)] == [{step}] * 2
+
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 180\n"
+
+
+def _cut(path):
+    os.truncate(path, path.stat().st_size - 4)
+
+
+def _keep_only(folder, *kept):
+    for path in (path for path in folder.iterdir() if path.name not in kept):
+        path.unlink()
+
+
+def _as_links(folder):
+    for path in list(folder.iterdir()):
+        path.symlink_to(path.rename(folder.parent / path.name))
+
+
+def _through_macos(folder):
+    for path in list(folder.iterdir()):
+        path.with_name(f"._{path.name}").write_bytes(bytes(4096))
+
+
+def _split_model(folder, count):
+    _keep_only(folder)
+    for number in range(1, count + 1):
+        save_file({"weight": torch.ones(2)}, folder / f"model-0000{number}-of-00002.safetensors")
+
+
+def _old_torch_format(folder):
+    torch.save({"moments": torch.ones(100)}, folder / "optimizer.bin", _use_new_zipfile_serialization=False)
+
+
+KEPT_FOLDERS = {
+    "links": (_as_links, []),
+    "a link to nothing": (lambda f: (_as_links(f), (f.parent / "model.safetensors").unlink()), ["model.safetensors"]),
+    "a link to a cut file": (lambda f: (_as_links(f), _cut(f / "optimizer.bin")), ["optimizer.bin"]),
+    "a link that leads back": (lambda f: (f / "up").symlink_to(".."), []),
+    "through macOS": (_through_macos, []),
+    "weights only": (lambda f: _keep_only(f, "model.safetensors", "safe_modules_manifest.json"), []),
+    "an LFS pointer": (lambda f: (f / "optimizer.bin").write_text(LFS_POINTER), ["optimizer.bin"]),
+    "a web page": (lambda f: (f / "optimizer.bin").write_text("<html>"), ["optimizer.bin"]),
+    "a model in two files": (lambda f: _split_model(f, 2), []),
+    "one file of two": (lambda f: _split_model(f, 1), ["model-00002-of-00002.safetensors"]),
+    "the old format": (_old_torch_format, []),
+    "the old format, cut": (lambda f: (_old_torch_format(f), _cut(f / "optimizer.bin")), ["optimizer.bin"]),
+}
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+@pytest.mark.parametrize(("change", "damaged"), KEPT_FOLDERS.values(), ids=KEPT_FOLDERS)
+def test_folders_as_people_keep_them(tmp_path, capsys, change, damaged, has_manifest):
+    folder = shutil.copytree(FIXTURES.parent / "format-2/whole", tmp_path / "kept")
+    if not has_manifest:
+        (folder / "safe_modules_manifest.json").unlink()
+    change(folder)
+    code, (row,) = verify(folder, capsys)
+    assert (code, row["damaged"]) == (bool(damaged), damaged)
+
+
+def test_a_cut_shard_that_stock_wrote(tmp_path, capsys):
+    stock(save, 2, "cpu", "dcp", tmp_path, 1)
+    _cut(tmp_path / "__1_0.distcp")
+    assert verify(tmp_path, capsys)[1][0]["damaged"] == ["__1_0.distcp"]
+
+
+@pytest.mark.parametrize(("name", "state"), [("saving", "torn"), ("manifest", "damaged")])
+@pytest.mark.parametrize("is_deep", [True, False])
+def test_records_past_the_limits_are_refused(stored, capsys, name, state, is_deep):
+    path = stored / "accelerate" / "6" / f"safe_modules_{name}.json"
+    path.write_text("[" * 200_000)
+    if not is_deep:
+        os.truncate(path, 1 << 40)
+    (row,) = verify(path.parent, capsys)[1]
+    assert row["state"] == state and path.name in row["notes"][0]
+
+
+def test_names_stay_plain_text(stored, capsys):
+    (stored / "dcp").rename(stored / os.fsdecode(b"caf\xe9\x1b[2J"))
+    assert cli.main(["verify", str(stored)]) == 0
+    assert r"caf\udce9\x1b[2J" in capsys.readouterr().out

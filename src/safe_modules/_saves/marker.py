@@ -47,13 +47,19 @@ def is_committed(marker: dict[str, Any], manifest: manifests.Manifest | None) ->
     return manifest is not None and (manifest.id, manifest.began or 0) == (marker.get("id"), marker.get("began"))
 
 
+def has_its_time(folder: Path) -> bool:
+    """If not, the folder is a copy, and its files' times say nothing of when they were saved."""
+    marker = read(folder)
+    return marker is not None and (folder / NAME).stat().st_mtime_ns == marker.get("began")
+
+
 def was_finished(folder: Path, marker: dict[str, Any], previous: Path) -> bool:
     """A marker outlives its save if the kill came after the last file, or an unpatched job has since saved here."""
     try:
         if "format" not in marker:
             return _was_finished_in_format_1(folder, marker["last"], previous)
         began, listing = marker["began"], os.listdir(folder)
-        if marker["format"] != _FORMAT or (folder / NAME).stat().st_mtime_ns != began or not marker["ends_with"]:
+        if marker["format"] != _FORMAT or not has_its_time(folder) or not marker["ends_with"]:
             return False
         for pattern, count in marker["ends_with"].items():
             new = [name for name in fnmatch.filter(listing, pattern) if (folder / name).stat().st_mtime_ns > began]

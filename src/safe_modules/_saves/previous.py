@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from safe_modules._saves import disk, names
+from safe_modules._saves import disk, marker, names
 from safe_modules._saves import manifest as manifests
 from safe_modules._saves.folder import PREVIOUS, is_uncommitted
 
@@ -146,6 +146,8 @@ def _keep(source: str, target: str, name: str, how: str) -> None:
 
 def changed_since(previous: Path) -> list[str]:
     """The linked files that something wrote in place after all."""
+    if not marker.has_its_time(previous.parent):
+        return []
     then = previous.stat().st_mtime_ns
     files = disk.walk(previous, enter=lambda name: not (previous / name).is_symlink())
     return [
