@@ -2,8 +2,10 @@
 
 import json
 import os
+import pickle
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,19 +13,20 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-from transformers import Trainer, trainer_utils
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, trainer_utils
 
 from safe_modules.repro._accident import die
 from safe_modules.repro._logs import Warnings
-from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data
+from safe_modules.repro._trainer import SIZES, Regression, quiet_trainer, regression_data, token_data
 from safe_modules.repro.transformers import sigterm_save
 from safe_modules.testing import RankFailure
 from scenarios import patched, recorded_collectives, stock
 from scenarios.saving import contents, decay
 from scenarios.saving_accidents import MOUNTS, Accident
-from scenarios.saving_jobs import JOBS, save
+from scenarios.saving_jobs import JOBS, load, save
 
 MANIFEST = "safe_modules_manifest.json"
 
@@ -123,7 +126,6 @@ def test_replicas_that_differ_on_purpose_load_quietly(tmp_path):
 def _change_format(device, folder):
     accelerator, *_ = _accelerator()
     accelerator.save_state(folder)
-    os.utime(folder / "model.safetensors", (0, 0))
     accelerator.save_state(folder, safe_serialization=False)
     accelerator.load_state(folder)
 
@@ -312,3 +314,110 @@ def _killed_at_the_commit(device, folder):
 
     sys.addaudithook(strike)
     _on_own_disk(device, folder)
+
+
+class _Slow:
+    def __reduce__(self):
+        dist.barrier()
+        time.sleep(1)
+        return int, ()
+
+
+def _own_file_while_rank_0_begins(device, folder):
+    job = JOBS["sharded save_state"](device, str(folder))
+    job.save(1, Accident())
+    torch.save(_Slow(), folder / "replay.pt") if dist.get_rank() else dist.barrier()
+    job.accelerator.save_state(folder)
+
+
+def test_a_file_that_another_rank_is_still_writing_stays(tmp_path):
+    patched(_own_file_while_rank_0_begins, 2, "cpu", tmp_path)
+    assert torch.load(tmp_path / "replay.pt", weights_only=False) == 0
+
+
+def _lora(device, folder, resume=False, dies_at=None):
+    def strike(event, args):
+        if event == dies_at[0] and str(args[0]).endswith(dies_at[1]) and "r" not in str(args[1]):
+            die()
+
+    if dies_at:
+        sys.addaudithook(strike)
+    model = get_peft_model(LlamaForCausalLM(LlamaConfig(**SIZES)), LoraConfig(target_modules=["v_proj"]))
+    trainer = quiet_trainer(device, str(folder), model, token_data(), max_steps=1 + resume, save_steps=1)
+    return trainer.train(resume_from_checkpoint=resume).global_step
+
+
+@pytest.mark.parametrize(
+    "dies_at",
+    [("open", "saving.json"), ("open", "trainer_state.json"), ("os.remove", "saving.json"), ("os.rmdir", "old")],
+)
+def test_trainer_takes_none_of_our_folders_for_an_adapter(tmp_path, dies_at):
+    patched(_lora, 1, "cpu", tmp_path)
+    with pytest.raises(RankFailure, match="exit code -9"):
+        patched(_lora, 1, "cpu", tmp_path, False, dies_at)
+    assert patched(_lora, 1, "cpu", tmp_path, True) == [2]
+
+
+def test_a_backup_that_is_restored_over_a_torn_folder_is_what_loads(tmp_path):
+    patched(save, 2, "cpu", "save_state", tmp_path / "backup", 1)
+    patched(save, 2, "cpu", "save_state", tmp_path / "last", 2)
+    with pytest.raises(RankFailure):
+        patched(save, 2, "cpu", "save_state", tmp_path / "last", 3, Accident("full disk", 0, 6000))
+    shutil.copytree(tmp_path / "backup", tmp_path / "last", dirs_exist_ok=True)
+    assert patched(load, 2, "cpu", "save_state", tmp_path / "last") == [({1}, "")] * 2
+
+
+def _export_and_save(device, folder):
+    accelerator, model, _ = _accelerator()
+    accelerator.save_model(model, folder)
+    accelerator.save_state(folder, safe_serialization=False)
+    accelerator.load_state(folder)
+
+
+def _weights_by_a_hook(device, folder):
+    accelerator, *_ = _accelerator()
+    accelerator.register_load_state_pre_hook(lambda models, _: models.clear())
+    accelerator.save_state(folder)
+    (folder / "model.safetensors").unlink()
+    accelerator.load_state(folder)
+
+
+def _rewritten_metadata(device, folder):
+    dcp.save({"old": torch.ones(2)}, checkpoint_id=folder)
+    (folder / ".metadata").write_bytes(pickle.dumps(pickle.loads((folder / ".metadata").read_bytes()), 2))
+    dcp.load({"old": torch.zeros(2)}, checkpoint_id=folder)
+
+
+def _failing_hook_on_a_bucket(device, folder):
+    MOUNTS["flat bucket"]()
+    accelerator, *_ = _accelerator()
+    accelerator.save_state(folder)
+    accelerator.register_save_state_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        accelerator.save_state(folder)
+    accelerator.load_state(folder)
+
+
+@pytest.mark.parametrize("job", [_export_and_save, _weights_by_a_hook, _rewritten_metadata, _failing_hook_on_a_bucket])
+def test_what_loads_unpatched_is_not_refused(tmp_path, job):
+    assert patched(job, 1, "cpu", tmp_path) == [None]
+
+
+def _two_nodes_on_one_disk(device, folder):
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    job = JOBS["save_state"](device, str(folder), on_each_node=True)
+    job.save(1, Accident())
+    dist.barrier()
+    warnings = Warnings()
+    return job.load(), warnings.text
+
+
+def test_saves_on_each_node_may_share_a_disk(tmp_path):
+    assert patched(_two_nodes_on_one_disk, 2, "cpu", tmp_path) == [({1}, "")] * 2
+
+
+def test_load_state_passes_over_a_checkpoint_with_no_optimizer(tmp_path):
+    for step in (1, 2):
+        patched(_series, 2, "cpu", tmp_path, "save_state", step)
+    (tmp_path / "checkpoints/checkpoint_1/optimizer.bin").unlink()
+    assert patched(_series, 2, "cpu", tmp_path, "save_state", None) == [{1}, {1}]

@@ -126,6 +126,16 @@ def _split_model(folder, count):
         save_file({"weight": torch.ones(2)}, folder / f"model-0000{number}-of-00002.safetensors")
 
 
+def _copy(folder, pattern, name):
+    shutil.copy(next(folder.glob(pattern)), folder / name)
+
+
+def _index(folder, name, shard, alone=False):
+    if alone:
+        _split_model(folder, 0)
+    (folder / name).write_text(json.dumps({"weight_map": {"weight": shard}}))
+
+
 def _old_torch_format(folder):
     torch.save({"moments": torch.ones(100)}, folder / "optimizer.bin", _use_new_zipfile_serialization=False)
 
@@ -141,6 +151,25 @@ KEPT_FOLDERS = {
     "a web page": (lambda f: (f / "optimizer.bin").write_text("<html>"), ["optimizer.bin"]),
     "a model in two files": (lambda f: _split_model(f, 2), []),
     "one file of two": (lambda f: _split_model(f, 1), ["model-00002-of-00002.safetensors"]),
+    "numbered from zero": (
+        lambda f: (_split_model(f, 1), _copy(f, "model-00001*", "model-00000-of-00002.safetensors")),
+        [],
+    ),
+    "an index's own names": (
+        lambda f: _index(f, "model.safetensors.index.json", "part-2.safetensors", alone=True),
+        ["part-2.safetensors"],
+    ),
+    "an index left over": (lambda f: _index(f, "pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"), []),
+    "zeros": (lambda f: (f / "ema.pt").write_bytes(bytes(500)), ["ema.pt"]),
+    "a cut pickle": (lambda f: (f / "ema.pkl").write_bytes(pickle.dumps([1] * 99)[:-5]), ["ema.pkl"]),
+    "another tool's model": (lambda f: (f / "model.bin").write_bytes(b"\6\0\0\0spec"), []),
+    "a tag that was removed": (lambda f: (_keep_only(f, "model.safetensors"), (f / "latest").write_text("gone")), []),
+    "no weights": (
+        lambda f: (_keep_only(f, "optimizer.bin"), (f / "trainer_state.json").write_text("{}")),
+        ["its weights"],
+    ),
+    "a name of its own": (lambda f: _keep_only(f, "ema.pt"), []),
+    "a link to itself": (lambda f: (f / "checkpoint-9").symlink_to("checkpoint-9"), []),
     "the old format": (_old_torch_format, []),
     "the old format, cut": (lambda f: (_old_torch_format(f), _cut(f / "optimizer.bin")), ["optimizer.bin"]),
 }

@@ -2,7 +2,8 @@
 
 A collective that only some ranks make corrupts the others' sums with no error. So a fix that adds one first asks
 `all_have`, which uses the group's key-value store and is no collective itself. The store outlives a torchrun restart.
-That is harmless for this one question; whatever else is kept there must make sure that it is from this attempt.
+That is harmless as long as each rank comes back with its fixes. Whatever else is kept there must make sure that it is
+from this attempt.
 """
 
 from __future__ import annotations
@@ -85,13 +86,18 @@ class Ranks:
 
     # Agreement.
 
-    def announce(self, fix_id: str) -> bool:
-        """Say that this rank has the fix on, without waiting. Returns whether that is news."""
+    def announce(self, fix_id: str) -> None:
+        """Say that this rank has the fix on, without waiting."""
+        with contextlib.suppress(dist.DistError):  # The store's host may have exited, leaving this rank to work alone.
+            self._announce(fix_id)
+
+    def _announce(self, fix_id: str) -> bool:
+        """Returns whether that is news."""
         if self.store is None or fix_id in (announced := self.once("announced", set[str])):
             return False
-        announced.add(fix_id)
         if self.store.add(f"{fix_id}/{self.rank}", 1) == 1:
             self.store.add(f"{fix_id}/count", 1)
+        announced.add(fix_id)
         return True
 
     def all_have(self, fix_id: str, *, have_met: bool = False) -> bool:
@@ -101,7 +107,7 @@ class Ranks:
         announced lacks the fix, and the others are told that it is left off. Otherwise a rank that is missing may be
         slow, so this waits as long as the group would, and then raises. With no store it must take them on trust.
         """
-        may_wait = self.announce(fix_id) or not have_met
+        may_wait = self._announce(fix_id) or not have_met
         return self.store is None or self.once(f"verdict on {fix_id}", lambda: self._agree(fix_id, may_wait))
 
     def is_known_to_lack(self, fix_id: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import shutil
@@ -18,7 +19,7 @@ from safe_modules._runtime.events import Reporter, deliberate
 OUR_PREFIX = "safe_modules_"
 SYNC_VARIABLE = "SAFE_MODULES_FSYNC"
 
-_SCRATCH = f".{OUR_PREFIX}new."
+_SCRATCH = f".{OUR_PREFIX}new-"
 _SECONDS_UNTIL_ABANDONED = 3600
 _ENTRIES_SWEPT = 10_000
 _limited_devices: set[int] = set()
@@ -64,44 +65,50 @@ def write_anew(path: Path, content: bytes) -> None:
     sync([path, path.parent])
 
 
+def scratch_suffix() -> str:
+    """Makes a name that nobody else uses. It has one dot, and tells `sweep` which process made it."""
+    return f"{_SCRATCH}{_machine(os.getpid())}-{os.getpid()}-{os.urandom(4).hex()}"
+
+
 def scratch_name(parent: str | Path) -> str:
-    """For a hidden folder that nobody else uses. It tells `sweep` which process made it."""
-    return os.path.join(parent, f"{_SCRATCH}{_machine()}.{os.getpid()}.{os.urandom(4).hex()}")
+    return os.path.join(parent, scratch_suffix())
 
 
-def _machine() -> str:
+@functools.cache
+def _machine(process: int) -> str:
     """The same for processes that can see each other's ids. Containers may share a host name and nothing else."""
-    namespace = "/proc/self/ns/pid"
+    namespace = f"/proc/{process}/ns/pid"
     identity = socket.gethostname(), os.path.exists(namespace) and os.stat(namespace).st_ino
     return f"{zlib.crc32(repr(identity).encode()):08x}"
 
 
-def sweep(parent: str | Path, *, nobody_writes: bool = False) -> None:
-    """Remove the scratch folders that killed processes have left."""
+def sweep(parent: str | Path) -> None:
+    """Remove the scratch files and folders that killed processes have left."""
     with contextlib.suppress(OSError), os.scandir(parent) as entries:
         for entry in itertools.islice(entries, _ENTRIES_SWEPT):
-            if entry.name.startswith(_SCRATCH) and (nobody_writes or _is_abandoned(entry)):
-                shutil.rmtree(entry.path, ignore_errors=True)
+            if _SCRATCH in entry.name and _is_abandoned(entry):
+                shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else Path(entry).unlink(missing_ok=True)
 
 
 def _is_abandoned(scratch: os.DirEntry[str]) -> bool:
-    machine, _, rest = scratch.name.removeprefix(_SCRATCH).partition(".")
     try:
-        if machine == _machine() and os.name == "posix":
-            os.kill(int(rest.partition(".")[0]), 0)
-        last_change = max(path.lstat().st_mtime for path in (Path(scratch), *Path(scratch).iterdir()))
+        machine, process, _ = scratch.name.rpartition(_SCRATCH)[2].split("-")
+        if machine == _machine(os.getpid()) and os.name == "posix":
+            os.kill(int(process), 0)
+        return time.time() - scratch.stat().st_mtime > _SECONDS_UNTIL_ABANDONED
     except ProcessLookupError:
         return True
-    except (OSError, ValueError):
+    except (OSError, ValueError, OverflowError):
         return False
-    return time.time() - last_change > _SECONDS_UNTIL_ABANDONED
 
 
 def discard(folder: Path) -> None:
-    """Renames it first, so that nobody finds it half deleted."""
-    with contextlib.suppress(FileNotFoundError):
-        if folder.is_dir():
-            shutil.rmtree(folder.rename(scratch_name(folder.parent)), ignore_errors=True)
+    """Moves it first, so that nobody finds it half deleted: two levels down, where Trainer looks for no adapters."""
+    if folder.is_dir():
+        os.mkdir(trash := scratch_name(folder.parent))
+        with contextlib.suppress(FileNotFoundError):
+            folder.rename(f"{trash}/old")
+        shutil.rmtree(trash, ignore_errors=True)
 
 
 def tell_limit(reporter: Reporter, folder: str | Path, lacking: str) -> None:
@@ -115,7 +122,7 @@ def tell_limit(reporter: Reporter, folder: str | Path, lacking: str) -> None:
 
 
 def is_ours(name: str) -> bool:
-    return name.startswith((OUR_PREFIX, f".{OUR_PREFIX}"))
+    return name.startswith((OUR_PREFIX, f".{OUR_PREFIX}")) or _SCRATCH in name
 
 
 def walk(folder: Path, enter: Callable[[str], bool] = lambda name: True) -> Iterator[str]:

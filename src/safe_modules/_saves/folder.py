@@ -26,12 +26,18 @@ class Version(NamedTuple):
     """It is what an overwriting save set aside."""
 
     def path(self, folder: Path) -> Path:
-        return folder / PREVIOUS if self.is_previous else folder
+        return previous_in(folder) if self.is_previous else folder
 
     @property
     def number(self) -> int:
         """The id, as ranks can send it in a tensor. Never 0."""
         return zlib.crc32(ascii(self.id).encode()) + 1
+
+
+def previous_in(folder: Path) -> Path:
+    """One with an adapter is a level deeper, since Trainer would load such a subfolder as a further adapter."""
+    deeper = folder / PREVIOUS / PREVIOUS
+    return deeper if os.path.isdir(deeper) else folder / PREVIOUS
 
 
 def versions(folder: Path, *, is_finished: bool | None = None) -> list[Version]:
@@ -47,7 +53,7 @@ def versions(folder: Path, *, is_finished: bool | None = None) -> list[Version]:
     elif marker.was_finished(folder, mark, folder / PREVIOUS) if is_finished is None else is_finished:
         found.append(Version(""))
     if os.path.isdir(folder / PREVIOUS):
-        manifest = manifests.read_if_sound(folder / PREVIOUS / manifests.NAME)
+        manifest = manifests.read_if_sound(previous_in(folder) / manifests.NAME)
         found.append(Version(manifest.id if manifest else "", is_previous=True))
     return found
 
@@ -82,8 +88,13 @@ def suits_trainer(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (manifests.NAME, "trainer_state.json", PREVIOUS))
 
 
+def _is_a_folder(entry: os.DirEntry[str]) -> bool:
+    """With no call to the disk, except for a link, which may lead in a circle."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
 def numbered(parent: Path, pattern: str) -> list[tuple[int, str]]:
     """The folders of a series, oldest first."""
     with os.scandir(parent) as entries:
-        matches = [match for entry in entries if (match := re.fullmatch(pattern, entry.name)) and entry.is_dir()]
+        matches = [match for entry in entries if (match := re.fullmatch(pattern, entry.name)) and _is_a_folder(entry)]
     return sorted((int(match[1]), match[0]) for match in matches if not disk.is_ours(match[0]))

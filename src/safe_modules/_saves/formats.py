@@ -36,7 +36,7 @@ def is_well_formed(path: Path, *, quickly: bool = False) -> bool | None:
                 json.loads(file.read())
                 return True
             if path.name == "latest":
-                return (path.parent / file.read(4096).decode().strip()).is_dir()
+                return (path.parent / file.read().decode().strip()).is_dir() if size < 4096 else False
             if path.name == ".metadata":
                 return any([*strings_in_pickle(path)])
             if path.suffix == ".distcp":
@@ -46,9 +46,14 @@ def is_well_formed(path: Path, *, quickly: bool = False) -> bool | None:
                 return file.read(4) == b"PK\x05\x06" and (quickly or _members_are_intact(path))
             if _TORCH_MAGIC in start:
                 return _end_of_old_torch_file(file) <= size
-            if names.kind_of(path.name):  # A library would have written one of the above, or a plain pickle.
+            # A library would have written one of the above, or a plain pickle. Other tools write a `model.bin`.
+            if names.kind_of(path.name) and path.name != "model.bin":
                 _Outline(file).load()
                 return True
+            if path.suffix in (".pt", ".pth", ".ckpt", ".pkl"):
+                file.seek(-1, 2)
+                is_cut_pickle = start.startswith(pickle.PROTO) and file.read() != pickle.STOP
+                return False if is_cut_pickle or not any(start) else None
     except Exception:  # Each parser has errors of its own for damaged input.
         return False
     return None

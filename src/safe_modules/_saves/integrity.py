@@ -71,6 +71,8 @@ def compare(folder: Path, manifest: Manifest, wanted: Mapping[str, Iterable[int]
     paths = {name: folder / name for name in wanted}
     for name, numbers in wanted.items():
         entry, path = manifest.files[name], paths[name]
+        if entry.get("is_outdated"):
+            continue
         if not path.is_file():
             findings.append(_missing(folder, manifest, name))
         elif (size := path.stat().st_size) != entry["size"]:
@@ -96,17 +98,19 @@ def _missing(folder: Path, manifest: Manifest, name: str) -> Finding:
         for other in (other for other in others if str(other.relative_to(folder)) not in manifest.files):
             if formats.is_well_formed(other, quickly=True) and other.stat().st_mtime_ns >= (manifest.began or 0):
                 return Finding(name, f"was converted to {other.name} after the save", is_damage=False)
-    return Finding(name, MISSING, kind not in (*names.OPTIONAL, None) or manifest.saver == "dcp")
+    is_needed = manifest.saver == "accelerate" and kind in ("optimizer", "scheduler")  # Trainer resumes without them.
+    return Finding(name, MISSING, is_needed or kind not in (*names.OPTIONAL, None) or manifest.saver == "dcp")
 
 
 def _changed(folder: Path, manifest: Manifest, name: str, problem: str) -> Finding:
     """Decay leaves a file's time as it was, an edit changes that file's alone, and a copy changes them all."""
     path, entry = folder / name, manifest.files[name]
     status, is_well_formed = path.stat(), formats.is_well_formed(path)
-    is_from_the_next_save = folder.name == PREVIOUS and status.st_mtime_ns > folder.stat().st_mtime_ns
+    # Nobody edits what was set aside. It can only have been edited before that, or be written through a link.
+    is_foreign = folder.name == PREVIOUS and not entry["modified"] < status.st_mtime_ns <= folder.stat().st_mtime_ns
     if formats.is_lfs_pointer(path):
         return Finding(name, "is a Git LFS pointer, not the file")
-    if manifest.saver == "dcp" or name.endswith(".distcp") or is_from_the_next_save or is_well_formed is False:
+    if name.endswith(".distcp") or is_foreign or is_well_formed is False:
         is_edit = False
     elif status.st_size != entry["size"]:  # Damage leaves no file of another size that still parses.
         is_edit = is_well_formed or not names.is_state(name)
@@ -124,14 +128,19 @@ def _has_its_times(folder: Path, manifest: Manifest) -> bool:
 
 
 def stale_weights(folder: Path, manifest: Manifest, reads: Callable[[str], bool]) -> list[Finding]:
-    """The libraries prefer safetensors, even one that a save in the other format has left behind."""
+    """The libraries prefer safetensors, even one from before a save in the other format.
+
+    It is certainly the wrong one only if an earlier save was seen to write it.
+    """
     findings = []
-    for name in filter(reads, manifest.files):
-        preferred = folder / name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
-        is_rival = names.is_other_form(preferred.name, name) and preferred.name not in manifest.files
-        if is_rival and preferred.is_file() and preferred.stat().st_mtime_ns < (manifest.began or 0):
-            problem = f"is from before this save, and would be loaded in place of {name}: move it away"
-            findings.append(Finding(preferred.name, problem))
+    for name in (name for name in manifest.files if name.endswith(".bin") and reads(name)):
+        rival = folder / name.replace("pytorch_", "").replace(".bin", ".safetensors")
+        entry = manifest.files.get(rival.name, {})
+        if (entry and not entry.get("is_outdated")) or not (names.hides(rival.name, [name]) and rival.is_file()):
+            continue
+        if entry or rival.stat().st_mtime_ns < (manifest.began or 0):
+            problem = f"is from before this save, and is loaded in place of {name} unless you move it away"
+            findings.append(Finding(rival.name, problem, bool(entry)))
     return findings
 
 

@@ -36,6 +36,9 @@ class Load(NamedTuple):
     reads: Callable[[str], bool]
     """Whether the library reads this file, on some rank."""
 
+    has_own_loader: bool = False
+    """A hook or a subclass may take the weights from another file."""
+
     def named(self, folder: Path) -> Path:
         """The path to load for one that the user named: itself, or what an unfinished save set aside in it."""
         choice, problem = self._choose(folder)
@@ -60,7 +63,8 @@ class Load(NamedTuple):
             damage = [finding for finding in findings if finding.is_damage]
             if not damage or not may_pass_damage or not self.ranks.meet(lambda: [not integrity.is_overridden()], 1)[0]:
                 return self._accept(folder, choice, findings)
-            self.warn(f"passed over {path}, which is damaged: {listing(map(str, damage), 10)}")
+            advice = f"To load it as it is, restart with {integrity.OVERRIDE_VARIABLE}=1 before a save replaces it."
+            self.warn(f"passed over {path}, which is damaged: {listing(map(str, damage), 10)}. {advice}")
             newest_damaged = newest_damaged or (path, damage)
         if newest_damaged:
             self._settle(*newest_damaged)
@@ -96,7 +100,7 @@ class Load(NamedTuple):
         if choice.version.is_previous:
             self.warn(f"the last save into {folder} did not finish; loading the one before it, from {path}")
             with contextlib.suppress(OSError):
-                if self.ranks.rank == 0 and (changed := previous.changed_since(path)):
+                if self.ranks.rank == 0 and (changed := previous.changed_since(folder)):
                     self.warn(f"{listing(changed)} in {path} changed meanwhile, and may be from the unfinished save")
         self._settle(path, findings)
         if not self.ranks.has_peers:
@@ -140,6 +144,8 @@ class Load(NamedTuple):
                 return [integrity.STALE]
         if with_shards:
             findings += self._check_shards(folder)
+        if self.has_own_loader:
+            findings = [f._replace(is_damage=False) if _misses_weights(f) else f for f in findings]
         return list(filter(self._is_worth_telling, findings))
 
     def _is_for_all(self, name: str) -> bool:
@@ -183,6 +189,10 @@ class Load(NamedTuple):
                 own += integrity.compare(folder / name, manifest, dict.fromkeys(shards))
             findings += [finding._replace(file=f"{name}/{finding.file}") for finding in own if finding.is_damage]
         return findings
+
+
+def _misses_weights(finding: Finding) -> bool:
+    return finding.problem == integrity.MISSING and names.kind_of(finding.file) == "weights"
 
 
 def _newest_first(parent: Path, pattern: str, suits: Callable[[Path], bool], warn: Warn) -> Iterator[str]:
@@ -233,4 +243,7 @@ def check_age_of_random_state(folder: Path, rank: int, warn: Warn) -> None:
         return
     own = manifests.read_if_sound(own_path)
     if (own is None or not own.is_from_the_save_of(main)) and not integrity.was_overwritten(folder, main):
-        warn(f"{folder / name} is stale: it is from another save, so this rank's random numbers will differ")
+        warn(
+            f"{folder / name} is stale: it is from another save, so this rank's random numbers will differ. So may be "
+            "any file that a hook wrote on this rank."
+        )

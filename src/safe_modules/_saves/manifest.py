@@ -147,5 +147,13 @@ def read_if_sound(path: Path) -> Manifest | None:
         return None
 
 
+def all_in(folder: Path) -> list[Manifest]:
+    """The main one, and then those of the same save's other ranks."""
+    if (main := read_if_sound(folder / NAME)) is None:
+        return []
+    others = map(read_if_sound, folder.glob(rank_name("*")))
+    return [main, *(each for each in others if each is not None and each.is_from_the_save_of(main))]
+
+
 def _own_checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -18,13 +18,14 @@ _FORMAT = 2
 _SIZE_LIMIT = 1 << 22
 
 
-def write(folder: Path, save_id: str, ends_with: Mapping[str, int]) -> int:
+def write(folder: Path, save_id: str, ends_with: Mapping[str, int], old: manifests.Manifest | None) -> int:
     """Returns the time by the disk's clock. `ends_with` counts, by pattern, the files that the library writes last."""
     path = folder / NAME
     with path.open("w") as file:  # In place, since a torn folder must not be without one for a moment.
         began = os.fstat(file.fileno()).st_mtime_ns
         # With `last` empty, 0.1.0 takes the folder for torn.
-        json.dump({"format": _FORMAT, "id": save_id, "began": began, "ends_with": ends_with, "last": []}, file)
+        content = {"format": _FORMAT, "id": save_id, "began": began, "ends_with": ends_with, "last": []}
+        json.dump({**content, "over": old and [old.id, old.began]}, file)
     with contextlib.suppress(OSError):  # A marker that still has this time has not been copied.
         os.utime(path, ns=(began, began))
     disk.sync([path, folder])
@@ -43,8 +44,11 @@ def read(folder: Path) -> dict[str, Any] | None:
 
 
 def is_committed(marker: dict[str, Any], manifest: manifests.Manifest | None) -> bool:
-    """The marker stays if the kill came just after the commit, or the disk lets nothing be deleted."""
-    return manifest is not None and (manifest.id, manifest.began or 0) == (marker.get("id"), marker.get("began"))
+    """Whether the manifest is another than the one that the save found: its own, or that of a restored backup.
+
+    The marker stays if the kill came just after the commit, or the disk lets nothing be deleted.
+    """
+    return manifest is not None and "over" in marker and marker["over"] != [manifest.id, manifest.began]
 
 
 def has_its_time(folder: Path) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -30,7 +30,7 @@ _SPLIT_OR_FORMAT = re.compile(r"^pytorch_|(-\d+-of-\d+)?\.(bin|safetensors)(\.in
 _OWNER = re.compile(r"^(?:random_states_|rng_state_|data_order_|__)(\d+)[._]|(?<!mp_)rank[_-]?(\d+)")
 _TENSOR_SUFFIXES = (".bin", ".ckpt", ".distcp", ".metadata", ".pkl", ".pt", ".pth", ".safetensors")
 
-# The libraries resume without these, or raise an error of their own.
+# Trainer and DeepSpeed resume without these.
 OPTIONAL: tuple[Kind, ...] = ("optimizer", "scheduler", "scaler", "random", "data order")
 
 
@@ -64,6 +64,12 @@ def is_text(name: str) -> bool:
 def is_other_form(name: str, of: str) -> bool:
     """Whether both hold one model's weights, in different formats or split differently."""
     return name != of and kind_of(name) == "weights" and _SPLIT_OR_FORMAT.sub("", name) == _SPLIT_OR_FORMAT.sub("", of)
+
+
+def hides(name: str, others: Container[str]) -> bool:
+    """Whether these are weights that the libraries would load in place of one of `others`."""
+    match = re.fullmatch(r"(adapter_)?(model(?:_\d+)?)\.safetensors", name)
+    return match is not None and f"{match[1] or 'pytorch_'}{match[2]}.bin" in others
 
 
 def sharded_folders(folder: Path) -> Iterator[str]:

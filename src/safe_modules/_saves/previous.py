@@ -10,12 +10,12 @@ import contextlib
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from safe_modules._saves import disk, marker, names
 from safe_modules._saves import manifest as manifests
-from safe_modules._saves.folder import PREVIOUS, is_uncommitted
+from safe_modules._saves.folder import PREVIOUS, is_uncommitted, previous_in
 
 # Of the files that no save is known to have written, the newest small ones are copied, in case a hook rewrites them.
 _NEWEST_COPIED, _SMALL = 100, 1 << 20
@@ -41,25 +41,20 @@ def what_the_disk_lacks(folder: Path) -> str | None:
 
 def set_aside(folder: Path, *, shards_are_replaced: bool) -> None:
     """Only once the subfolder is complete does it get its name."""
-    records = [] if is_uncommitted(folder) else _manifests(folder)
-    building = disk.scratch_name(folder)
-    os.mkdir(building)
+    records = [] if is_uncommitted(folder) else manifests.all_in(folder)
+    is_deeper = any((folder / f"adapter_model.{suffix}").exists() for suffix in ("safetensors", "bin"))
+    scratch = disk.scratch_name(folder)
+    os.makedirs(building := f"{scratch}/{PREVIOUS}")
     try:
-        for name, keep in _plan(folder, records, shards_are_replaced):
+        for name, how in _plan(folder, records, shards_are_replaced):
             if "/" in name:
                 os.makedirs(f"{building}/{os.path.dirname(name)}", exist_ok=True)
-            _keep(f"{folder}/{name}", f"{building}/{name}", name, keep)
+            _keep(f"{folder}/{name}", f"{building}/{name}", "../" * (name.count("/") + 1 + is_deeper) + name, how)
         disk.sync([building])
         disk.discard(folder / PREVIOUS)
-        os.rename(building, folder / PREVIOUS)
+        os.rename(scratch if is_deeper else building, folder / PREVIOUS)
     finally:
-        shutil.rmtree(building, ignore_errors=True)
-
-
-def _manifests(folder: Path) -> list[manifests.Manifest]:
-    paths = [folder / manifests.NAME, *folder.glob(manifests.rank_name("*"))]
-    found = [manifests.read_if_sound(path) for path in paths]
-    return [each for each in found if each is not None] if found[0] else []
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _plan(folder: Path, records: list[manifests.Manifest], shards_are_replaced: bool) -> Iterator[tuple[str, str]]:
@@ -72,10 +67,9 @@ def _plan(folder: Path, records: list[manifests.Manifest], shards_are_replaced: 
     for name, entry in _entries(folder, known_folders):
         last_part = entry.name
         if disk.is_ours(last_part):
-            if "manifest" in last_part and (records or "dcp" in last_part):
-                yield name, "link"
-            elif last_part.endswith("history.json"):
-                yield name, "copy"
+            is_outdated = last_part.startswith(manifests.NAME.removesuffix("json")) and not records
+            if last_part.endswith(".json") and last_part != marker.NAME and not is_outdated:
+                yield name, "copy"  # Whoever restores a backup over the folder would write through a link.
         elif not entry.is_file():
             yield name, "point"
         elif last_part.endswith(".distcp"):
@@ -121,33 +115,36 @@ def _below(folder: os.DirEntry[str], prefix: str) -> Iterator[tuple[str, os.DirE
                 yield f"{prefix}/{entry.name}", entry
 
 
-def _keep(source: str, target: str, name: str, how: str) -> None:
-    """Another user's file may refuse a link, or a read."""
-    for way in ("link", "copy", "point")[("link", "copy", "point").index(how) :]:
-        try:
-            if way == "link":
-                os.link(os.path.realpath(source) if os.path.islink(source) else source, target)
-            elif way == "point":
-                os.symlink(os.path.join(*[os.pardir] * (name.count("/") + 1), name), target)
-            elif how == "copy" or names.is_state(name):
-                disk.sync([shutil.copy2(source, target)])
-            else:
-                continue
-            return
-        except (
-            FileNotFoundError,
-            FileExistsError,
-        ):  # Another rank is replacing its own, or only the copy's mode failed.
-            return
-        except OSError as error:
-            if disk.is_full(error):
-                raise
+def _keep(source: str, target: str, way_back: str, how: str) -> None:
+    """Another user's file may refuse a link, or a read. It is then copied if it holds state, and else pointed at."""
+    if how == "link" and _works(os.link, os.path.realpath(source) if os.path.islink(source) else source, target):
+        return
+    if (how == "copy" or (how == "link" and names.is_state(os.path.basename(source)))) and _works(
+        _copy, source, target
+    ):
+        return
+    _works(os.symlink, way_back, target)
 
 
-def changed_since(previous: Path) -> list[str]:
+def _copy(source: str, target: str) -> None:
+    disk.sync([shutil.copy2(source, target)])
+
+
+def _works(operation: Callable[[str, str], object], source: str, target: str) -> bool:
+    try:
+        operation(source, target)
+    except OSError as error:
+        if disk.is_full(error):
+            raise
+        return isinstance(error, FileNotFoundError)  # Another rank is replacing its own.
+    return True
+
+
+def changed_since(folder: Path) -> list[str]:
     """The linked files that something wrote in place after all."""
-    if not marker.has_its_time(previous.parent):
+    if not marker.has_its_time(folder):
         return []
+    previous = previous_in(folder)
     then = previous.stat().st_mtime_ns
     files = disk.walk(previous, enter=lambda name: not (previous / name).is_symlink())
     return [

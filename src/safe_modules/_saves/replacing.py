@@ -29,39 +29,37 @@ def write_at_once(
     `switch` is the fix to turn off where the disk has no room for two versions.
     """
     target = os.path.realpath(path) if os.path.islink(path) else path
-    parent = os.path.dirname(target) or os.curdir
-    scratch = disk.scratch_name(parent)
-    # torch names the archive after the file's stem. The suffix goes, since scripts glob for it.
+    # torch names the archive after the file's stem, and scripts that list the folder parse the stem too. The suffix
+    # goes, since they glob for it.
     name = os.path.basename(path)
-    temporary = os.path.join(scratch, f"{name.rpartition('.')[0] if '.' in name else name}.~")
+    stem = name.rpartition(".")[0] if "." in name else name
+    temporary = os.path.join(os.path.dirname(target), stem + disk.scratch_suffix())
     has_old_file = os.path.isfile(target)
     try:
-        if not _is_alike(path, temporary) or not _prepare(target, scratch, reporter, despite_links):
-            return write(path)
-        with no_way_back():
-            try:
-                result = write(temporary)
-            except (OSError, RuntimeError) as error:
-                if has_old_file and (disk.is_full(error) or _FAILED_WRITE.search(str(error))):
-                    _add_advice(error, path, switch)
-                raise
-            _move(temporary, target, reporter)
-        return result
-    except _NoRoom as full:
-        with no_way_back():
-            if has_old_file:
-                raise _add_advice(full.error, path, switch) from None
-            return write(path)
-    finally:
+        is_replaced = _is_alike(path, temporary) and _prepare(target, temporary, reporter, despite_links)
+    except OSError as error:
+        if disk.is_full(error) and has_old_file:
+            with no_way_back():
+                raise _with_advice(error, path, switch) from None
+        is_replaced = False  # The library will name the trouble, if it has any.
+    if not is_replaced:
+        return write(path)
+    with no_way_back():
         try:
-            os.rmdir(scratch)
-        except OSError:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-class _NoRoom(Exception):
-    def __init__(self, error: OSError) -> None:
-        self.error = error
+            result = write(temporary)
+            is_moved = _rename(temporary, target)
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+            is_full = disk.is_full(error) or (isinstance(error, RuntimeError) and _FAILED_WRITE.search(str(error)))
+            if has_old_file and is_full:
+                _with_advice(error, path, switch)
+            raise
+        if not is_moved:  # Such as for a single file that is mounted into a container.
+            disk.tell_limit(reporter, os.path.dirname(target) or os.curdir, f"replace {name}")
+            shutil.copyfile(temporary, target)
+            os.unlink(temporary)
+    return result
 
 
 def _is_alike(path: str, temporary: str) -> bool:
@@ -73,34 +71,35 @@ def _is_alike(path: str, temporary: str) -> bool:
     return os.name == "posix" and is_plain and fits and not is_a_descriptor and path.isascii() == temporary.isascii()
 
 
-def _prepare(target: str, scratch: str, reporter: Reporter, despite_links: bool) -> bool:
-    """Make the scratch folder. `False` if the file has to be written in place."""
-    parent = os.path.dirname(scratch)
+def _prepare(target: str, temporary: str, reporter: Reporter, despite_links: bool) -> bool:
+    """`False` if the file has to be written in place."""
+    parent = os.path.dirname(target) or os.curdir
     try:
-        try:
-            old = os.lstat(target)
-        except FileNotFoundError:
-            old = None
-        if old is not None and not (stat.S_ISREG(old.st_mode) and os.access(target, os.W_OK)):
-            return False
-        # An empty file is a place that someone has reserved, as `mkstemp` does, and may be holding open.
-        if old is not None and not despite_links and (old.st_nlink > 1 or not old.st_size or _is_open_here(old)):
-            return False
-        os.mkdir(scratch, 0o700)
-        new = os.stat(scratch)
-        if new.st_dev not in _can_rename:
-            _can_rename[new.st_dev] = _try_a_rename(scratch)
-        if not _can_rename[new.st_dev]:
-            disk.tell_limit(reporter, parent, "rename files")
-            return False
-    except OSError as error:
-        if disk.is_full(error):
-            raise _NoRoom(error) from None
-        return False  # The library will name the trouble, if it has any.
-    if despite_links:
+        old = os.lstat(target)
+    except FileNotFoundError:
+        old = None
+    if old is not None and not (stat.S_ISREG(old.st_mode) and os.access(target, os.W_OK)):
+        return False
+    # An empty file is a place that someone has reserved, as `mkstemp` does, and may be holding open.
+    if old is not None and not despite_links and (old.st_nlink > 1 or not old.st_size or _is_open_here(old)):
+        return False
+    if not os.access(parent, os.W_OK):
+        return False
+    if (device := os.stat(parent).st_dev) not in _can_rename:
+        _can_rename[device] = _try_a_rename(parent)
+    if not _can_rename[device]:
+        disk.tell_limit(reporter, parent, "rename files")
+        return False
+    if not despite_links:
+        _sweep_once(os.path.abspath(parent))
+    if old is None:
         return True
-    _sweep_once(os.path.abspath(parent))
-    return old is None or (old.st_uid, old.st_gid) == (new.st_uid, new.st_gid)
+    os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))  # The old file may be private.
+    new = os.stat(temporary)
+    if despite_links or (old.st_uid, old.st_gid) == (new.st_uid, new.st_gid):
+        return True
+    os.unlink(temporary)
+    return False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,23 +110,28 @@ def _sweep_once(folder: str) -> None:
 def _is_open_here(file: os.stat_result) -> bool:
     """Whoever holds the file open would go on reading the old one."""
     for descriptor in os.listdir("/dev/fd"):
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(int(descriptor)), file):
-                return True
+        try:
+            status = os.fstat(int(descriptor))
+        except OSError:
+            continue
+        if status.st_ino == file.st_ino and status.st_dev == file.st_dev:
+            return True
     return False
 
 
-def _try_a_rename(scratch: str) -> bool:
-    first, second = os.path.join(scratch, "a"), os.path.join(scratch, "b")
+def _try_a_rename(parent: str) -> bool:
+    first, second = disk.scratch_name(parent), disk.scratch_name(parent)
     open(first, "wb").close()
     try:
         os.replace(first, second)
     except OSError:
-        return False
-    return True
+        second = first
+    with contextlib.suppress(OSError):
+        os.unlink(second)
+    return second != first
 
 
-def _move(temporary: str, target: str, reporter: Reporter) -> None:
+def _rename(temporary: str, target: str) -> bool:
     with contextlib.suppress(OSError):  # There may be no old file, and a bucket has no modes.
         written = os.stat(temporary)
         shutil.copystat(target, temporary)
@@ -135,15 +139,15 @@ def _move(temporary: str, target: str, reporter: Reporter) -> None:
     disk.sync([temporary])
     try:
         os.replace(temporary, target)
-    except OSError as error:  # Such as for a single file that is mounted into a container.
-        if disk.is_full(error):
+    except OSError as error:
+        if disk.is_full(error) or isinstance(error, FileNotFoundError):
             raise
-        disk.tell_limit(reporter, os.path.dirname(target) or os.curdir, f"replace {os.path.basename(target)}")
-        shutil.copyfile(temporary, target)
+        return False
     disk.sync([os.path.dirname(target) or os.curdir])
+    return True
 
 
-def _add_advice(error: Exception, path: str, switch: str) -> Exception:
+def _with_advice(error: BaseException, path: str, switch: str) -> BaseException:
     advice = (
         f". safe_modules: the disk seems to be full. The old {path} is intact. A save needs room for it and for the "
         f"new one: free some, or set SAFE_MODULES_DISABLE={switch} to write over the old file"

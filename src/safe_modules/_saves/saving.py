@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 
 from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.ranks import Ranks
-from safe_modules._saves import disk, marker, previous, replacing
+from safe_modules._saves import disk, marker, names, previous, replacing
 from safe_modules._saves import manifest as manifests
 from safe_modules._saves.folder import PREVIOUS, Version, versions
 
@@ -83,7 +83,7 @@ def save_together(
         if not ranks.is_first:
             return [0, 0, 0, place, -place]
         token, keep = int.from_bytes(os.urandom(7), "big"), next(iter(versions(save.folder)), None)
-        book.begin(f"{token:x}", keep, nobody_writes=True)
+        book.begin(f"{token:x}", keep)
         return [token, keep.number if keep else 0, parent in shared_parents, place, -place]
 
     token, kept, is_shared, highest, negated_lowest = ranks.meet(begin, 5)
@@ -145,7 +145,15 @@ def _begin_on_other_disks(book: _Book, kept: int, ranks: Ranks) -> bool:
     return True
 
 
-def save_alone(save: Save, save_id: str, write: Callable[[Writes], Result], ranks: Ranks, *, is_keeper: bool) -> Result:
+def save_alone(
+    save: Save,
+    save_id: str,
+    write: Callable[[Writes], Result],
+    ranks: Ranks,
+    *,
+    is_keeper: bool,
+    has_other_keepers: bool,
+) -> Result:
     """Commit this rank's files without waiting for the others, which may not be saving at all."""
     book = _Book(save, ranks)
     if is_keeper:
@@ -160,8 +168,9 @@ def save_alone(save: Save, save_id: str, write: Callable[[Writes], Result], rank
         is_common = name == "scaler.pt" or name.startswith("dl_state_dict")
         return is_common and not is_keeper and (save.folder / "random_states_0.pkl").exists()
 
-    result = write(writes := Writes(save, is_left_to_main_rank))
-    book.describe(writes)
+    with book.unmarking_if_untouched():
+        result = write(writes := Writes(save, is_left_to_main_rank))
+    book.describe(writes, may_share_the_folder=has_other_keepers)
     book.commit()
     book.end()
     return result
@@ -172,6 +181,8 @@ class _Book:
 
     id = ""
     _began: int | None = None
+    _old: manifests.Manifest | None = None
+    _was_whole = False
 
     def __init__(self, save: Save, ranks: Ranks) -> None:
         self.save, self._ranks = save, ranks
@@ -191,26 +202,43 @@ class _Book:
                     f"({error.strerror}). The library's own files are written as usual."
                 )
 
-    def begin(self, save_id: str, keep: Version | None, *, nobody_writes: bool = False) -> None:
+    def begin(self, save_id: str, keep: Version | None) -> None:
         """`keep` is the checkpoint that must survive."""
         self.id, folder = save_id, self.save.folder
         with self.carrying_on():
             folder.mkdir(parents=True, exist_ok=True)
             holds_one = any((folder / name).exists() for name in (manifests.NAME, *self.save.signs))
             if holds_one or keep is None or keep.is_previous:
-                disk.sweep(folder, nobody_writes=nobody_writes)
+                disk.sweep(folder)
             if lacking := previous.what_the_disk_lacks(folder):
                 disk.tell_limit(Reporter(self.save.fix), folder, lacking)
             elif holds_one and keep is not None and not keep.is_previous:
                 previous.set_aside(folder, shards_are_replaced=_DCP_FIX in self.save.fixes)
         with self.carrying_on():
-            self._began = marker.write(folder, save_id, self.save.ends_with)
+            self._old = manifests.read_if_sound(folder / manifests.NAME)
+            self._was_whole = keep is not None and not keep.is_previous and bool(keep.id)
+            self._began = marker.write(folder, save_id, self.save.ends_with, self._old)
 
-    def describe(self, writes: Writes) -> None:
+    @contextlib.contextmanager
+    def unmarking_if_untouched(self) -> Iterator[None]:
+        """Where nothing could be set aside, a save that fails before it writes must not lock out the old one."""
+        try:
+            yield
+        except Exception:
+            folder = self.save.folder
+            with contextlib.suppress(OSError):
+                if self._was_whole and not (folder / PREVIOUS).exists():
+                    listed = (item for record in manifests.all_in(folder) for item in record.files.items())
+                    if all(_is_unchanged(folder / name, entry) for name, entry in listed):
+                        (folder / marker.NAME).unlink()
+            raise
+
+    def describe(self, writes: Writes, *, may_share_the_folder: bool = False) -> None:
+        """Of two keepers in one folder the last writes the main manifest, so each needs one of its own too."""
         is_keeper = self._began is not None
         has_the_cores = is_keeper and not any("rank" in name for name in writes.names)
         self._entries = manifests.describe(self.save.folder, writes.names, is_alone=has_the_cores)
-        if self._entries and not is_keeper:
+        if self._entries and (may_share_the_folder or not is_keeper):
             with self.carrying_on():
                 manifests.write(self._manifest(), self.save.folder / manifests.rank_name(self._ranks.rank))
 
@@ -221,8 +249,11 @@ class _Book:
         rewritten = [name for name, entry in self._entries.items() if not _is_unchanged(folder / name, entry)]
         self._entries = {name: entry for name, entry in self._entries.items() if name not in rewritten}
         self._entries |= manifests.describe(folder, rewritten, is_alone=True)
+        for name, entry in self._old.files.items() if self._old else ():
+            if name not in self._entries and names.hides(name, self._entries) and _is_unchanged(folder / name, entry):
+                self._entries[name] = {**entry, "is_outdated": True}
         with self.carrying_on():
-            manifests.write(self._manifest(), folder / manifests.NAME)
+            manifests.write(self._manifest()._replace(began=self._began), folder / manifests.NAME)
         with contextlib.suppress(OSError):  # The manifest was the commit.
             (folder / marker.NAME).unlink()
             disk.sync([folder, folder.parent])
@@ -235,8 +266,7 @@ class _Book:
 
     def _manifest(self) -> manifests.Manifest:
         save, ranks = self.save, self._ranks
-        manifest = manifests.new(self.id, save.saver, ranks.rank, ranks.size, save.fixes, self._entries)
-        return manifest._replace(began=self._began)
+        return manifests.new(self.id, save.saver, ranks.rank, ranks.size, save.fixes, self._entries)
 
 
 def _is_unchanged(path: Path, entry: Mapping[str, object]) -> bool:
@@ -251,7 +281,7 @@ def _is_unchanged(path: Path, entry: Mapping[str, object]) -> bool:
 def delete(folder: Path) -> None:
     """Delete a checkpoint so that no moment of it passes for a whole one."""
     with contextlib.suppress(OSError):  # On a full disk it must still go.
-        marker.write(folder, "", {})
+        marker.write(folder, "", {}, manifests.read_if_sound(folder / manifests.NAME))
     for path in sorted(folder.iterdir(), key=lambda path: path.name == marker.NAME):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
     folder.rmdir()

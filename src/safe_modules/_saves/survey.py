@@ -17,6 +17,7 @@ from safe_modules._saves.folder import (
     TRAINER_SERIES,
     has_begun,
     numbered,
+    previous_in,
     suits_trainer,
     versions,
 )
@@ -25,6 +26,7 @@ from safe_modules._saves.integrity import Finding
 _DEEPEST = 3
 _OPTIMIZER_KEY = re.compile(r"(^|\.)(param_groups|exp_avg|momentum_buffer)(\.|$)")
 _MODEL_JSON = re.compile(r"((adapter|generation|tokenizer)_)?config\.json|tokenizer\.json|.*\.index\.json")
+_NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.bin|\.safetensors)")
 _FROM_MACOS = re.compile(r"(^|/)(\._|__MACOSX(/|$))")
 
 
@@ -39,10 +41,11 @@ class Verdict(NamedTuple):
 def find_checkpoints(path: Path, depth: int = 0) -> Iterator[Path]:
     """`path` if it is a checkpoint, and those below it. Trainer's output folder may hold a model as well."""
     children = sorted(filter(os.path.isdir, path.iterdir()), key=_in_numerical_order)
-    if is_one := _is_checkpoint(path):
+    # Files of tensors under any name count only in the folder that the user asked about, and with nothing below it.
+    if is_one := _is_checkpoint(path) or (not depth and not children and any(map(names.is_state, os.listdir(path)))):
         yield path
         if (path / PREVIOUS).is_dir() and all(version.is_previous for version in versions(path)):
-            yield path / PREVIOUS
+            yield previous_in(path)
     for child in children if depth < _DEEPEST else ():
         is_hidden = child.name.startswith(".") or _FROM_MACOS.search(child.name)
         if not is_hidden and not _leads_back(child) and not (is_one and _is_a_part(child)):
@@ -85,7 +88,7 @@ def restart_choice(parent: Path, verdicts: Mapping[Path, Verdict]) -> Path | Non
     folders = [parent / name for _, name in reversed(series) if is_accelerates or suits_trainer(parent / name)]
     if not series and formats.is_well_formed(parent / "latest"):
         folders = [parent / (parent / "latest").read_text().strip()]
-    paths = (path for folder in folders for path in (folder, folder / PREVIOUS) if path in verdicts)
+    paths = (path for folder in folders for path in (folder, previous_in(folder)) if path in verdicts)
     return next((path for path in paths if verdicts[path].state == "whole"), None)
 
 
@@ -106,10 +109,13 @@ def judge(folder: Path) -> Verdict:
         checked |= {prefix + name for name in listed}
     named = checked | {finding.file for finding in findings}
     findings += _check_formats(folder, [name for name in files if name not in named and not name.endswith(".distcp")])
-    findings += _check_indexes(folder, files, named)
     has_optimizer = _has_optimizer(folder, files)
     if not has_optimizer and _holds_a_model(files):  # Whatever only a resume needs may have been left out on purpose.
         findings = [f._replace(is_damage=False) if _only_a_resume_misses(f) else f for f in findings]
+    missing = list(_missing_weights(folder, files))
+    findings = [finding for finding in findings if finding.file not in {each.file for each in missing}] + missing
+    if "trainer_state.json" in files and not findings and not any(_is_named_like_weights(name) for name in files):
+        findings.append(Finding("its weights", "are missing"))
     state: Literal["whole", "damaged"] = "damaged" if any(finding.is_damage for finding in findings) else "whole"
     return Verdict(folder, state, bool(checked), has_optimizer, tuple(dict.fromkeys(findings)))
 
@@ -124,7 +130,12 @@ def _holds_a_model(files: list[str]) -> bool:
 
 def _only_a_resume_misses(finding: Finding) -> bool:
     is_the_models = names.kind_of(finding.file) == "weights" and not names.is_engine_file(finding.file)
-    return finding.problem == integrity.MISSING and not is_the_models
+    return finding.file == "latest" or (finding.problem == integrity.MISSING and not is_the_models)
+
+
+def _is_named_like_weights(name: str) -> bool:
+    """A subclass may save them under a name of its own."""
+    return names.is_state(name) and names.kind_of(name) in ("weights", None) and name != "training_args.bin"
 
 
 def _is_an_unfinished_trainers(folder: Path, files: list[str]) -> bool:
@@ -194,20 +205,26 @@ def _check_formats(folder: Path, files: list[str]) -> Iterator[Finding]:
             yield Finding(name, "is cut short or corrupt")
 
 
-def _check_indexes(folder: Path, files: list[str], named: set[str]) -> Iterator[Finding]:
-    """A model in several files must have them all."""
-    expected = set()
-    for name in files:
-        if match := re.fullmatch(r"(.*)-(\d{5})-of-(\d{5})(\.(?:bin|safetensors))", name):
-            expected.add((match[1], match[3], match[4]))
-    wanted = {f"{stem}-{n:05}-of-{total}{suffix}" for stem, total, suffix in expected for n in range(1, int(total) + 1)}
-    for name in (name for name in files if name.endswith(".index.json") and formats.is_well_formed(folder / name)):
+def _missing_weights(folder: Path, files: list[str]) -> Iterator[Finding]:
+    """A model in several files must have those that its index names, or with no index those that their names count."""
+    indexes = [name for name in files if name.endswith(".index.json") and formats.is_well_formed(folder / name)]
+    wanted = set()
+    for name in indexes:
         index = json.loads((folder / name).read_bytes())
         shards = index.get("weight_map") if isinstance(index, dict) else None
-        is_outdated = name.removesuffix(".index.json") in files  # The libraries prefer the single file.
-        if isinstance(shards, dict) and not is_outdated:
+        if isinstance(shards, dict) and not _has_a_single_file(name, files):
             wanted |= {os.path.join(os.path.dirname(name), str(shard)) for shard in shards.values()}
-    yield from (Finding(name, integrity.MISSING) for name in sorted(wanted - set(files) - named)[:100])
+    matches = [match for name in files if (match := _NUMBERED.fullmatch(name))] if not indexes else []
+    first = 0 if any(int(match[2]) == 0 for match in matches) else 1
+    for stem, total, suffix in {match.group(1, 3, 4) for match in matches if not _has_a_single_file(match[0], files)}:
+        wanted |= {f"{stem}-{number:05}-of-{total}{suffix}" for number in range(first, int(total) + first)}
+    yield from (Finding(name, integrity.MISSING) for name in sorted(wanted - set(files))[:100])
+
+
+def _has_a_single_file(name: str, files: list[str]) -> bool:
+    """Whether the model that this file is a part of is there in one piece too, which the libraries prefer."""
+    singles = (file for file in files if file.endswith(("model.safetensors", "model.bin")))
+    return any(names.is_other_form(single, name) for single in singles)
 
 
 def _has_optimizer(folder: Path, files: list[str]) -> bool:

@@ -73,7 +73,13 @@ def _save_state(
     if together and (ranks.has_peers or ranks.size == 1):
         return saving.save_together(save, watched(write), ranks)
     point = state.point_in_training(accelerator, save.folder)
-    return saving.save_alone(save, point, watched(write), ranks, is_keeper=state.writes_shared_files(accelerator))
+    is_keeper, on_each_node = (
+        state.writes_shared_files(accelerator),
+        accelerator.project_configuration.save_on_each_node,
+    )
+    return saving.save_alone(
+        save, point, watched(write), ranks, is_keeper=is_keeper, has_other_keepers=on_each_node and ranks.size > 1
+    )
 
 
 def _save(accelerator: Any, folder: Any, together: bool) -> Any:
@@ -134,7 +140,9 @@ def _load_state(
     if accelerator.distributed_type.name == "XLA" or not (is_automatic or is_a_path(input_dir)):
         return original(accelerator, input_dir, *args, **kwargs)
     ranks, warn = taking_part(FIX, ranks_of_accelerator(accelerator), state.is_sharded(accelerator)), warner(FIX)
-    load = loading.Load(ranks, warn, functools.partial(state.is_read, accelerator))
+    load = loading.Load(
+        ranks, warn, functools.partial(state.is_read, accelerator), bool(accelerator._load_model_state_pre_hook)
+    )
     if is_automatic:
         # Nodes that each have a copy, and do not meet, would not all pass over the same checkpoint.
         sees_the_same = ranks.has_peers or ranks.size == 1 or not project.save_on_each_node

@@ -48,7 +48,7 @@ FIX = Fix(
     log_lines=("No such file or directory: '...trainer_state.json", "Can't find a valid checkpoint at"),
     relies_on=(
         *RANKS,
-        Names("transformers.trainer", "Trainer", "_get_output_dir _push_from_checkpoint"),
+        Names("transformers.trainer", "Trainer", "_get_output_dir _push_from_checkpoint _load_from_checkpoint"),
         Names(TRAINER, "Trainer", "_rotate_checkpoints", gone_in="5"),
         Names(TRAINER, "", "is_torch_xla_available is_sagemaker_mp_enabled"),
     ),
@@ -161,7 +161,9 @@ def _load(trainer: Any, only_weights: bool) -> Any:
         return kind is not None and not only_weights
 
     # Ranks may disagree on whether there is a best model to load.
-    return loading.Load(taking_part(FIX, ranks_of_trainer(trainer.args), not only_weights), warner(FIX), is_read)
+    ranks = taking_part(FIX, ranks_of_trainer(trainer.args), not only_weights)
+    loader = trainer._load_best_model if only_weights else trainer._load_from_checkpoint
+    return loading.Load(ranks, warner(FIX), is_read, getattr(loader, "__module__", None) != TRAINER)
 
 
 def _checked(load: Any, checkpoint: Any) -> Any:
