@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ pytest.register_assert_rewrite("scenarios")
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every accident and combination, not a seeded share")
     parser.addoption("--simulated", action="store_true", help="run tests/gpu on a simulated device")
+    parser.addoption("--half", type=int, choices=(1, 2), help="run this half of each sweep's settings")
 
 
 def pytest_configure(config):
@@ -46,11 +48,16 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    left_out = set()
+    if half := config.getoption("half"):
+        by_folder = itertools.groupby(items, key=lambda item: item.path.parent)  # Both collect the scenarios.
+        left_out = left_out.union(*(subjects.other_half(list(group), half) for _, group in by_folder))
     if config.getoption("simulated"):
         from simulated.limits import can_run
 
-        config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
-        items[:] = filter(can_run, items)
+        left_out |= {item for item in items if not can_run(item)}
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

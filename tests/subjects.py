@@ -1,5 +1,7 @@
 """Gives every test the marker of its subject, so that `-m ddp` runs one subject."""
 
+import collections
+import zlib
 from fnmatch import fnmatch
 from typing import NamedTuple
 
@@ -47,9 +49,15 @@ SUBJECTS = {
 }
 
 # These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
-TORCH_ONLY_FILES = "ddp_circumstances ddp_no_harm ddp_patterns plan_heads run_ranks shard_boxes"
+TORCH_ONLY_FILES = """
+    compiled_collectives ddp_circumstances ddp_no_harm ddp_patterns packaging plan_heads ranks run_ranks runtime
+    shard_boxes torch_save
+"""
 # These try one scenario on many models or settings, and take the longest.
-SWEEP_FILES = "fsdp_optimizer_resume no_harm resume_optimizer saving tp_models trainer_loss zero_gradients zero_linear"
+SWEEP_FILES = """
+    fsdp_optimizer_resume no_harm resume_data resume_optimizer resume_weights saving tp_drop_ins tp_models trainer_loss
+    zero_gradients zero_linear
+"""
 
 
 def register(config):
@@ -74,6 +82,16 @@ def mark(item):
             item.add_marker(name)
             return
     raise pytest.UsageError(f"{item.nodeid} has no subject: add its file or its fix to tests/subjects.py")
+
+
+def other_half(items, half):
+    """Of each sweep's settings, those that `--half` leaves to the other run. A test with one setting is in both."""
+    sweeps = collections.defaultdict(list)
+    for item in (item for item in items if item.get_closest_marker("sweep")):
+        sweeps[item.function].append(item)
+    # In the order of collection, every second one would be one value of the innermost parameter.
+    shuffled = (sorted(sweep, key=lambda item: zlib.crc32(item.name.encode())) for sweep in sweeps.values())
+    return {item for sweep in shuffled if len(sweep) > 1 for item in sweep[2 - half :: 2]}
 
 
 def _fix_id(item):

@@ -421,3 +421,28 @@ def test_load_state_passes_over_a_checkpoint_with_no_optimizer(tmp_path):
         patched(_series, 2, "cpu", tmp_path, "save_state", step)
     (tmp_path / "checkpoints/checkpoint_1/optimizer.bin").unlink()
     assert patched(_series, 2, "cpu", tmp_path, "save_state", None) == [{1}, {1}]
+
+
+def _large_optimizer(device, folder, damage):
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1500, 1500)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    model(torch.ones(1500)).sum().backward()
+    optimizer.step()
+    accelerator.save_state(folder)
+    accelerator.load_state(folder)
+    decay(path := folder / "optimizer.bin", damage(path.read_bytes()))
+    with pytest.raises(RuntimeError, match=r"is damaged: optimizer.bin"):
+        accelerator.load_state(folder)
+
+
+def _flipped(content):
+    return content[:100_000] + bytes([content[100_000] ^ 1]) + content[100_001:]
+
+
+def _cut(content):
+    return content[:-100]
+
+
+@pytest.mark.parametrize("damage", [_flipped, _cut])
+def test_damage_that_is_found_during_the_load_is_named(tmp_path, damage):
+    patched(_large_optimizer, 1, "cpu", tmp_path, damage)

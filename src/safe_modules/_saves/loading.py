@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from safe_modules._saves.manifest import Manifest
 # Ranks that load without meeting stop alike only for what each of them checks. Of one another's small files, that is
 # those of the first ranks.
 _RANKS_THAT_ALL_CHECK = 8
+_WORTH_A_THREAD = 1 << 24  # Bytes.
 
 
 class _Choice(NamedTuple):
@@ -46,6 +49,30 @@ class Load(NamedTuple):
             self._settle(folder, [Finding("its files", problem)])
             return folder
         return self._accept(folder, choice, self._findings(choice.version.path(folder), choice.is_one_disk))
+
+    @contextlib.contextmanager
+    def named_while_reading(self, folder: Path) -> Iterator[Path]:
+        """As `named`, but a large optimizer state, most of a checkpoint, is checked while the block loads it.
+
+        Not for ranks that load together: damage could crash one of them inside the library's collectives.
+        """
+
+        @functools.cache
+        def is_late(name: str) -> bool:
+            is_optimizers = names.kind_of(name) == "optimizer" and (folder / name).is_file()
+            return is_optimizers and (folder / name).stat().st_size >= _WORTH_A_THREAD
+
+        if self.ranks.has_peers or not is_late("optimizer.bin"):
+            yield self.named(folder)
+            return
+        path = self._replace(reads=lambda name: self.reads(name) and not is_late(name)).named(folder)
+        rest = self._replace(reads=lambda name: self.reads(name) and is_late(name))
+        with ThreadPoolExecutor(1) as pool:
+            findings = pool.submit(rest._search, path, is_one_disk=False, with_shards=False)
+            try:
+                yield path
+            finally:
+                integrity.settle(path, (each for each in findings.result() if is_late(each.file)), self.warn)
 
     def newest(
         self, parent: Path, pattern: str, suits: Callable[[Path], bool] = has_begun, *, may_pass_damage: bool = True

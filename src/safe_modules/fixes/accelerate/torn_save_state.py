@@ -143,18 +143,21 @@ def _load_state(
     load = loading.Load(
         ranks, warn, functools.partial(state.is_read, accelerator), bool(accelerator._load_model_state_pre_hook)
     )
-    if is_automatic:
-        # Nodes that each have a copy, and do not meet, would not all pass over the same checkpoint.
-        sees_the_same = ranks.has_peers or ranks.size == 1 or not project.save_on_each_node
-        folder = load.newest(state.series_folder(accelerator), ACCELERATE_SERIES, may_pass_damage=sees_the_same)
-        if folder is None:
-            raise FileNotFoundError(f"{state.series_folder(accelerator)} holds no whole checkpoint")
-        input_dir = str(folder)
-    elif (folder := load.named(named := Path(os.path.expanduser(input_dir)))) != named:
-        input_dir = str(folder)
-    loading.check_random_state(folder, f"random_states_{ranks.rank}.pkl", warn)
-    loading.check_age_of_random_state(folder, ranks.rank, warn)
-    return original(accelerator, input_dir, *args, **kwargs)
+
+    def load_from(folder: Any) -> Any:
+        loading.check_random_state(Path(folder), f"random_states_{ranks.rank}.pkl", warn)
+        loading.check_age_of_random_state(Path(folder), ranks.rank, warn)
+        return original(accelerator, folder, *args, **kwargs)
+
+    if not is_automatic:
+        with load.named_while_reading(named := Path(os.path.expanduser(input_dir))) as folder:
+            return load_from(os.path.expanduser(input_dir) if folder == named else str(folder))
+    # Nodes that each have a copy, and do not meet, would not all pass over the same checkpoint.
+    sees_the_same = ranks.has_peers or ranks.size == 1 or not project.save_on_each_node
+    newest = load.newest(state.series_folder(accelerator), ACCELERATE_SERIES, may_pass_damage=sees_the_same)
+    if newest is None:
+        raise FileNotFoundError(f"{state.series_folder(accelerator)} holds no whole checkpoint")
+    return load_from(str(newest))
 
 
 @FIX.on(accelerator_is_created)
