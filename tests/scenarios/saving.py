@@ -48,15 +48,14 @@ def decay(path, content):
 
 
 def _strike(device, name, folder, accident, reset):
-    """Stop the second save. A save that is quicker than the timer is made again, with a shorter one."""
+    """Stop the second save. One that ends first is made again, and struck earlier: ranks that race vary in both."""
     reset()
     with pytest.raises(RankFailure) as failure:
         patched(save, 2, device, name, folder, 2, accident)
     fate = failure.value.errors[accident.rank]
-    if "before the accident" in fate and accident.kind == "moment":
-        return _strike(
-            device, name, folder, Accident("moment", accident.rank, accident.when / 2, accident.mount), reset
-        )
+    if "before the accident" in fate and accident.kind != "full disk" and accident.when:
+        earlier = accident.when / 2 if accident.kind == "moment" else accident.when - 1
+        return _strike(device, name, folder, Accident(accident.kind, accident.rank, earlier, accident.mount), reset)
     assert re.search(FULL_DISK if accident.kind == "full disk" else "exit code -9", fate), (accident, fate)
 
 
