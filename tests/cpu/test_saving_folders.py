@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import sys
 import time
@@ -24,7 +25,7 @@ from safe_modules.repro._trainer import SIZES, Regression, quiet_trainer, regres
 from safe_modules.repro.transformers import sigterm_save
 from safe_modules.testing import RankFailure
 from scenarios import patched, recorded_collectives, stock
-from scenarios.saving import contents, decay
+from scenarios.saving import FULL_DISK, contents, decay
 from scenarios.saving_accidents import MOUNTS, Accident
 from scenarios.saving_jobs import JOBS, load, save
 
@@ -446,3 +447,10 @@ def _cut(content):
 @pytest.mark.parametrize("damage", [_flipped, _cut])
 def test_damage_that_is_found_during_the_load_is_named(tmp_path, damage):
     patched(_large_optimizer, 1, "cpu", tmp_path, damage)
+
+
+def test_a_full_disk_is_named_while_a_peer_waits_in_deepspeeds_barrier(tmp_path):
+    """The ranks' store is a file, so it is out of reach too."""
+    with pytest.raises(RankFailure) as failure:
+        patched(save, 2, "cpu", "zero, same tag", tmp_path, 1, Accident("full disk", 0, 1000))
+    assert re.search(FULL_DISK, failure.value.errors[0])

@@ -226,10 +226,11 @@ class Ranks:
         if (joint := _joint_error(reports)) is not None:
             raise joint from failure
 
-    def run_library(self, key: str, step: Callable[[], Result]) -> Result:
+    def run_library(self, key: str, step: Callable[[], Result], *, communicates: bool = False) -> Result:
         """Run a step that may make collectives of its own. If it raises on one rank, this raises on all.
 
-        `key` is the same on every rank, and has not been used before.
+        `key` is the same on every rank, and has not been used before. If the step is known to communicate, a rank
+        that fails and cannot reach the store raises alone.
         """
         value: Any = None
         failure = None
@@ -239,7 +240,8 @@ class Ranks:
             raise
         except BaseException as error:  # DCP's error is no `Exception`.
             failure = error
-        self._leave_library(key, failure)
+        if not self._leave_library(key, failure) and failure is not None and communicates:
+            raise failure
         self._meet([], failure)
         if self.store is not None and self.rank == 0:
             with contextlib.suppress(RuntimeError):
@@ -247,13 +249,14 @@ class Ranks:
                 self.store.delete_key(f"{key}/verdict")
         return value
 
-    def _leave_library(self, key: str, failure: BaseException | None) -> None:
+    def _leave_library(self, key: str, failure: BaseException | None) -> bool:
         """A peer may be waiting for us in one of the library's collectives, which ours must not be paired with.
 
         So a rank that failed goes on to ours only once all have left. If they do not, it gives up, for all of them.
+        Returns whether all are known to have left.
         """
         if self.store is None:
-            return
+            return False
         verdict = b""
         with contextlib.suppress(RuntimeError):  # A store in a file may be on the disk that is full.
             if self.store.add(f"{key}/left", 1) == self.size:
@@ -266,6 +269,7 @@ class Ranks:
                 verdict = self.store.get(f"{key}/verdict")
         if verdict == b"given up":
             raise failure or RuntimeError("the save failed on another rank, whose error names the cause")
+        return verdict == b"all left"
 
     def _reports(self, value: Any, error: BaseException | None) -> list[Any]:
         report = value, None if error is None else _portable(error)

@@ -39,6 +39,9 @@ class Save(NamedTuple):
     ends_with: Mapping[str, int]
     """How many files of each pattern the library has written once it has finished."""
 
+    is_sharded: bool = False
+    """The library's save then has collectives of its own."""
+
 
 class Writes:
     """What this rank writes into a save's folder. The wrappers of `torch.save` and safetensors tell it."""
@@ -103,7 +106,7 @@ def save_together(
         book.end()
         after_commit()
 
-    result = ranks.run_library(f"save/{book.id}", write_and_describe)
+    result = ranks.run_library(f"save/{book.id}", write_and_describe, communicates=save.is_sharded)
     if has_other_disks:
         ranks.meet(lambda: None if ranks.is_first else book.commit())
     ranks.meet(lambda: commit() if ranks.is_first else None)

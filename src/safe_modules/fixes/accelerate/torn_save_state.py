@@ -85,11 +85,19 @@ def _save_state(
 def _save(accelerator: Any, folder: Any, together: bool) -> Any:
     from pathlib import Path
 
-    from safe_modules._saves.accelerate_state import last_files
+    from safe_modules._saves.accelerate_state import is_sharded, last_files
     from safe_modules._saves.saving import Save
 
     signs = [f"random_states_{accelerator.process_index}.pkl"]
-    return Save(Path(folder), "accelerate", FIX.id, active_fixes(), signs, last_files(accelerator, together))
+    return Save(
+        Path(folder),
+        "accelerate",
+        FIX.id,
+        active_fixes(),
+        signs,
+        last_files(accelerator, together),
+        is_sharded(accelerator),
+    )
 
 
 def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:

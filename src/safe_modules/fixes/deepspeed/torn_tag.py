@@ -79,7 +79,7 @@ def _save_checkpoint(original: Callable[..., Any], engine: Any, /, *args: Any, *
     signs = [os.path.basename(name(parent, tag)) for name in own]
     ends_with_shards = engine.zero_optimization() and not getattr(engine.optimizer, "swap_optimizer", False)
     last = {"*zero_pp_rank_*optim_states.pt": ranks.size} if ends_with_shards else {}
-    save = Save(folder, "deepspeed", FIX.id, active_fixes(), signs, last)
+    save = Save(folder, "deepspeed", FIX.id, active_fixes(), signs, last, is_sharded=True)
     return save_together(save, write, ranks, lambda: _write_latest(engine, parent, tag) if saves_latest else None)
 
 

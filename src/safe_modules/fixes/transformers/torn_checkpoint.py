@@ -93,8 +93,10 @@ def _save_checkpoint(
             writes.note(folder / f"{name}.json")
         return watched(write)(writes)
 
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    save = Save(folder, "trainer", FIX.id, active_fixes(), signs, last, is_sharded)
     with _pushing_and_rotating_last(trainer):
-        return save_together(Save(folder, "trainer", FIX.id, active_fixes(), signs, last), write_and_note, ranks)
+        return save_together(save, write_and_note, ranks)
 
 
 @contextlib.contextmanager
