@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds DeepSpeed's async_io op for the NVMe tests, with the Python given. It takes about two minutes, once.
+# Builds DeepSpeed's async_io op for the NVMe tests, with the Python given. It takes about three minutes, once.
 set -euo pipefail
 
 if ! echo '#include <libaio.h>' | cc -E - >/dev/null 2>&1; then
