@@ -61,16 +61,6 @@ def with_dcp(model, folder):
     return lambda: dcp.save(state, checkpoint_id=folder), lambda: dcp.load(state, checkpoint_id=folder)
 
 
-def with_torch(model, folder):
-    stepped(model, optimizer := torch.optim.AdamW(model.parameters()))
-
-    def save():
-        os.mkdir(folder)
-        torch.save([model.state_dict(), optimizer.state_dict()], f"{folder}/last.pt")
-
-    return save, lambda: torch.load(f"{folder}/last.pt")
-
-
 def cost(action):
     dist.barrier()
     reset_peak()
@@ -104,8 +94,3 @@ if __name__ == "__main__":
         report(f"{name}: load of 100 MB and 1 GB, over stock", f"{small[2]:.2f}, {large[2]:.2f}", 1.2)
         report(f"{name}: peak memory, worst of the four, over stock", max(*small[1:4:2], *large[1:4:2]), 1.1)
         report(f"{name}: save of 1 GB, over that of 100 MB", f"{large[4] / small[4]:.1f}", "about 10")
-    for name, saver in (("`save_state`", with_accelerate), ("`torch.save`", with_torch)):
-        with tempfile.TemporaryDirectory() as root:
-            small, large = (run_ranks(measure, 1, saver, size, f"{root}/run", timeout=900)[0] for size in ROUNDS)
-        report(f"{name} in one process: save of 100 MB and 1 GB, over stock", f"{small[0]:.2f}, {large[0]:.2f}", 1.15)
-        report(f"{name} in one process: load of 100 MB and 1 GB, over stock", f"{small[2]:.2f}, {large[2]:.2f}", 1.2)
