@@ -48,7 +48,8 @@ def _backward_without_engine_hooks(device):
     layer = _partitioned(lambda: ZeroLinear(4, 3))
     x = random_tensor(2, 4, seed=0, device=device).to(layer.weight.dtype).requires_grad_()
     layer.requires_grad_(False)
-    with deepspeed.zero.GatheredParameters(list(layer.parameters())):
+    # One at a time, since this runs on stock, which may have the race of deepspeed.zero-gather-handles.
+    with deepspeed.zero.GatheredParameters(layer.weight), deepspeed.zero.GatheredParameters(layer.bias):
         expected = layer.weight.sum(0).expand(2, 4)
         gathered_storage = weakref.ref(layer.weight.untyped_storage())
         output = layer(x)
@@ -82,7 +83,8 @@ def _ordinary_layer(device, patch_first):
 def _zero_operands(device):
     layer = _partitioned(lambda: nn.Linear(4, 4))
     x = torch.ones(2, 4, device=device, dtype=layer.weight.dtype)
-    with deepspeed.zero.GatheredParameters(list(layer.parameters())):
+    # One at a time, since this runs on stock, which may have the race of deepspeed.zero-gather-handles.
+    with deepspeed.zero.GatheredParameters(layer.weight), deepspeed.zero.GatheredParameters(layer.bias):
         assert "ZeroStage3" in type(F.linear(x, layer.weight[:2], layer.bias[:2]).grad_fn).__name__
         assert not fired()
         torch.testing.assert_close(F.linear(x, layer.bias), x @ layer.bias)
