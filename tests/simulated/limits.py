@@ -2,7 +2,11 @@
 
 _NO_GLOO = "It gives device tensors to gloo itself, which knows only the CPU and CUDA."
 
+_BY_NAME = "The library knows only the devices that it has code for."
+
 CANNOT_RUN = {
+    "TestBitsandbytes::*": _BY_NAME,
+    "TestDdpFrameworks::test_lightning_*": _BY_NAME,
     "TestDdpPatterns::test_equals_one_process[sparse]": "The device has no sparse tensors, and NCCL takes none.",
     "TestLoaders::test_strided_collectives": _NO_GLOO,
     "test_repro_passes_patched[torch.gloo-strided]": _NO_GLOO,
@@ -10,4 +14,5 @@ CANNOT_RUN = {
 
 
 def can_run(item):
-    return item.nodeid.partition("::")[2] not in CANNOT_RUN
+    name = item.nodeid.partition("::")[2]
+    return not any(name == each or (each.endswith("*") and name.startswith(each[:-1])) for each in CANNOT_RUN)
