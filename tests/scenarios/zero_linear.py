@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import safe_modules
 from safe_modules.nn import ZeroLinear
@@ -60,6 +62,28 @@ def _backward_without_engine_hooks(device):
     output.sum().backward()
     torch.testing.assert_close(x.grad, expected)
     assert layer.weight.numel() == 0
+
+
+class _HalfCopies(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op is torch.ops.aten._to_copy.default and result.shape == (3, 4):
+            self.made.append(StorageWeakRef(result.untyped_storage()))
+        return result
+
+
+def _copies_kept_by_autocast(device):
+    layer = _partitioned(lambda: ZeroLinear(4, 3, bias=False))
+    x = random_tensor(2, 4, seed=0, device=device).requires_grad_()
+    with deepspeed.zero.GatheredParameters(layer.weight):
+        layer.weight.data = layer.weight.data.float()
+        with torch.autocast(device, torch.bfloat16), _HalfCopies() as copies:
+            torch.autograd.grad(layer(x).sum(), x)
+            return [not copy.expired() for copy in copies.made]
 
 
 def _ordinary_layer(device, patch_first):
@@ -117,6 +141,10 @@ class TestZeroLinear:
         (expected, _), (got, interventions) = (run(_updates, 2, device, jobs)[0] for run in (stock, patched))
         assert all(map(torch.equal, got, expected))
         assert not interventions
+
+    def test_autocast_keeps_no_copy_of_the_drop_ins_weight(self, device):
+        is_alive = stock(_copies_kept_by_autocast, 2, device)[0]
+        assert len(is_alive) >= 2 and not any(is_alive)
 
     def test_drop_in_frees_the_weight_and_gathers_it_for_backward(self, device):
         stock(_backward_without_engine_hooks, 2, device)

@@ -37,14 +37,19 @@ class ZeroLinearFunction(torch.autograd.Function):
         ctx.weight = weight
         ctx.save_for_backward(input if ctx.needs_input_grad[1] else None)
         device = input.device.type
-        ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        # Detached because autograd forbids in-place changes to a view that a custom function returns.
-        return native_linear(input, weight, bias).detach()
+        ctx.autocast = {
+            "device_type": device,
+            "dtype": torch.get_autocast_dtype(device),
+            "enabled": torch.is_autocast_enabled(device),
+        }
+        # Autocast would keep its copy of a parameter, whole, until the region ends.
+        output = native_linear(input, weight.detach(), None if bias is None else bias.detach())
+        return output.detach()  # Autograd forbids in-place changes to a view that a custom function returns.
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (input,) = ctx.saved_tensors
-        with torch.autocast(*ctx.autocast), _gathered(ctx.weight):
+        with torch.autocast(**ctx.autocast, cache_enabled=False), _gathered(ctx.weight):
             return linear_gradients(grad_output, input, ctx.weight, ctx.needs_input_grad)
 
 
