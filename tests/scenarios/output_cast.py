@@ -3,10 +3,12 @@ import functools
 import pickle
 import tempfile
 import threading
+from types import MethodType
 
 import pytest
 import torch
 from accelerate import Accelerator, DistributedType
+from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
@@ -32,6 +34,30 @@ def _prepared(device, precision="bf16"):
     plain = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).to(device)
     prepared = accelerator.prepare_model(copy.deepcopy(plain), evaluation_mode=True)
     return accelerator, plain, prepared, random_tensor(2, 8, seed=0, device=device)
+
+
+def _under_more_wrappers(device):
+    accelerator, plain, model, x = _prepared(device, "bf16")
+    with pytest.raises(ValueError, match="Sequential has not been prepared"):
+        follow_caller_autocast(plain, accelerator)
+    inner = model.forward
+
+    def forward(self, *args, **kwargs):  # The form of accelerate's fp8 wrapper, which needs Transformer Engine.
+        return inner(*args, **kwargs)
+
+    forward.__wrapped__ = inner
+    model.forward = MethodType(forward, model)
+    add_hook_to_module(model, ModelHook())
+    compiled = follow_caller_autocast(torch.compile(model, backend="eager"), accelerator)
+    follow_caller_autocast(model, accelerator)
+    with torch.autocast(device, torch.bfloat16):
+        inside = model(x).dtype, compiled(x).dtype
+    return *inside, model(x).dtype, compiled(x).dtype
+
+
+def _without_mixed_precision(device):
+    accelerator, _, model, _ = _prepared(device, "no")
+    return follow_caller_autocast(model, accelerator) is model
 
 
 def _regions(device, precision, how):
@@ -265,3 +291,9 @@ class TestOutputCast:
 
     def test_healthy_run_is_unchanged(self, device):
         assert patched(_train, 2, device) == stock(_train, 2, device)
+
+    def test_the_drop_in_reaches_through_other_wrappers(self, device):
+        assert stock(_under_more_wrappers, 1, device) == [(torch.bfloat16,) * 2 + (torch.float32,) * 2]
+
+    def test_the_drop_in_takes_a_model_that_was_prepared_without_a_cast(self, device):
+        assert stock(_without_mixed_precision, 1, device) == [True]

@@ -42,26 +42,50 @@ def follow_caller_autocast(model: Model, accelerator: Any) -> Model:
     Args:
         model: What `accelerator.prepare` returned.
         accelerator: The one that prepared it. Its own autocast regions are told from yours from now on.
+
+    Raises:
+        ValueError: The model has not been prepared, so there is no cast to change yet.
     """
     from accelerate.utils.operations import ConvertOutputsToFp32
 
-    for module in model.modules():
-        forward = vars(module).get("forward")
-        cast = getattr(forward, "__wrapped__", None)
-        if isinstance(cast, ConvertOutputsToFp32):
-            following = _following(cast)
-            module.forward = MethodType(following, module) if isinstance(forward, MethodType) else following
+    forwards = [vars(module).get(name) for module in model.modules() for name in ("forward", "_old_forward")]
+    casts = [layer for layer in _wrapped_by(forwards) if isinstance(layer, ConvertOutputsToFp32)]
+    if not casts and not _is_prepared(model, accelerator):
+        raise ValueError(
+            f"this {type(model).__name__} has not been prepared: pass the model that accelerator.prepare returns"
+        )
+    for cast in casts:
+        if type(cast) is ConvertOutputsToFp32:
+            # The wrappers around it, such as fp8's, hold it in their closures, where it cannot be replaced.
+            cast.__class__ = _following_cast()
     if "autocast" not in vars(accelerator):
         accelerator.autocast = MethodType(_accelerator_autocast, accelerator)
     return model
 
 
-def _following(cast: Any) -> Callable[..., Any]:
-    @functools.wraps(cast)  # `unwrap_model` finds the original forward through `__wrapped__`.
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return run_prepared_forward(cast, type(cast).__call__, args, kwargs)[0]
+def _wrapped_by(functions: list[Any]) -> Iterator[Any]:
+    seen = set()
+    while functions:
+        if (function := functions.pop()) is not None and id(function) not in seen:
+            seen.add(id(function))
+            yield function
+            functions += [getattr(function, name, None) for name in ("__wrapped__", "__func__", "func")]
 
-    return forward
+
+def _is_prepared(model: nn.Module, accelerator: Any) -> bool:
+    known = {part for prepared in accelerator._models for part in prepared.modules()}
+    return any(part in known or "_is_accelerate_prepared" in vars(part) for part in model.modules())
+
+
+@functools.cache
+def _following_cast() -> type:
+    from accelerate.utils.operations import ConvertOutputsToFp32
+
+    class FollowsCallerAutocast(ConvertOutputsToFp32):
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            return run_prepared_forward(self, ConvertOutputsToFp32.__call__, args, kwargs)[0]
+
+    return FollowsCallerAutocast
 
 
 def _accelerator_autocast(accelerator: Any, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[Any]:
