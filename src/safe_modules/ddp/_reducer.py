@@ -51,6 +51,10 @@ def has_comm_hook(ddp: Any) -> bool:
     return bool(ddp._comm_hooks)
 
 
+def holds_the_gradients(ddp: Any) -> bool:
+    return bool(ddp.gradient_as_bucket_view)
+
+
 def stamps(ddp: Any) -> list[int]:
     """When each gradient last arrived. One that changes has arrived; one that does not may, rarely, have too."""
     return ddp.reducer.get_backward_stats()

@@ -43,6 +43,20 @@ class Report:
             "PowerSGD's does, is now one ahead. From here on this model is left to stock, unused parameters included."
         )
 
+    def stepped_unsynchronised(self, parameters: Sequence[Tensor]) -> None:
+        self._reporter.warn(
+            f"a second backward through one DDP step added to the gradients of {self.names(parameters)} after they "
+            "had been averaged, and they are now being applied. Unless you average them yourself, the ranks' weights "
+            "drift apart. Add the losses and call backward once.",
+            topic="second backward",
+        )
+
+    def went_on_after_an_error(self) -> None:
+        self._reporter.repaired("finished the reduction of a backward that an error had interrupted on every rank")
+
+    def cannot_go_on(self, reason: str) -> Exception:
+        return self._reporter.refusal(f"DDP cannot go on after the error that interrupted the last backward: {reason}")
+
     def names(self, parameters: Sequence[Tensor]) -> str:
         wanted = set(parameters)
         return listing(name for name, parameter in self._module.named_parameters() if parameter in wanted)

@@ -74,6 +74,8 @@ def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs:
     if tracker is None or not torch.is_grad_enabled():
         return original(ddp, *args, **kwargs)
     tracker.close_step()
+    if tracker.was_interrupted:
+        tracker.finish_interrupted()
     if ddp._join_config.enable and _reducer.is_waiting(ddp):
         raise RuntimeError(
             f"the last step gave no gradient to some parameters ({tracker.names_without_gradient()}), and was not "
@@ -89,16 +91,38 @@ def post_forward(original: Callable[..., Any], ddp: Any, /, output: Any, *args: 
     tracker = None if ddp._use_python_reducer else _trackers.get(ddp)
     if tracker is None or not (torch.is_grad_enabled() and ddp.require_backward_grad_sync):
         return original(ddp, output, *args, **kwargs)
-    if tracker.is_left_to_stock or _has_its_own_protocol(ddp):
-        tracker.leave_to_stock()
-        return original(ddp, output, *args, **kwargs)
-    armed = (other for _, other in _trackers.items() if other is not tracker and other.mode in ("live", "held"))
-    if tracker.forward_ended([other for other in armed if other.group is tracker.group], _thread_of_the_step()):
-        return original(ddp, output, *args, **kwargs)
+    if _may_arm_now(ddp, tracker):
+        with tracker.arming():
+            return original(ddp, output, *args, **kwargs)
     with ddp.no_sync():  # Leaves the reducer unarmed.
         output = original(ddp, output, *args, **kwargs)
     ddp.require_forward_param_sync = True
     return output
+
+
+@untraced
+def prepare_for_backward(original: Callable[..., Any], reducer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Lightning's manual optimization arms the reducer itself, for each backward inside one forward."""
+    for ddp, tracker in _trackers.items():
+        if ddp.reducer is reducer and not tracker.is_arming:
+            tracker.close_step()
+            if not _may_arm_now(ddp, tracker):
+                return
+    original(reducer, *args, **kwargs)
+
+
+def _may_arm_now(ddp: Any, tracker: Tracker) -> bool:
+    if tracker.is_left_to_stock or _has_its_own_protocol(ddp):
+        tracker.leave_to_stock()
+        return True
+    armed = (other for _, other in _trackers.items() if other is not tracker and other.mode in ("live", "held"))
+    return tracker.forward_ended([other for other in armed if other.group is tracker.group], _thread_of_the_step())
+
+
+@untraced
+def count_message(group: Any) -> None:
+    for _, tracker in _trackers.items():
+        tracker.messages += tracker.group is group
 
 
 def _thread_of_the_step() -> int:
@@ -109,7 +133,8 @@ def _thread_of_the_step() -> int:
 
 @untraced_itself
 def run_backward(original: Callable[..., Any], /, t_outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    backward = _begin(t_outputs) if kwargs.get("accumulate_grad") else None
+    # After the roots come their gradients, and `retain_graph`.
+    backward = _begin(t_outputs, len(args) > 1 and args[1]) if kwargs.get("accumulate_grad") else None
     if backward is None:
         return original(t_outputs, *args, **kwargs)
     try:
@@ -121,13 +146,13 @@ def run_backward(original: Callable[..., Any], /, t_outputs: Sequence[Any], *arg
 
 
 @untraced
-def _begin(roots: Sequence[Any]) -> _Backward | None:
+def _begin(roots: Sequence[Any], keeps_graph: bool) -> _Backward | None:
     """Only the outermost backward ends a step: reentrant checkpointing runs others inside it."""
     task = torch._C._current_graph_task_id()
     thread = threading.get_ident() if task == -1 else _threads_by_finished_task.get(task)
     if thread is None or thread in _threads_in_backward or not _trackers.items():
         return None
-    return _Backward(roots, thread)
+    return _Backward(roots, thread, keeps_graph)
 
 
 class _Backward:
@@ -137,14 +162,17 @@ class _Backward:
     and only failing that when the engine returns.
     """
 
-    def __init__(self, roots: Sequence[Any], thread: int) -> None:
-        self._thread = thread
+    def __init__(self, roots: Sequence[Any], thread: int, keeps_graph: bool) -> None:
+        self._thread, self._keeps_graph = thread, keeps_graph
         self._begun = self._in_a_step()
+        self._ended = [each for _, each in _trackers.items() if not each.mode and each.forward.thread == thread]
         self._is_queued = self._is_finished = False
         self._task: int | None = None
         self._collectives_when_finished: dict[Tracker, int] = {}
         for tracker in self._begun.values():
             tracker.backward_begins(roots)
+        for tracker in self._ended:
+            tracker.late.backward_begins(roots)
         nodes = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
         is_hooked = self._begun and not _autograd_is_compiled()
         self._hooks = [node.register_prehook(self._queue) for node in nodes if node is not None] if is_hooked else []
@@ -185,6 +213,8 @@ class _Backward:
         reduced = live + [tracker for tracker in trackers if tracker.finish_held()]
         for earlier, later in itertools.combinations(sorted(reduced, key=lambda tracker: tracker.number), 2):
             later.follows_another |= later.group is earlier.group
+        for tracker in reduced:
+            tracker.expect_late_gradients(self._keeps_graph)
         self._collectives_when_finished = {tracker: tracker.collectives_so_far() for tracker in learners}
 
     @untraced
@@ -203,10 +233,15 @@ class _Backward:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        for tracker in self._ended:
+            tracker.late.backward_ended()
+        for tracker in () if self._is_finished else self._begun.values():
+            tracker.was_interrupted = tracker.mode == "live"
         if self._task is None:
             self._leave()
         else:
             del _threads_by_finished_task[self._task]
         # A device's thread may hold the finished pass, and with it our callback, for a while longer.
         self._begun.clear()
+        self._ended.clear()
         self._collectives_when_finished.clear()

@@ -7,11 +7,12 @@ Live is right only if nothing else uses the process group during backward; docs/
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import operator
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from safe_modules._runtime.ranks import Ranks
 from safe_modules.ddp import _reducer
 from safe_modules.ddp._census import census_of
 from safe_modules.ddp._graph import Arrivals, next_node_number, reaches
+from safe_modules.ddp._late import LateGradients
 from safe_modules.ddp._report import Report
 
 _numbers = itertools.count()
@@ -38,6 +40,7 @@ class Forward(NamedTuple):
 
     collectives: int = 0
     collectives_with_neighbours: int = 0
+    follows_another_forward: bool = False
 
 
 @dataclasses.dataclass
@@ -73,6 +76,12 @@ class Tracker:
         self._before_first_reduction: dict[int, Tensor] | None = {}
         """Under a comm hook, this rank's own gradients, until it is known that the first step had one backward."""
         self.is_left_to_stock = False
+        self.is_arming = False
+        """The call that arms the reducer is ours, or one that we have let through."""
+        self.was_interrupted = False
+        self.messages = 0
+        """Sends and receives on the group. NCCL leaves them out of its count, and yet runs them in order with it."""
+        self.late = LateGradients(parameters, report)
 
         self._arrivals: Arrivals | None = None
         self._backward: HeldBackward | None = None
@@ -82,7 +91,7 @@ class Tracker:
         return self._ddp().process_group  # type: ignore[union-attr]
 
     def collectives_so_far(self) -> int:
-        return _reducer.collectives_so_far(self.group, self._parameters[0].device) or 0
+        return (_reducer.collectives_so_far(self.group, self._parameters[0].device) or 0) + self.messages
 
     def _can_count_collectives(self) -> bool:
         return self._census is None or _reducer.collectives_so_far(self.group, self._parameters[0].device) is not None
@@ -95,6 +104,7 @@ class Tracker:
 
     def forward_begins(self) -> None:
         self._forward_start = next_node_number(), self.collectives_so_far()
+        self.late.forward_begins()
 
     def forward_ended(self, neighbours: Sequence[Tracker], thread: int) -> bool:
         """Decide whether the step runs live. `neighbours` are the other armed modules on the group."""
@@ -102,7 +112,7 @@ class Tracker:
         nodes = range(first_node if self.mode is None else self.forward.nodes.start, next_node_number())
         collectives = self.collectives_so_far() - collectives_before
         with_neighbours = collectives + sum(other.forward.collectives for other in neighbours)
-        self.forward = Forward(thread, nodes, collectives, with_neighbours)
+        self.forward = Forward(thread, nodes, collectives, with_neighbours, self.mode is not None)
         goes_first = not self.follows_another and all(other.mode != "live" for other in neighbours)
         may_be_live = goes_first and self._has_group_alone.get(with_neighbours)
         # An armed reducer cannot be disarmed, and a forward inside backward may be followed by its own backward.
@@ -116,6 +126,18 @@ class Tracker:
         self.mode = None
         self._watch_arrivals(False)
 
+    @contextlib.contextmanager
+    def arming(self) -> Iterator[None]:
+        self.is_arming = True
+        try:
+            yield
+        finally:
+            self.is_arming = False
+
+    def _arm(self) -> None:
+        with self.arming():
+            _reducer.arm(self._ddp())
+
     def _watch_arrivals(self, watch: bool) -> None:
         if watch and self._arrivals is None:
             self._arrivals = Arrivals(self._parameters, self._on_arrival)
@@ -127,7 +149,7 @@ class Tracker:
         if (backward := self._backward) is None:
             if self.mode == "held":  # A backward that we were not told of must still be synchronised.
                 self.mode = None
-                _reducer.arm(self._ddp())
+                self._arm()
             return
         if not backward.arrived and not self.forward.collectives_with_neighbours:
             # What the loss communicated came before any gradient, on every rank alike.
@@ -203,7 +225,7 @@ class Tracker:
         if _reducer.has_comm_hook(self._ddp()):
             self._allow_for_comm_hook(arrived)
         missing = [n for n in (self._missing if self.mode == "reopened" else everything) if n not in arrived]
-        _reducer.arm(self._ddp())
+        self._arm()
         # In their order of arrival, from which the reducer lays out its buckets, as it would have on stock.
         self._reduce([*arrived, *(n for n in everything if n not in arrived)], missing)
         return True
@@ -222,35 +244,82 @@ class Tracker:
         else:
             self._before_first_reduction = None
 
+    def expect_late_gradients(self, is_graph_kept: bool) -> None:
+        if self.mode is None and self._census is not None and (is_graph_kept or self.forward.follows_another_forward):
+            self.late.watch(self.forward.nodes)
+
+    def finish_interrupted(self) -> None:
+        """At the forward after a live backward that raised, which shows that the script caught the error.
+
+        Each rank may have sent another number of buckets, so each sends the rest, and drops the result.
+        """
+        self.was_interrupted, ddp = False, self._ddp()
+        if not _reducer.is_waiting(ddp):
+            return
+        missing, kept = self._unstamped()[0], [parameter.grad for parameter in self._parameters]
+        if not missing:
+            raise self._report.cannot_go_on("it came after the last gradient, when the reducer could not be stopped")
+        if _reducer.has_comm_hook(ddp):
+            raise self._report.cannot_go_on("the comm hook would be given the rest of a step that was abandoned")
+        if _reducer.holds_the_gradients(ddp) and any(gradient is not None for gradient in kept):
+            raise self._report.cannot_go_on(
+                "with gradient_as_bucket_view=True, a reduction may still be writing to the gradients. "
+                "Call zero_grad(set_to_none=True) before the next forward."
+            )
+        self._set_gradients([None] * len(kept))
+        self._complete_reduction(missing, is_short=True)
+        self._set_gradients(kept)
+        # A rank that finished the step, and was short in it, has used some parameter.
+        is_used_anywhere = self._compare_notes([False] * len(kept))
+        if is_used_anywhere is None or any(is_used_anywhere):
+            raise self._report.cannot_go_on(
+                "some ranks did not meet it, or met it before their first gradient, so they are in another step"
+            )
+        self._report.went_on_after_an_error()
+
+    def _set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+
     def _reduce(self, undelivered: list[int], missing: list[int]) -> None:
         if self.mode == "reopened":
             self._report.withdraw()
-        self.mode, self._missing = None, missing
+        self._missing = missing
         without_gradient = {index for index in missing if self._parameters[index].grad is None}
+        self._complete_reduction(undelivered, is_short=bool(missing))
+        self.late.were_averaged()
+        if missing:
+            self._peers_will_follow = self._restore_none(without_gradient)
+            self.mode = "reopened"
+            self._report.suspect(lambda: self._names(missing))
+
+    def _complete_reduction(self, undelivered: list[int], is_short: bool) -> None:
+        self.mode, self.was_interrupted = None, False
         must_wait = False
         if self._census is not None:
             self._census.reductions += 1
             # Only when the reduction has finished have the short ranks surely signed in, and is the token ours.
-            must_wait = bool(missing) or self._census.reductions == 1
-            if missing:
+            must_wait = is_short or self._census.reductions == 1
+            if is_short:
                 self._census.sign_in()
         if undelivered:
             self._deliver(undelivered)
         for device in {self._parameters[n].device for n in (0, -1)} - {torch.device("cpu")} if must_wait else ():
             torch.accelerator.current_stream(device).synchronize()
-        if missing:
-            self._peers_will_follow = self._restore_none(without_gradient)
-            self.mode = "reopened"
-            self._report.suspect(lambda: self._names(missing))
         self._stamps = _reducer.stamps(self._ddp())
+
+    def _compare_notes(self, is_used: list[bool]) -> Sequence[int] | None:
+        """Which parameters any rank used, or `None` unless every rank was short."""
+        ranks = Ranks.of(self.group)
+        if self._census is not None and not self._census.all_were_short(ranks):
+            return None
+        return ranks.largest(is_used, self._parameters[0].device)
 
     def _restore_none(self, without_gradient: set[int]) -> bool:
         """For the parameters that no rank used. Returns whether every rank was short."""
-        ranks = Ranks.of(self.group)
-        if self._census is not None and not self._census.all_were_short(ranks):
-            return False
         is_used = [index not in without_gradient for index in range(len(self._parameters))]
-        is_used_anywhere = ranks.largest(is_used, self._parameters[0].device)
+        if (is_used_anywhere := self._compare_notes(is_used)) is None:
+            return False
         for index in without_gradient:
             if not is_used_anywhere[index]:
                 self._parameters[index].grad = None

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes._shared import (
-    RANKS,
-)
+from safe_modules.fixes._shared import RANKS
 
 MODULE = "torch.nn.parallel.distributed"
+_STEPS = "safe_modules.ddp._steps"  # Not imported unless there has been a DDP.
 
 FIX = Fix(
     id="torch.ddp-unused-parameters",
@@ -27,6 +26,7 @@ FIX = Fix(
     log_lines=(
         "Expected to have finished reduction",
         "parameters that were not used in producing loss",
+        "parameters that were not used in producing the loss",
         "Parameter indices which did not receive grad",
     ),
     relies_on=(
@@ -35,7 +35,7 @@ FIX = Fix(
             MODULE,
             "DistributedDataParallel",
             "reducer process_group mixed_precision require_backward_grad_sync require_forward_param_sync _join_config "
-            "_comm_hooks _use_python_reducer _delay_all_reduce_params _has_rebuilt_buckets "
+            "gradient_as_bucket_view _comm_hooks _use_python_reducer _delay_all_reduce_params _has_rebuilt_buckets "
             "_build_params_for_reducer|_build_parameters_for_reducer",
         ),
         Names(
@@ -46,7 +46,7 @@ FIX = Fix(
         Names(MODULE, "dist.ProcessGroupGloo", "_get_sequence_number_for_group"),
         Names("torch", "_C", "_current_graph_task_id _current_autograd_node _will_engine_execute_node"),
         Names("torch", "_C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"),
-        Names("torch", "Tensor", "_backward_hooks"),
+        Names("torch", "Tensor", "_backward_hooks _version"),
         Names("torch", "autograd", "_get_sequence_nr"),
         Names("torch", "_C._functions.AccumulateGrad", "_sequence_nr"),
         Names("torch", "autograd.Variable._execution_engine", "queue_callback"),
@@ -103,6 +103,23 @@ def _post_forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 @FIX.wraps("torch.autograd.graph", "_engine_run_backward", "t_outputs", prepare=_untraced)
 def _run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # That module is not imported unless there has been a DDP.
-    run_backward = getattr(sys.modules.get("safe_modules.ddp._steps"), "run_backward", None)
+    run_backward = getattr(sys.modules.get(_STEPS), "run_backward", None)
     return original(*args, **kwargs) if run_backward is None else run_backward(original, *args, **kwargs)
+
+
+@FIX.wraps("torch.distributed", "Reducer.prepare_for_backward", prepare=_untraced)
+def _arm_reducer(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    from safe_modules.ddp import _steps
+
+    _steps.prepare_for_backward(original, *args, **kwargs)
+
+
+def _send_or_receive(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if count_message := getattr(sys.modules.get(_STEPS), "count_message", None):
+        count_message(group)
+    return original(group, *args, **kwargs)
+
+
+# Dynamo knows `dist.isend` and its like by their identity, so the hooks sit below them.
+for _name in ("send", "recv", "recv_anysource"):
+    FIX.wraps("torch.distributed.distributed_c10d", f"ProcessGroup.{_name}", prepare=_untraced)(_send_or_receive)

@@ -1,0 +1,84 @@
+"""Notices gradients that reach a DDP module after its step's last reduction, and so stay on their own rank.
+
+They cannot be synchronised: one rank may make that backward alone, and its collective would find no partner. They do
+no harm either if they are zeroed, or averaged by a later step's reduction. So the warning waits until they are used.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from safe_modules.ddp._graph import Arrivals, reaches
+from safe_modules.ddp._report import Report
+
+_unused_so_far: weakref.WeakSet[LateGradients] = weakref.WeakSet()
+
+
+class LateGradients:
+    def __init__(self, parameters: Sequence[Tensor], report: Report) -> None:
+        self._parameters, self._report = parameters, report
+        self._nodes = range(0)
+        self._version = 0
+        self._arrivals: Arrivals | None = None
+        self._versions_at_arrival: dict[int, int] = {}
+
+    def watch(self, nodes: range) -> None:
+        """The step has been reduced, and a backward can still run through these nodes of its forwards."""
+        self._nodes, self._version = nodes, self._parameters[0]._version
+
+    def backward_begins(self, roots: Sequence[Any]) -> None:
+        # Once the weights have changed, the graph is of no more use, and other models' passes are spared the walk.
+        if self._nodes and self._parameters[0]._version == self._version and reaches(roots, self._nodes):
+            self._arrivals = Arrivals(self._parameters, self._on_arrival)
+
+    def backward_ended(self) -> None:
+        if self._arrivals is not None:
+            self._arrivals.remove()
+            self._arrivals = None
+
+    def _on_arrival(self, index: int) -> None:
+        self._versions_at_arrival[index] = self._parameters[index]._version
+        _unused_so_far.add(self)
+        _watch_optimizers()
+
+    def forward_begins(self) -> None:
+        """A script that steps by hand shows only in the weights."""
+        self._nodes = range(0)
+        if self._versions_at_arrival:
+            self._warn([n for n, old in self._versions_at_arrival.items() if self._parameters[n]._version != old])
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        mine = [index for index in self._versions_at_arrival if self._parameters[index] in stepped]
+        for index in mine:
+            del self._versions_at_arrival[index]
+        self._warn([n for n in mine if (gradient := self._parameters[n].grad) is not None and gradient.any()])
+
+    def _warn(self, indices: list[int]) -> None:
+        if indices:
+            self._report.stepped_unsynchronised([self._parameters[index] for index in sorted(indices)])
+            self.were_averaged()
+
+    def were_averaged(self) -> None:
+        if self._versions_at_arrival:
+            self._versions_at_arrival.clear()
+            _unused_so_far.discard(self)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """For good: a hook that is removed while an optimizer runs through them would break that loop."""
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            for each in list(_unused_so_far):
+                each.before_step(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)
