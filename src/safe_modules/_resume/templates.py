@@ -27,6 +27,9 @@ class _Handout(NamedTuple):
     """Recognises the state dict. Holding its `state` would keep tensors alive."""
 
     state_id: int
+    may_be_rebuilt: bool
+    """A subclass's `state_dict` may yet put another `state` in its place, as bitsandbytes' does."""
+
     had_state: frozenset[Any]
     had_settings: list[frozenset[str]]
     """What the caller has removed from these two since is left out on purpose."""
@@ -45,7 +48,8 @@ def note_handout(optimizer: Optimizer, state_dict: Any, parameters: Mapping[Any,
     keys = (key for group in groups for key in group.get("params", ()))
     by_key = {key: ref(parameters[key]) if key in parameters else None for key in keys}
     had_state = frozenset(key for key, entries in state.items() if not isinstance(entries, dict) or entries)
-    handout = _Handout(groups, id(state), had_state, list(map(frozenset, groups)), by_key)
+    may_be_rebuilt = type(optimizer).state_dict is not Optimizer.state_dict
+    handout = _Handout(groups, id(state), may_be_rebuilt, had_state, list(map(frozenset, groups)), by_key)
     _handouts.ensure(optimizer, lambda: deque(maxlen=8)).append(handout)
 
 
@@ -109,7 +113,8 @@ class Completion:
             if saved_state and not state:
                 self.unknown.append(label)
             return
-        if id(state) != handout.state_id or len(groups) != len(handout.had_settings):
+        is_rebuilt = handout.may_be_rebuilt and state.keys() <= handout.parameters.keys()
+        if not (id(state) == handout.state_id or is_rebuilt) or len(groups) != len(handout.had_settings):
             return
         changed = self._add_settings(handout, saved)
         keys = {str(key): key for key in handout.parameters}

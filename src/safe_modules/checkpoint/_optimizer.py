@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from safe_modules._runtime.events import listing
 from safe_modules._runtime.ranks import Ranks
+from safe_modules.checkpoint._bitsandbytes import LOST_UNDER_FSDP1, empty_state, is_bitsandbytes
 from safe_modules.checkpoint._parameter_state import Misfit, ParameterState
 from safe_modules.checkpoint._rehearsal import rehearse, without_accelerate
 from safe_modules.checkpoint._saved_optimizer import SavedOptimizer, assign
@@ -28,6 +29,7 @@ def load_optimizer(
     path: str | os.PathLike[str],
     *,
     index: int = 0,
+    key: str | Sequence[str | int] = "optimizer",
     process_group: dist.ProcessGroup | None = None,
 ) -> None:
     """Restore an optimizer's state and settings from a sharded checkpoint, at any world size.
@@ -39,8 +41,9 @@ def load_optimizer(
         model: The model as it trains: wrapped by FSDP1 or FSDP2, or not sharded at all.
         optimizer: Fresh or not, and prepared by accelerate or not.
         path: A folder written by `Accelerator.save_state` or Trainer with `SHARDED_STATE_DICT`, or any
-            distributed checkpoint that holds `get_optimizer_state_dict(...)` under the key `"optimizer"`.
+            distributed checkpoint that holds `get_optimizer_state_dict(...)` under `key`.
         index: Which optimizer, if accelerate saved several.
+        key: Where it lies in the checkpoint: `"app.optim"` or `("app", "optim")` for `{"app": {"optim": ...}}`.
         process_group: The ranks that make this call, by default all.
 
     Raises:
@@ -49,10 +52,12 @@ def load_optimizer(
     """
     ranks = Ranks.of(process_group)
     with ranks.failing_together():
-        saved = SavedOptimizer(Path(path), index)
+        saved = SavedOptimizer(Path(path), index, key)
         parts = parts_by_parameter(model)
         inner = without_accelerate(optimizer)
         settings = saved.settings_for(inner, parts)
+        if saved.is_nested_by_bitsandbytes and any(each[0].span is not None for each in parts.values()):
+            raise ValueError(f"the optimizer state in {saved.reader.folder} cannot be restored: {LOST_UNDER_FSDP1}")
     with ranks.failing_together():
         pending = _request_state(saved, inner, parts, settings)
     with ranks.failing_together():
@@ -88,17 +93,27 @@ def _request_state(
         for parameter in group["params"]:
             if not any(saved.name_of(part) in saved.keys_by_name for part in parts[parameter]):
                 continue  # It had had no gradient when the checkpoint was saved, so it starts afresh here too.
-            template = rehearse(optimizer, group_settings, parameter)
+            template = _template(saved, optimizer, group_settings, parameter, parts[parameter][0])
             if parameter.numel() == 0:
                 continue  # FSDP1 gave all of it to other ranks.
-            # Loading into the state of an optimizer that has stepped avoids holding two.
-            existing = optimizer.state.get(parameter)
-            if existing and (template is None or template.keys() == existing.keys()):
-                template = existing
             with misfits.of(parts[parameter]):
                 pending[parameter] = ParameterState(saved, parameter, parts[parameter], template)
     misfits.raise_any()
     return pending
+
+
+def _template(
+    saved: SavedOptimizer, optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor, part: Part
+) -> dict[str, Any] | None:
+    if is_bitsandbytes(optimizer) and part.span is None:
+        keys = saved.keys_by_name[saved.name_of(part)]
+        tensors = {str(location[0]): saved.reader.tensor_metadata(key) for location, key in keys.items()}
+        if tensors.get("state1") is not None:  # Otherwise another optimizer saved it, which the rehearsal shows.
+            return empty_state(parameter, {name: each for name, each in tensors.items() if each is not None})
+    template = rehearse(optimizer, settings, parameter)
+    # Loading into the state of an optimizer that has stepped avoids holding two.
+    existing = optimizer.state.get(parameter)
+    return existing if existing and (template is None or template.keys() == existing.keys()) else template
 
 
 def _read_state(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safe_modules._runtime.events import listing
+from safe_modules.checkpoint._bitsandbytes import WRAPPER
 from safe_modules.checkpoint._reader import Reader
 from safe_modules.checkpoint._shards import Part, plain_name
 
@@ -20,29 +21,43 @@ _ALGORITHM_SETTINGS = ("betas", "dampening", "eps", "etas", "lambd", "lr_decay",
 
 
 class SavedOptimizer:
-    def __init__(self, path: Path, index: int) -> None:
+    def __init__(self, path: Path, index: int, key: str | Sequence[str | int] = "optimizer") -> None:
         candidates = [path / f"optimizer_{index}", path]
         folder = next((folder for folder in candidates if (folder / ".metadata").is_file()), None)
         if folder is None:
             raise FileNotFoundError(f"no sharded optimizer checkpoint: {candidates[0] / '.metadata'} does not exist")
         self.reader = Reader(folder)
         self.keys_by_name: dict[str, dict[Location, str]] = {}
+        self.is_nested_by_bitsandbytes = False
         group_keys: dict[Location, str] = {}
-        for key, where in self.reader.paths().items():
-            if where[:2] == ("optimizer", "state") and len(where) > 2:
-                self.keys_by_name.setdefault(plain_name(str(where[2])), {})[where[3:]] = key
-            elif where[:2] == ("optimizer", "param_groups"):
-                group_keys[where[2:]] = key
-                self.reader.request(key)
-        if not group_keys:
-            raise ValueError(f"the checkpoint in {folder} has no optimizer.param_groups, so it is not an optimizer's")
+        root = self._root(key if isinstance(key, str) else _dotted(key))
+        for entry, path_of_entry in self.reader.paths().items():
+            part, *where = path_of_entry[len(root) :] if path_of_entry[: len(root)] == root else (None,)
+            if part == "state" and where:
+                location = tuple(step for step in where[1:] if step != WRAPPER)
+                self.is_nested_by_bitsandbytes |= WRAPPER in where
+                self.keys_by_name.setdefault(plain_name(str(where[0])), {})[location] = entry
+            elif part == "param_groups":
+                group_keys[tuple(where)] = entry
+                self.reader.request(entry)
         values = self.reader.read()
         self.groups: list[dict[str, Any]] = []
-        for location, key in group_keys.items():
-            self.groups = assign(self.groups, location, values[key])
+        for location, entry in group_keys.items():
+            self.groups = assign(self.groups, location, values[entry])
         self._group_by_name = {
             plain_name(str(name)): number for number, group in enumerate(self.groups) for name in group["params"]
         }
+
+    def _root(self, key: str) -> Location:
+        paths = self.reader.paths().values()
+        roots = {tuple(path[: path.index("param_groups")]) for path in paths if "param_groups" in path}
+        for root in roots:
+            if _dotted(root) == key:
+                return root
+        choices = " or ".join(sorted(f"key={_dotted(root)!r}" for root in roots))
+        advice = f". Pass {choices}" if roots else ", so it is not an optimizer's"
+        wanted = f"{key}.param_groups".lstrip(".")
+        raise ValueError(f"the checkpoint in {self.reader.folder} has no {wanted}{advice}")
 
     def name_of(self, part: Part) -> str:
         """The name that it was saved under, since a tied parameter is saved under only one."""
@@ -103,6 +118,10 @@ class SavedOptimizer:
             counts = f"the checkpoint has {len(self.groups)} groups and the optimizer {len(members)}"
             raise self.misfit([counts, f"in another group: {listing(moved) or 'none'}"])
         return numbers
+
+
+def _dotted(path: Iterable[str | int]) -> str:
+    return ".".join(map(str, path))
 
 
 def _placed_like(live: Any, saved: Any) -> Any:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from safe_modules.fixes._shared import (
 
 FIX = Fix(
     id="accelerate.fsdp-optimizer-resume",
-    kinds=("repairs", "refuses"),
+    kinds=("repairs", "refuses", "warns"),
     added_in="0.1.0",
     symptom="The loss jumps after resuming FSDP from a sharded checkpoint: the optimizer has silently started afresh.",
     cause="load_fsdp_optimizer reads only the entries that the new optimizer already has, and it has none.",
@@ -51,7 +52,7 @@ def _load_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs:
 
     call = arguments_of(original, *args, **kwargs)
     if call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT" or not call.get("use_dcp", True):
-        return original(*args, **kwargs)
+        return _load_as_stock(functools.partial(original, *args, **kwargs), call)
     accelerator = call["accelerator"]
     if unknown := call.keys() - _KNOWN_ARGUMENTS:
         FIX.tell(f"does not know load_fsdp_optimizer's {', '.join(unknown)}, so the optimizer may start afresh")
@@ -65,6 +66,34 @@ def _load_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs:
     load_optimizer(call["model"], call["optimizer"], call["input_dir"], index=call.get("optimizer_index", 0))
     if not _stock_would_do(original, call["fsdp_plugin"], call["optimizer"]):
         FIX.repaired(f"restored the optimizer's state from the sharded checkpoint {call['input_dir']}")
+
+
+def _load_as_stock(load: Callable[[], None], call: dict[str, Any]) -> None:
+    """A checkpoint from before the first step has no moments to lose, so the load is tried first."""
+    if (reason := _why_state_is_lost(call)) is None:
+        return load()
+    cause = None
+    try:
+        load()
+    except (TypeError, AttributeError, ValueError) as error:  # FSDP1 meets a dict where it expects a tensor.
+        cause = error
+    is_full = call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT"
+    if cause or (is_full and any(call["optimizer"].state.values())):
+        raise FIX.refusal(f"the optimizer's state cannot be restored: {reason}", ValueError) from cause
+
+
+@FIX.wraps("accelerate.utils.fsdp_utils", "save_fsdp_optimizer", *_PARAMETERS[:4])
+def _save_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if reason := _why_state_is_lost(arguments_of(original, *args, **kwargs)):
+        FIX.warn(f"this checkpoint's optimizer state will not load: {reason}")
+    return original(*args, **kwargs)
+
+
+def _why_state_is_lost(call: dict[str, Any]) -> str | None:
+    from safe_modules.checkpoint._bitsandbytes import LOST_UNDER_FSDP1, hides_state_from_fsdp1
+    from safe_modules.checkpoint._rehearsal import without_accelerate
+
+    return LOST_UNDER_FSDP1 if hides_state_from_fsdp1(call["model"], without_accelerate(call["optimizer"])) else None
 
 
 def _stock_would_do(original: Callable[..., None], plugin: Any, optimizer: Any) -> bool:
