@@ -1,1 +1,2 @@
+from scenarios.tp_attention import TestAttentionInAScript  # noqa: F401
 from scenarios.tp_drop_ins import TestTensorParallelDropIns  # noqa: F401

@@ -10,6 +10,8 @@ from safe_modules.nn._zero_linear import ZeroLinear
 if TYPE_CHECKING:
     from safe_modules.nn._tp.attention import KVCache, TensorParallelAttention
     from safe_modules.nn._tp.by_hand import align_heads
+    from safe_modules.nn._tp.clipping import clip_grad_norm_
+    from safe_modules.nn._tp.state import full_state_dict
 
 __all__ = [
     "HeadSplitError",
@@ -18,11 +20,18 @@ __all__ = [
     "TensorParallelAttention",
     "ZeroLinear",
     "align_heads",
+    "clip_grad_norm_",
     "follow_caller_autocast",
+    "full_state_dict",
     "plan_heads",
 ]
 
 # These import DTensor, which is slow and which a job on one device never needs.
 __getattr__ = _lazy.exports(
-    __name__, KVCache="_tp.attention", TensorParallelAttention="_tp.attention", align_heads="_tp.by_hand"
+    __name__,
+    KVCache="_tp.attention",
+    TensorParallelAttention="_tp.attention",
+    align_heads="_tp.by_hand",
+    clip_grad_norm_="_tp.clipping",
+    full_state_dict="_tp.state",
 )

@@ -43,7 +43,8 @@ def _clip_grad_norm(original: Callable[..., Any], /, parameters: Any, *args: Any
 
 
 def _unmixable(parameters: list[Any]) -> Any:
-    if not any(hasattr(parameter, "device_mesh") for parameter in parameters):
+    may_have_plain_shards = "safe_modules.nn._tp.gathered" in sys.modules
+    if not may_have_plain_shards and not any(hasattr(parameter, "device_mesh") for parameter in parameters):
         return None
     from safe_modules.nn._tp.clipping import groups_that_stock_cannot_mix
 

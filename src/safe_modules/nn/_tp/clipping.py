@@ -2,26 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-Groups = dict[DeviceMesh | None, list[Tensor]]
+from safe_modules._runtime.state import Slot
+
+
+class _PlainShards(NamedTuple):
+    mesh: DeviceMesh
+
+
+Groups = dict[DeviceMesh | _PlainShards | None, list[Tensor]]
+_plain_shards: Slot[_PlainShards] = Slot("plain_shards")
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_` for any mix of plain parameters and DTensors. Call it on every rank.
+
+    Plain gradients count once, as replicas. The norm is returned as a plain tensor.
+
+    Raises:
+        RuntimeError: Beside DTensors, there are plain gradients that differ between the ranks.
+    """
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if groups := groups_that_stock_cannot_mix(listed):
+        return clip_groups(groups, max_norm, norm_type, error_if_nonfinite, foreach)
+    norm = torch.nn.utils.clip_grad_norm_(listed, max_norm, norm_type, error_if_nonfinite, foreach)
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
+def note_plain_shards(mesh: DeviceMesh, layer: nn.Module, *_: object) -> None:
+    """The layer's parameters are plain tensors, and yet each is this rank's shard."""
+    for parameter in layer.parameters(recurse=False):
+        _plain_shards.set(parameter, _PlainShards(mesh))
 
 
 def groups_that_stock_cannot_mix(parameters: Sequence[Tensor]) -> Groups | None:
-    """The parameters with gradients, by mesh, if torch would refuse to clip them together."""
+    """The parameters with gradients, by mesh, if torch would refuse to clip them together or get their norm wrong."""
     groups: Groups = {}
     for parameter in parameters:
         if parameter.grad is not None:
-            mesh = parameter.grad.device_mesh if isinstance(parameter.grad, DTensor) else None
+            mesh = parameter.grad.device_mesh if isinstance(parameter.grad, DTensor) else _plain_shards.get(parameter)
             groups.setdefault(mesh, []).append(parameter)
     plain_is_allowed = None in groups and DTensor._op_dispatcher._allow_implicit_replication
-    return groups if len(groups) - plain_is_allowed > 1 else None
+    has_plain_shards = any(isinstance(mesh, _PlainShards) for mesh in groups)
+    return groups if has_plain_shards or len(groups) - plain_is_allowed > 1 else None
 
 
 @torch.no_grad()
@@ -32,13 +69,16 @@ def clip_groups(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    norms = []
+    norms: list[Tensor] = []
     for mesh, parameters in groups.items():
         norm = get_total_norm([p.grad for p in parameters if p.grad is not None], norm_type, foreach=foreach)
         if isinstance(norm, DTensor):
             norms.append(norm.full_tensor())
+        elif isinstance(mesh, _PlainShards):
+            norms += DTensor.from_local(norm[None], mesh.mesh, [Shard(0)]).full_tensor()
         elif mesh is None:
-            norms.append(_same_on_every_rank(norm, next(other for other in groups if other is not None)))
+            other = next(other for other in groups if other is not None)
+            norms.append(_same_on_every_rank(norm, other.mesh if isinstance(other, _PlainShards) else other))
     total = get_total_norm(norms, norm_type, error_if_nonfinite)
     for parameters in groups.values():
         clip_grads_with_norm_(parameters, max_norm, total, foreach)

@@ -41,7 +41,7 @@ class ReplicatedWeights:
         # An adapter, a quantised layer or somebody's hook would be bypassed.
         if any(type(p) is not nn.Linear or p.in_features != input.shape[-1] for p in projections):
             return None
-        if not all(map(_has_only_its_styles_hooks, projections)):
+        if not all(map(_has_plain_weights, projections)) or not all(map(_has_only_its_styles_hooks, projections)):
             return None
         versions = [0 if p.weight.is_inference() else p.weight._version for p in projections]
         if self._owner is None or self._owner() is not cache or versions != self._versions:
@@ -64,6 +64,15 @@ def _has_only_its_styles_hooks(projection: nn.Module) -> bool:
     return all(getattr(hook, "__globals__", {}).get("__name__", "").startswith(_STYLE_MODULES) for hook in hooks)
 
 
+def _has_plain_weights(projection: nn.Module) -> bool:
+    """torchao keeps the class `nn.Linear`, and quantizes inside a tensor subclass."""
+    return all(type(_local(parameter)) in (Tensor, nn.Parameter) for parameter in projection.parameters())
+
+
+def _local(parameter: Tensor) -> Tensor:
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
 def _as_rows(parameter: Tensor) -> Tensor:
-    local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+    local = _local(parameter)
     return local.t() if local.dim() == 2 else local.unsqueeze(0)

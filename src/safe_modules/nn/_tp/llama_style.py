@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +15,8 @@ from torch import Tensor, nn
 from safe_modules.nn._tp.plan import HeadSplitError
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+_WITH_MASKS = ("eager", "sdpa", "flex_attention")
+_RECORDER = "safe_modules_recorder"
 
 
 def rotary_angles(positions: Tensor, width: int, theta: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -60,6 +66,7 @@ def read_settings(attention: Any) -> dict[str, Any]:
         "scale": getattr(attention, "scaling", None) or getattr(attention, "scale", None),
         "rope_theta": None if "position_embeddings" in _arguments(attention) else _rope_theta(attention),
         "is_causal": getattr(attention, "is_causal", True),
+        "sliding_window": _window(attention),
         "layer_idx": getattr(attention, "layer_idx", None),
         "device": attention.q_proj.weight.device,
         "dtype": attention.q_proj.weight.dtype,
@@ -77,31 +84,91 @@ def _rope_theta(attention: Any) -> float | None:
     return next((value for value in values if isinstance(value, (int, float))), None)
 
 
+def builds_masks(config: Any, tried: str | None) -> bool:
+    """Whether a transformers model puts packed documents into its masks. For flash attention it leaves them out."""
+    implementation = getattr(config, "_attn_implementation", None)
+    is_known = implementation in (None, *_WITH_MASKS) or "flash" in implementation
+    if not (is_known or implementation == tried):
+        raise HeadSplitError(
+            f"the model is now set to the attention {implementation!r}, which TensorParallelAttention would ignore. "
+            "Set it before from_attention, which checks what it computes."
+        )
+    return implementation is not None and "flash" not in implementation
+
+
+class _Recorded(Exception):
+    """Ends a forward at the call of its kernel, and carries that call's options."""
+
+
+def _record(*args: Any, **options: Any) -> None:
+    raise _Recorded(options)
+
+
 @torch.no_grad()
-def check_same_function(original: Any, sharded: nn.Module) -> None:
+def _window(attention: Any) -> int | None:
+    """The one that it would tell a flash kernel. A config may have a window that this layer, or all, do not use."""
+    kernels = getattr(sys.modules[type(attention).__module__], "ALL_ATTENTION_FUNCTIONS", None)
+    if kernels is None or not hasattr(getattr(attention, "config", None), "_attn_implementation"):
+        window = getattr(attention, "sliding_window", None)
+        return window if isinstance(window, int) and window > 0 else None
+    kernels[_RECORDER] = _record
+    try:
+        _try(attention, _RECORDER, attention.q_proj.weight.new_zeros(1, 1, attention.q_proj.in_features))
+    except _Recorded as call:
+        return call.args[0].get("sliding_window")
+    finally:
+        del kernels[_RECORDER]
+    return None
+
+
+@torch.no_grad()
+def check_same_function(original: Any, sharded: Any) -> None:
     """Try both on a few tokens: layers that look alike differ in their code, some skipping the rotation."""
-    weight, kind = original.q_proj.weight, type(original).__name__
+    weight, device = original.q_proj.weight, sharded.o_proj.weight.device
     if weight.is_meta:
         return
     tokens = 4 if "position_embeddings" in _arguments(original) else 64  # Its own slow angles need room to show.
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(1, tokens, weight.shape[1], generator=generator, device="cpu").to(weight)
     inputs /= original.q_proj(inputs).std().clamp(min=1e-3)  # Sharp enough attention for a difference to show.
-    positions = torch.arange(tokens, device=weight.device)[None]
+    implementation = getattr(getattr(original, "config", None), "_attn_implementation", None) or ""
+    needs_own_masks = "flash" in implementation or implementation == "flex_attention"
+    expected = _try(original, "eager" if needs_own_masks else None, inputs)
+    inputs = inputs.to(device)
+    got = sharded.eval()(inputs, **_call_for(original, inputs))[0].to(expected.device)
+    if (got - expected).norm() > max(1e-2, 8 * torch.finfo(weight.dtype).eps) * expected.norm():
+        raise HeadSplitError(f"{type(original).__name__} computes something other than Llama-style attention")
+
+
+def _call_for(attention: Any, inputs: Tensor) -> dict[str, Any]:
+    tokens = inputs.shape[1]
+    positions = torch.arange(tokens, device=inputs.device)[None]
     offered = {
-        "position_embeddings": rotary_angles(positions, original.head_dim, 2, weight.dtype),
+        "position_embeddings": rotary_angles(positions, attention.head_dim, 2, inputs.dtype),
         "position_ids": positions,
-        "attention_mask": weight.new_full((1, 1, tokens, tokens), torch.finfo(weight.dtype).min).triu(1),
+        "attention_mask": inputs.new_full((1, 1, tokens, tokens), torch.finfo(inputs.dtype).min).triu(1),
     }
-    call = {name: value for name, value in offered.items() if name in _arguments(original)}
-    was_training = original.training
+    return {name: value for name, value in offered.items() if name in _arguments(attention)}
+
+
+def _try(attention: Any, implementation: str | None, inputs: Tensor) -> Tensor:
+    was_training = attention.training
     try:
-        expected = original.eval()(inputs, **call)
+        with _set_to(attention, implementation) if implementation else contextlib.nullcontext():
+            output = attention.eval()(inputs, **_call_for(attention, inputs))
     except (TypeError, RuntimeError, ValueError) as error:
+        kind = type(attention).__name__
         raise HeadSplitError(f"{kind} cannot be called as a Llama-style attention is: {error}") from error
     finally:
-        original.train(was_training)
-    got = sharded.eval()(inputs, **call)[0]
-    expected = expected[0] if isinstance(expected, tuple) else expected
-    if (got - expected).norm() > max(1e-2, 8 * torch.finfo(weight.dtype).eps) * expected.norm():
-        raise HeadSplitError(f"{kind} computes something other than Llama-style attention")
+        attention.train(was_training)
+    return output[0] if isinstance(output, tuple) else output
+
+
+@contextlib.contextmanager
+def _set_to(attention: Any, implementation: str) -> Iterator[None]:
+    config, attention.config = attention.config, copy.deepcopy(attention.config)
+    try:
+        attention.config._attn_implementation = implementation
+        yield
+    finally:
+        attention.config = config
