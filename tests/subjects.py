@@ -22,15 +22,17 @@ SUBJECTS = {
         "contract design engine patch_all public_surface ranks run_ranks runtime",
     ),
     "cli": Subject("the commands", "cli check_config explain verify", "config-keys"),
-    "docs": Subject("the docs, the example and the package", "docs fsdp_example packaging"),
+    "docs": Subject("the docs, the examples and the package", "docs examples fsdp_example packaging"),
     "ddp": Subject("DDP and gloo", "ddp_* compiled_collectives", "ddp-* gloo-*"),
-    "tp": Subject("tensor parallelism", "tp_* plan_heads", "tp-* parallelize-* rowwise-* clip-mixed-gradients"),
+    "tp": Subject("tensor parallelism", "tp_* plan_heads", "tp-* parallelize-* rowwise-* *-mixed-*"),
     "nvme": Subject("NVMe offload", "zero_nvme", "nvme-*"),
     "zero": Subject("ZeRO", "zero_*", "zero-* unfrozen-parameter"),
     "saves": Subject("crash-safe saves", "saving saving_* torch_save", "*torn-* save-numbering sigterm-save"),
     "fsdp": Subject("resuming under FSDP", "fsdp_optimizer_resume shard_boxes", "fsdp*"),
     "resume": Subject(
-        "resuming optimizers and weights", "resume_optimizer resume_weights", "*optimizer* renamed-weights"
+        "resuming optimizers and weights",
+        "resume_bitsandbytes resume_optimizer resume_weights",
+        "*optimizer* renamed-weights",
     ),
     "data": Subject(
         "loaders, and their order after a resume",
@@ -50,8 +52,8 @@ SUBJECTS = {
 
 # These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
 TORCH_ONLY_FILES = """
-    compiled_collectives ddp_circumstances ddp_no_harm ddp_patterns packaging plan_heads ranks run_ranks runtime
-    shard_boxes torch_save
+    compiled_collectives ddp_circumstances ddp_no_harm ddp_patterns ddp_recovery packaging plan_heads ranks run_ranks
+    runtime shard_boxes torch_save
 """
 # These try one scenario on many models or settings, and take the longest.
 SWEEP_FILES = """

@@ -100,7 +100,8 @@ def test_every_private_upstream_name_is_declared():
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if ast.unparse(call.func) in ("getattr", "hasattr", "shadowed") and isinstance(call.args[1], ast.Constant):
             used.add(call.args[1].value)
-    # A mark of our own for dynamo, a setting whose absence has a default, and a class of the standard library's.
-    harmless = {"_dynamo_marked_constant", "_timeout", "_Unpickler"}
+    # A mark of our own for dynamo, two names whose absence has a default, and a class of the standard library's.
+    harmless = {"_dynamo_marked_constant", "_timeout", "_FSDP_WRAPPED_QUANT_STATE_KEY", "_Unpickler"}
+    harmless |= {"_models", "_attn_implementation"}  # Only drop-ins read these, and they have no record.
     undeclared = {name for name in used if re.match(r"_[^_]", name)} - declared - ours - harmless
     assert not undeclared

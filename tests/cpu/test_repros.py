@@ -15,6 +15,8 @@ NOT_AFFECTED = {
         "accelerate.fsdp-rank-files",
         "peft.fsdp-adapter-load",
         "transformers.sigterm-save",
+        "transformers.tp-block-scales",
+        "transformers.tp-torchao",
         "transformers.tp-unit-heads",
     },
     "5.27.1": {
@@ -26,6 +28,7 @@ NOT_AFFECTED = {
         "deepspeed.zero-offload-accumulation",
         "deepspeed.zero-stale-gradient",
         "peft.tp-lora",
+        "transformers.tp-gather-gradients",
         "transformers.tp-lost-bias",
         "transformers.tp-tied-embeddings",
         "transformers.tp-uneven-width",

@@ -7,12 +7,17 @@ import weakref
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from safe_modules._resume.rank_files import sharded_tensors_allowed
 from safe_modules.checkpoint import load_optimizer
-from safe_modules.repro import _dcp
+from safe_modules.repro import _dcp, _fsdp
 from safe_modules.repro._dcp import Job
+from safe_modules.repro._ranks import random_tensor
+from safe_modules.repro._tp import whole
+from safe_modules.repro.accelerate.fsdp2_early_state import ADAGRAD
+from safe_modules.testing import enable_cpu_fsdp
 from scenarios import fired, fsdp_job, patched, stock
 
 BARE = {
@@ -55,6 +60,36 @@ def _other_kind_of_state_dict(device, folder):
     model, optimizer = _dcp.build(device, Job())
     with pytest.raises(BaseException, match="Make it with the function that made the saved one"):
         dcp.load({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder)
+
+
+def _nested_under_a_key(device, folder):
+    model, optimizer = _dcp.build(device, Job())
+    _dcp.take_step(device, Job(), model, optimizer, 0)
+    dcp.save({"app": {"optim": get_optimizer_state_dict(model, optimizer)}, "epoch": 1}, checkpoint_id=folder)
+    with pytest.raises(ValueError, match=r"has no optimizer\.param_groups\. Pass key='app\.optim'"):
+        load_optimizer(model, optimizer, folder)
+    for key in ("app.optim", ("app", "optim")):
+        load_optimizer(model, fresh := type(optimizer)(model.parameters()), folder, key=key)
+        assert optimizer.state and all(
+            whole(fresh.state[p]["exp_avg"]).equal(whole(s["exp_avg"])) for p, s in optimizer.state.items()
+        )
+
+
+def _stepped_before_prepare(device, make_optimizer):
+    """Two steps in each process alone, as loading their state would leave it, and two more under FSDP2."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(5, 7).to(device)
+    optimizer = make_optimizer(model.parameters())
+    for step in range(4):
+        if step == 2 and torch.distributed.get_world_size() > 1:
+            if device == "cpu":
+                enable_cpu_fsdp()
+            accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
+            model, optimizer = accelerator.prepare(model, optimizer)
+        model(random_tensor(3, 5, seed=step, device=device)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [whole(parameter) for parameter in model.parameters()]
 
 
 def _resumed_and_fired(device, folder):
@@ -137,3 +172,17 @@ class TestResumeOptimizer:
         with sharded_tensors_allowed(torch.nn.Identity(), lambda: None), pytest.raises(pickle.UnpicklingError):
             torch.load(tmp_path / "file", weights_only=True)
         assert set(torch.serialization.get_safe_globals()) == before
+
+    def test_an_optimizer_that_the_checkpoint_nests(self, device, tmp_path):
+        stock(_nested_under_a_key, 2, device, tmp_path)
+
+    @pytest.mark.parametrize("make_optimizer", [torch.optim.AdamW, ADAGRAD], ids=["adamw", "adagrad"])
+    def test_state_from_before_prepare_is_kept_under_fsdp2(self, device, make_optimizer):
+        expected = stock(_stepped_before_prepare, 1, device, make_optimizer)[0]
+        torch.testing.assert_close(patched(_stepped_before_prepare, 2, device, make_optimizer), [expected] * 2)
+
+    @pytest.mark.parametrize("state_dict_type", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
+    def test_adagrad_resumes_under_fsdp2(self, device, tmp_path, state_dict_type):
+        job = _fsdp.Job(2, state_dict_type, optimizer=ADAGRAD)
+        unbroken = patched(_fsdp._train, 2, device, job, tmp_path, False)
+        assert patched(_fsdp._train, 2, device, job, tmp_path, True) == unbroken

@@ -43,6 +43,8 @@ def create_initial_state(optimizer: Optimizer, dummy_step: Callable[[Optimizer],
 def _initial_value(name: str, group: dict[str, Any]) -> float:
     if name in ("eta", "step_size"):  # ASGD and Rprop.
         return float(group["lr"])
+    if name == "sum":  # Adagrad.
+        return group["initial_accumulator_value"]
     return 1 if name in ("mu", "mu_product") else 0  # ASGD and NAdam.
 
 

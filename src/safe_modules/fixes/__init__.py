@@ -21,7 +21,7 @@ TESTED_RELEASES = {
 # since the package may be in a zip, or frozen into a program.
 _FAULTS = {
     "accelerate": """
-        data_order fsdp2_full_load fsdp_optimizer_resume fsdp_rank_files gather_dict output_cast
+        data_order fsdp2_early_state fsdp2_full_load fsdp_optimizer_resume fsdp_rank_files gather_dict output_cast
         sampler_sharded_twice save_numbering seedable_rank_seeds short_accumulation torn_save_state
     """,
     "deepspeed": """
@@ -34,13 +34,13 @@ _FAULTS = {
     """,
     "torch": """
         clip_mixed_gradients dcp_fresh_optimizer dcp_torn_overwrite ddp_static_graph_no_sync ddp_unused_parameters
-        gloo_strided optimizer_dummy_step parallelize_heads parallelize_norm_gradients rowwise_uneven_width
-        set_optimizer_state torn_file
+        foreach_mixed_parameters gloo_strided optimizer_dummy_step parallelize_fused_layer parallelize_heads
+        parallelize_norm_gradients parallelize_position_bias rowwise_uneven_width set_optimizer_state torn_file
     """,
     "transformers": """
-        iterable_position length_grouped_epochs loss_scale predict_order renamed_weights sigterm_save torn_checkpoint
-        tp_head_split tp_lost_bias tp_norm_gradients tp_tied_embeddings tp_uneven_width tp_unit_heads
-        uneven_eval_loss
+        ddp_reentrant iterable_position length_grouped_epochs loss_scale predict_order renamed_weights sigterm_save
+        torn_checkpoint tp_block_scales tp_gather_gradients tp_head_split tp_lost_bias tp_norm_gradients
+        tp_tied_embeddings tp_torchao tp_uneven_width tp_unit_heads uneven_eval_loss
     """,
 }
 

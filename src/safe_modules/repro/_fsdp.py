@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ class Job(NamedTuple):
     version: int
     state_dict_type: str = "SHARDED_STATE_DICT"
     use_dcp: bool = True
+    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
 
 
 def _train(device: str, job: Job, folder: str, resume: bool) -> list[float]:
@@ -39,7 +41,7 @@ def _train(device: str, job: Job, folder: str, resume: bool) -> list[float]:
     accelerator = Accelerator(fsdp_plugin=plugin)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(12, 15), nn.Tanh(), nn.Linear(15, 3))
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.02))
+    model, optimizer = accelerator.prepare(model, job.optimizer(model.parameters(), lr=0.02))
     if resume and job.use_dcp:
         accelerator.load_state(folder)
     elif resume:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch._dynamo  # Each rank would import it anew.
 import torch.distributed as dist
@@ -11,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import parallel
 
 from safe_modules.repro._ranks import random_tensor
-from safe_modules.repro._tp import gradients
+from safe_modules.repro._tp import gradients, whole
 
 WIDTH = 12
 
@@ -34,7 +36,13 @@ class Attention(nn.Module):
 
 
 def run_block(
-    device: str, sharded: bool, kv_heads: int = 2, mlp_width: int = 10, head_norms: bool = False, clip: bool = False
+    device: str,
+    sharded: bool,
+    kv_heads: int = 2,
+    mlp_width: int = 10,
+    head_norms: bool = False,
+    clip: bool = False,
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None,
 ) -> dict[str, Tensor]:
     torch.manual_seed(0)
     layers = nn.LayerNorm(WIDTH), Attention(4, kv_heads, head_norms), nn.Linear(WIDTH, mlp_width)
@@ -47,4 +55,10 @@ def run_block(
     output.square().sum().backward()
     if clip:
         nn.utils.clip_grad_norm_(block.parameters(), 0.5)
-    return {"the output": output.detach().cpu().clone(), **gradients(block)}
+    seen = {"the output": output.detach().cpu().clone(), **gradients(block)}
+    if optimizer is not None:
+        stepper = optimizer(block.parameters())
+        stepper.step()
+        stepper.step()
+        seen |= {name: whole(parameter) for name, parameter in block.named_parameters()}
+    return seen

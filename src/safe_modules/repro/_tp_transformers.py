@@ -33,6 +33,14 @@ def _load_and_observe(device: str, sharded: bool, folder: str, observe: Observe,
     return observe(model if sharded else model.to(device), device)
 
 
+def save_tiny_model(folder: str, family: str = "llama", **settings: Any) -> None:
+    sizes = {"vocab_size": 32, "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 1, "head_dim": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(family, initializer_range=0.2, **sizes | heads | settings)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
 def compare_loaded(
     device: str,
     observe: Observe,
@@ -41,10 +49,6 @@ def compare_loaded(
     family: str = "llama",
     **settings: Any,
 ) -> Outcome:
-    sizes = {"vocab_size": 32, "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 1, "head_dim": 8}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = AutoConfig.for_model(family, initializer_range=0.2, **sizes | heads | settings)
-    torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        save_tiny_model(folder, family, **settings)
         return compare(_load_and_observe, device, known_error, folder, observe, options or {"tp_plan": "auto"})

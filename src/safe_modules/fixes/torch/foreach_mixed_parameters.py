@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules._runtime.events import is_being_traced
+from safe_modules.engine.fix import Fix, Names
+
+FIX = Fix(
+    id="torch.foreach-mixed-parameters",
+    kinds=("repairs",),
+    added_in="0.2.0",
+    symptom="On a GPU, an optimizer's step on a tensor-parallel model raises 'got mixed torch.Tensor and DTensor'.",
+    cause="The foreach and fused kernels get all parameters of one device and dtype in one call, sharded or not.",
+    remedy="Make one call for the DTensors and one for the rest.",
+    affected="torch 2.13",
+    log_lines=("aten._foreach_... got mixed torch.Tensor and DTensor", "aten._fused_... got mixed torch.Tensor"),
+    relies_on=(Names("torch.distributed.tensor._api", "DTensor._op_dispatcher", "_allow_implicit_replication"),),
+)
+
+
+@FIX.wraps("torch.optim.optimizer", "Optimizer._group_tensors_by_device_and_dtype", "tensorlistlist")
+def _group_tensors(original: Callable[..., Any], /, tensorlistlist: Any, *args: Any, **kwargs: Any) -> Any:
+    if "torch.distributed.tensor" in sys.modules and not is_being_traced():
+        from safe_modules.nn._tp.optimizers import are_mixed, group_apart
+
+        if are_mixed(tensorlistlist[0]):
+            FIX.repaired("stepped plain parameters and DTensors in separate kernel calls")
+            return group_apart(original, tensorlistlist, *args, **kwargs)
+    return original(tensorlistlist, *args, **kwargs)

@@ -1,0 +1,54 @@
+"""Whether each rank's chunk of a block-quantized weight comes with its own scales."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from safe_modules.nn._tp.splits import chunks
+
+
+def scales_follow(width: int, block: int, ranks: int) -> bool:
+    """Weight and scales are cut into equal chunks separately, and a kernel counts its blocks from its chunk's start."""
+    for features, scales in zip(chunks(width, ranks), chunks(-(-width // block), ranks), strict=True):
+        needed = range(features.start // block, -(-features.stop // block))
+        is_on_the_grid = features.start % block == 0 or len(needed) == 1
+        if features and not (is_on_the_grid and scales.start == needed.start and len(scales) >= len(needed)):
+            return False
+    return True
+
+
+def misplaced_scales(model: nn.Module) -> Iterator[str]:
+    """Describes each weight for which they do not."""
+    for prefix, module in model.named_modules():
+        blocks: Any = getattr(module, "block_size", None)
+        for name, weight in module._parameters.items() if isinstance(blocks, list | tuple) else ():
+            scales = module._parameters.get(f"{name}_scale_inv")
+            if not (isinstance(weight, DTensor) and isinstance(scales, DTensor)) or weight.element_size() > 1:
+                continue
+            for ranks, placement in zip(weight.device_mesh.shape, weight.placements, strict=True):
+                dim = getattr(placement, "dim", None)
+                dim = dim if dim is None or dim < 0 else dim - weight.dim()
+                # Otherwise it is split by experts, or is not laid out as the blocks say, as with two values to a byte.
+                if dim not in (-2, -1) or scales.shape[dim] != -(-weight.shape[dim] // blocks[dim]):
+                    continue
+                width, block = weight.shape[dim] // getattr(placement, "split_factor", 1), blocks[dim]
+                if not scales_follow(width, block, ranks):
+                    fit = ", ".join(str(n) for n in range(1, 2 * ranks + 1) if scales_follow(width, block, n))
+                    yield (
+                        f"{prefix}.{name} has a scale for each {block} of {width} features, and {ranks} ranks would "
+                        f"cut through those blocks (rank counts that would not: {fit})"
+                    )
+
+
+def scaled_apart(model: nn.Module) -> Iterator[str]:
+    """The layers in which one of torchao's scales spans a chunk's whole width, and so would span more unsharded."""
+    for name, module in model.named_modules():
+        weight: Any = module._parameters.get("weight")
+        if isinstance(module, nn.Linear) and (blocks := getattr(weight, "block_size", None)):
+            widths = zip(blocks, weight.shape, (module.out_features, module.in_features), strict=False)
+            if any(block == local < whole for block, local, whole in widths):
+                yield name

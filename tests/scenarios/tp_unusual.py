@@ -1,0 +1,149 @@
+"""Tensor parallelism through `patch_all()` on quantized, fused and T5 layers, and on transformers 4's experts."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, parallel
+from transformers import AutoModelForCausalLM
+
+from safe_modules.nn import HeadSplitError
+from safe_modules.repro._logs import Warnings
+from safe_modules.repro._tp import TOKENS, whole
+from safe_modules.repro._tp_torch import run_block
+from safe_modules.repro._tp_transformers import save_tiny_model
+from safe_modules.repro.torch import parallelize_position_bias as t5
+from safe_modules.repro.transformers import tp_block_scales, tp_gather_gradients, tp_torchao
+from safe_modules.testing import RankFailure
+from scenarios import fired, patched, stock
+from scenarios.tp_families import largest_gap
+
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+NEEDS_TRANSFORMERS_5 = pytest.mark.skipif(IS_TRANSFORMERS_4, reason="transformers 4 cannot shard these on a CPU")
+
+
+def _divide_counts(attention, mesh):
+    attention.n_heads //= mesh.size()
+    attention.inner_dim //= mesh.size()
+
+
+def _shard_the_table(attention, mesh):
+    _divide_counts(attention, mesh)
+    if attention.has_relative_attention_bias:
+        parallel.parallelize_module(attention.relative_attention_bias, mesh, parallel.ColwiseParallel())
+
+
+def _t5_by_hand(device):
+    return {name: t.tolist() for name, t in t5.run(device, True, _shard_the_table).items()}, fired()
+
+
+def _fused_layers_named(device):
+    def named(layers, *styles):
+        warnings, block = Warnings(), nn.ModuleDict({name: nn.Linear(*sizes) for name, sizes in layers.items()})
+        plan = dict(zip(layers, [*styles, parallel.RowwiseParallel()], strict=True))
+        parallel.parallelize_module(block.to(device), init_device_mesh(device, (2,)), plan)
+        return [name for name in layers if f"] {name} looks like" in warnings.text]
+
+    sliced, gathered = parallel.ColwiseParallel(), parallel.ColwiseParallel(output_layouts=Replicate())
+    assert named({"project_in": (4, 16), "project_out": (8, 4)}, sliced) == ["project_in"]
+    assert named({"to_q": (4, 8), "to_kv": (4, 16), "to_out": (8, 4)}, sliced, sliced) == ["to_kv"]
+    assert not named({"up": (4, 16), "down": (16, 4)}, sliced)
+    assert not named({"qkv": (4, 24), "out": (8, 4)}, gathered)
+    assert not named({"query_key_value": (4, 24), "dense": (8, 4)}, sliced)
+
+
+def _scales_of_layouts(device):
+    layouts = [(width, style) for width in (8, 12, 16, 24, 32, 40) for style in ("colwise", "rowwise")]
+    return [tp_block_scales.shard(device, *layout) for layout in layouts]
+
+
+def _quantized_generation(device, folder):
+    warnings, model = Warnings(), tp_torchao.load_quantized(device, folder, group_size=2)
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    logits = torch.stack(model.generate(TOKENS[0].to(device), min_new_tokens=4, **options).logits).cpu()
+    assert "own chunk" not in warnings.text
+    return logits
+
+
+def _saved_by_torchao(device, folder):
+    if dist.get_world_size() == 1:
+        return tp_torchao.load_quantized(device, folder).save_pretrained(folder / "quantized")
+    with pytest.raises(HeadSplitError, match="torchao has already quantized"):
+        AutoModelForCausalLM.from_pretrained(folder / "quantized", tp_plan="auto")
+
+
+def _clipped_and_trained(device, folder):
+    is_sharded, tokens = dist.get_world_size() > 1, TOKENS.to(device)
+    model = AutoModelForCausalLM.from_pretrained(folder, **{"tp_plan": "auto"} if is_sharded else {})
+    model = model if is_sharded else model.to(device)
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), {}
+    for step in range(2):
+        optimizer.zero_grad()
+        for batch in tokens:
+            model(batch, labels=batch).loss.backward()
+        seen[f"norm {step}"] = whole(nn.utils.clip_grad_norm_(model.parameters(), 0.5)).log()
+        optimizer.step()
+    return seen | {"logits": whole(model(tokens[0]).logits)}
+
+
+def _stepped(device, optimizer, is_sharded):
+    return run_block(device, is_sharded, optimizer=optimizer)
+
+
+class TestUnusualLayers:
+    @pytest.mark.parametrize("by_hand", [None, _divide_counts, _shard_the_table])
+    def test_t5(self, device, by_hand):
+        expected = stock(t5.run, 1, device, False)[0]
+        for got in patched(t5.run, 2, device, True, by_hand):
+            gap, where = largest_gap(got, expected)
+            assert gap < 1e-4, where
+
+    def test_t5_that_the_script_has_sharded_fully_keeps_its_bits(self, device):
+        assert patched(_t5_by_hand, 2, device) == stock(_t5_by_hand, 2, device)
+
+    def test_t5_with_heads_that_the_ranks_do_not_divide_is_refused(self, device):
+        with pytest.raises(RankFailure, match=r"HeadSplitError.*would: 1, 3.*position bias"):
+            patched(t5.run, 2, device, True, None, 3)
+
+    def test_fused_layers_are_named_and_others_are_not(self, device):
+        patched(_fused_layers_named, 2, device)
+
+    @NEEDS_TRANSFORMERS_5
+    @pytest.mark.parametrize("ranks", [2, 3])
+    def test_exactly_the_fp8_layouts_that_misplace_a_scale_are_refused(self, device, ranks):
+        is_right = [all(layout) for layout in zip(*stock(_scales_of_layouts, ranks, device), strict=True)]
+        assert set(is_right) == {True, False}
+        for results in patched(_scales_of_layouts, ranks, device):
+            assert [result is True for result in results] == is_right
+            assert all(result is True or "rank counts that would not: 1" in result for result in results)
+
+    @NEEDS_TRANSFORMERS_5
+    def test_torchao_with_scales_by_group_generates_as_one_process_does(self, device, tmp_path):
+        save_tiny_model(tmp_path, num_attention_heads=3, num_key_value_heads=1)
+        expected = stock(_quantized_generation, 1, device, tmp_path)[0]
+        torch.testing.assert_close(patched(_quantized_generation, 2, device, tmp_path), [expected] * 2)
+
+    @NEEDS_TRANSFORMERS_5
+    def test_a_checkpoint_that_torchao_has_quantized_is_refused(self, device, tmp_path):
+        save_tiny_model(tmp_path)
+        stock(_saved_by_torchao, 1, device, tmp_path)
+        patched(_saved_by_torchao, 2, device, tmp_path)
+
+    @pytest.mark.parametrize("is_tied", [False, True])
+    def test_experts_are_clipped_and_trained_as_in_one_process(self, device, tmp_path, is_tied):
+        settings = tp_gather_gradients.EXPERTS | {"moe_layer_start_index": 1, "num_hidden_layers": 2}
+        save_tiny_model(tmp_path, "ernie4_5_moe", tie_word_embeddings=is_tied, **settings)
+        expected = stock(_clipped_and_trained, 1, device, tmp_path)[0]
+        for got in patched(_clipped_and_trained, 2, device, tmp_path):
+            gap, where = largest_gap(got, expected)
+            assert gap < 1e-4, where
+
+    @pytest.mark.parametrize(("kind", "kernel"), [("AdamW", "foreach"), ("AdamW", "fused"), ("RMSprop", "foreach")])
+    def test_an_optimizer_steps_sharded_and_plain_parameters(self, device, kind, kernel):
+        optimizer = functools.partial(getattr(torch.optim, kind), eps=1e-2, **{kernel: True})
+        expected = stock(_stepped, 1, device, optimizer, False)[0]
+        torch.testing.assert_close(patched(_stepped, 2, device, optimizer, True), [expected] * 2, atol=1e-4, rtol=0)
