@@ -12,7 +12,7 @@ FIX = Fix(
     added_in="0.2.0",
     symptom=(
         "Under FSDP2, save_state raises a bare KeyError with Adagrad, and optimizer state that was loaded before "
-        "prepare is silently left behind."
+        "prepare is silently left behind. In accelerate 1.7, prepare itself raises."
     ),
     cause="prepare puts sharded parameters into the optimizer's groups, but leaves its state under the old ones.",
     remedy="Shard that state like the new parameters, and file it under them.",
@@ -46,3 +46,19 @@ def _prepare(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kw
             else:
                 FIX.warn(f"{kind} had state before prepare that cannot be sharded, so it starts afresh. Load it after.")
     return prepared
+
+
+@FIX.wraps("accelerate.accelerator", "Accelerator.prepare_optimizer", "self", "optimizer")
+def _prepare_optimizer(
+    original: Callable[..., Any], accelerator: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """accelerate 1.7 has put placeholders into the groups by now, and would fail to find the state's parameters."""
+    if not (getattr(accelerator, "is_fsdp2", False) and getattr(optimizer, "state", None)):
+        return original(accelerator, optimizer, *args, **kwargs)
+    grouped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    displaced = [key for key in optimizer.state if isinstance(key, sys.modules["torch"].Tensor) and key not in grouped]
+    set_aside = {parameter: optimizer.state.pop(parameter) for parameter in displaced}
+    try:
+        return original(accelerator, optimizer, *args, **kwargs)
+    finally:
+        optimizer.state.update(set_aside)
