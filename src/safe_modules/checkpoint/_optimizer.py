@@ -29,8 +29,8 @@ def load_optimizer(
     path: str | os.PathLike[str],
     *,
     index: int = 0,
-    key: str | Sequence[str | int] = "optimizer",
     process_group: dist.ProcessGroup | None = None,
+    key: str | Sequence[str | int] = "optimizer",
 ) -> None:
     """Restore an optimizer's state and settings from a sharded checkpoint, at any world size.
 
@@ -43,8 +43,8 @@ def load_optimizer(
         path: A folder written by `Accelerator.save_state` or Trainer with `SHARDED_STATE_DICT`, or any
             distributed checkpoint that holds `get_optimizer_state_dict(...)` under `key`.
         index: Which optimizer, if accelerate saved several.
-        key: Where it lies in the checkpoint: `"app.optim"` or `("app", "optim")` for `{"app": {"optim": ...}}`.
         process_group: The ranks that make this call, by default all.
+        key: Where it lies in the checkpoint: `"app.optim"` or `("app", "optim")` for `{"app": {"optim": ...}}`.
 
     Raises:
         ValueError: On every rank, naming the parameters, if the state does not fit the optimizer.

@@ -103,10 +103,10 @@ class TensorParallelAttention(nn.Module):
         scale: float | None = None,
         is_causal: bool = True,
         rope_theta: float | None = None,
-        sliding_window: int | None = None,
         layer_idx: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        sliding_window: int | None = None,
     ) -> None:
         super().__init__()
         self._team = Team(process_group(group))
