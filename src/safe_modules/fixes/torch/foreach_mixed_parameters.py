@@ -17,6 +17,7 @@ FIX = Fix(
     affected="torch 2.13",
     log_lines=("aten._foreach_... got mixed torch.Tensor and DTensor", "aten._fused_... got mixed torch.Tensor"),
     relies_on=(Names("torch.distributed.tensor._api", "DTensor._op_dispatcher", "_allow_implicit_replication"),),
+    no_diff_because="The groups are keyed in C++ by device and dtype, and every optimizer unpacks just those two.",
 )
 
 
