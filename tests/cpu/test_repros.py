@@ -31,6 +31,7 @@ NOT_AFFECTED = {
         "transformers.tp-gather-gradients",
         "transformers.tp-lost-bias",
         "transformers.tp-tied-embeddings",
+        "transformers.tp-trained-buffers",
         "transformers.tp-uneven-width",
     },
 }

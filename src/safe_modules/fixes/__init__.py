@@ -40,7 +40,7 @@ _FAULTS = {
     "transformers": """
         ddp_reentrant iterable_position length_grouped_epochs loss_scale predict_order renamed_weights sigterm_save
         torn_checkpoint tp_block_scales tp_gather_gradients tp_head_split tp_lost_bias tp_norm_gradients
-        tp_tied_embeddings tp_torchao tp_uneven_width tp_unit_heads uneven_eval_loss
+        tp_tied_embeddings tp_torchao tp_trained_buffers tp_uneven_width tp_unit_heads uneven_eval_loss
     """,
 }
 
