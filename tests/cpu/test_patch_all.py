@@ -102,7 +102,8 @@ def test_real_libraries_in_either_order(python, patch_first):
 def test_tested_releases_are_the_pinned_ones():
     pins = "".join((ROOT / "constraints" / name).read_text() for name in ("current.txt", "mid-2025.txt"))
     tested = {(library, release) for library, releases in TESTED_RELEASES.items() for release in releases}
-    assert tested == set(re.findall(r"(\S+)==(\S+)", pins))
+    only_for_tests = {"bitsandbytes", "lightning", "torchao"}
+    assert tested == {pin for pin in re.findall(r"(\S+)==(\S+)", pins) if pin[0] not in only_for_tests}
 
 
 def test_the_package_works_from_a_zip(python, tmp_path):
