@@ -76,7 +76,14 @@ def _twice(device, how, then):
         first = model(x)
         second = model(x + 1) if how == "two forwards" else first.exp()
         first.backward(retain_graph=how == "one graph")
+        averaged = [parameter.grad.clone() for parameter in model.parameters()]
         second.backward()
+        if then == "the averaged ones":
+            for parameter, gradient in zip(model.parameters(), averaged, strict=True):
+                parameter.grad = gradient
+        if then == "a closure":
+            optimizer.step(lambda: optimizer.zero_grad() or model(x).backward())  # noqa: B023
+            continue
         if then == "a step by hand":
             with torch.no_grad():
                 model.module[0].weight -= model.module[0].weight.grad
@@ -139,7 +146,25 @@ def _retried_alone(device):
     return model.module[0].weight.grad.tolist(), fired()
 
 
+def _armed_by_hand(device):
+    """Returns the last gradient, and whether the reducer had had the last layer's before the first layer's came."""
+    retired, model = (DistributedDataParallel(Stack().to(device)) for _ in range(2))
+    del retired.reducer
+    model(_batch(device, 0, 0)).backward()
+    stamps = []
+    model.module[0].weight.register_hook(lambda _: stamps.append(model.reducer.get_backward_stats()[-1]))
+    for step in range(3):
+        loss = model.module(_batch(device, step, dist.get_rank()))
+        model.reducer.prepare_for_backward([])
+        before = model.reducer.get_backward_stats()[-1]
+        loss.backward()
+    return model.module[0].weight.grad.tolist(), stamps[-1] != before
+
+
 class TestDdpRecovery:
+    def test_a_reducer_that_is_armed_outside_any_forward_is_left_to_stock(self, device):
+        assert patched(_armed_by_hand, 3, device) == stock(_armed_by_hand, 3, device)
+
     @pytest.mark.parametrize("layers", [(1, 1), (0, 2), (2, 0, 1), (3, 3)], ids=str)
     @pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True}], ids=["plain", "bucket view"])
     def test_a_batch_whose_backward_fails_on_every_rank_is_skipped(self, device, layers, options):
@@ -155,7 +180,9 @@ class TestDdpRecovery:
         assert patched(_retried_alone, 2, device) == stock(_retried_alone, 2, device)
 
     @pytest.mark.parametrize("how", ["one graph", "two forwards"])
-    @pytest.mark.parametrize("then", ["a step", "a step by hand", "zero_grad", "another micro-batch"])
+    @pytest.mark.parametrize(
+        "then", ["a step", "a step by hand", "zero_grad", "another micro-batch", "the averaged ones", "a closure"]
+    )
     def test_a_second_backward_is_named_if_its_gradients_are_used(self, device, how, then):
         (weights, said), (expected, _) = (run(_twice, 2, device, how, then)[0] for run in (patched, stock))
         assert weights == expected

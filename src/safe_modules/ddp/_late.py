@@ -28,6 +28,7 @@ class LateGradients:
         self._version = 0
         self._arrivals: Arrivals | None = None
         self._versions_at_arrival: dict[int, int] = {}
+        self._gradients: dict[int, weakref.ref[Tensor]] = {}
 
     def watch(self, nodes: range) -> None:
         """The step has been reduced, and a backward can still run through these nodes of its forwards."""
@@ -42,6 +43,8 @@ class LateGradients:
         if self._arrivals is not None:
             self._arrivals.remove()
             self._arrivals = None
+            gradients = {index: self._parameters[index].grad for index in self._versions_at_arrival}
+            self._gradients = {index: weakref.ref(each) for index, each in gradients.items() if each is not None}
 
     def _on_arrival(self, index: int) -> None:
         self._versions_at_arrival[index] = self._parameters[index]._version
@@ -59,7 +62,12 @@ class LateGradients:
         mine = [index for index in self._versions_at_arrival if self._parameters[index] in stepped]
         for index in mine:
             del self._versions_at_arrival[index]
-        self._warn([n for n in mine if (gradient := self._parameters[n].grad) is not None and gradient.any()])
+        self._warn([index for index in mine if self._is_still_there(index)])
+
+    def _is_still_there(self, index: int) -> bool:
+        gradient = self._parameters[index].grad
+        is_the_same = gradient is not None and index in self._gradients and self._gradients[index]() is gradient
+        return is_the_same and bool(gradient.any())  # type: ignore[union-attr]
 
     def _warn(self, indices: list[int]) -> None:
         if indices:
@@ -76,8 +84,9 @@ class LateGradients:
 def _watch_optimizers() -> None:
     """For good: a hook that is removed while an optimizer runs through them would break that loop."""
 
-    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
+    def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))  # Which makes gradients of its own.
+        if not (has_closure or torch.compiler.is_compiling()):
             for each in list(_unused_so_far):
                 each.before_step(optimizer)
 

@@ -89,6 +89,8 @@ def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs:
 @untraced
 def post_forward(original: Callable[..., Any], ddp: Any, /, output: Any, *args: Any, **kwargs: Any) -> Any:
     tracker = None if ddp._use_python_reducer else _trackers.get(ddp)
+    if tracker is not None:
+        tracker.is_in_forward = False
     if tracker is None or not (torch.is_grad_enabled() and ddp.require_backward_grad_sync):
         return original(ddp, output, *args, **kwargs)
     if _may_arm_now(ddp, tracker):
@@ -102,9 +104,12 @@ def post_forward(original: Callable[..., Any], ddp: Any, /, output: Any, *args: 
 
 @untraced
 def prepare_for_backward(original: Callable[..., Any], reducer: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Lightning's manual optimization arms the reducer itself, for each backward inside one forward."""
+    """Lightning's manual optimization arms the reducer itself, for each backward inside one forward.
+
+    A script that arms it outside any forward, as mmcv does, is left to stock.
+    """
     for ddp, tracker in _trackers.items():
-        if ddp.reducer is reducer and not tracker.is_arming:
+        if tracker.is_in_forward and not tracker.is_arming and getattr(ddp, "reducer", None) is reducer:
             tracker.close_step()
             if not _may_arm_now(ddp, tracker):
                 return

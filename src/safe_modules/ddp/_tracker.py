@@ -78,7 +78,7 @@ class Tracker:
         self.is_left_to_stock = False
         self.is_arming = False
         """The call that arms the reducer is ours, or one that we have let through."""
-        self.was_interrupted = False
+        self.is_in_forward = self.was_interrupted = False
         self.messages = 0
         """Sends and receives on the group. NCCL leaves them out of its count, and yet runs them in order with it."""
         self.late = LateGradients(parameters, report)
@@ -104,6 +104,7 @@ class Tracker:
 
     def forward_begins(self) -> None:
         self._forward_start = next_node_number(), self.collectives_so_far()
+        self.is_in_forward = True
         self.late.forward_begins()
 
     def forward_ended(self, neighbours: Sequence[Tracker], thread: int) -> bool:
