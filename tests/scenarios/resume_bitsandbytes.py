@@ -54,6 +54,16 @@ def _resumes_exactly(device, folder, kind, how):
     return _train(device, resumed, fresh, range(2, 4)).equal(_train(device, model, optimizer, range(2, 4)))
 
 
+def _only_the_settings(device, folder):
+    model = _model(device)
+    optimizer, fresh = (bitsandbytes.optim.AdamW8bit(model.parameters(), lr=rate) for rate in (0.01, 0.5))
+    _train(device, model, optimizer, range(1))
+    dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id=folder)
+    wanted = {"state": {}, "param_groups": fresh.state_dict()["param_groups"]}
+    dcp.load({"optimizer": wanted}, checkpoint_id=folder)
+    return wanted["state"], wanted["param_groups"][0]["lr"]
+
+
 def _under_fsdp1(device, folder, state_dict_type):
     if device == "cpu":
         enable_cpu_fsdp()
@@ -77,3 +87,6 @@ class TestBitsandbytes:
     @pytest.mark.parametrize("state_dict_type", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
     def test_under_fsdp1_the_save_warns_and_the_load_says_why_it_cannot(self, device, tmp_path, state_dict_type):
         patched(_under_fsdp1, 2, device, tmp_path, state_dict_type)
+
+    def test_a_load_of_the_settings_alone_stays_partial(self, device, tmp_path):
+        assert patched(_only_the_settings, 1, device, tmp_path) == [({}, 0.01)]

@@ -30,6 +30,9 @@ class _Handout(NamedTuple):
     may_be_rebuilt: bool
     """A subclass's `state_dict` may yet put another `state` in its place, as bitsandbytes' does."""
 
+    while_empty: list[Any]
+    """The state dict itself, until it is filled. An empty `state` that was rebuilt looks like the caller's own."""
+
     had_state: frozenset[Any]
     had_settings: list[frozenset[str]]
     """What the caller has removed from these two since is left out on purpose."""
@@ -49,7 +52,8 @@ def note_handout(optimizer: Optimizer, state_dict: Any, parameters: Mapping[Any,
     by_key = {key: ref(parameters[key]) if key in parameters else None for key in keys}
     had_state = frozenset(key for key, entries in state.items() if not isinstance(entries, dict) or entries)
     may_be_rebuilt = type(optimizer).state_dict is not Optimizer.state_dict
-    handout = _Handout(groups, id(state), may_be_rebuilt, had_state, list(map(frozenset, groups)), by_key)
+    while_empty = [state_dict] if may_be_rebuilt and not state else []
+    handout = _Handout(groups, id(state), may_be_rebuilt, while_empty, had_state, list(map(frozenset, groups)), by_key)
     _handouts.ensure(optimizer, lambda: deque(maxlen=8)).append(handout)
 
 
@@ -113,7 +117,8 @@ class Completion:
             if saved_state and not state:
                 self.unknown.append(label)
             return
-        is_rebuilt = handout.may_be_rebuilt and state.keys() <= handout.parameters.keys()
+        is_the_empty_one = bool(handout.while_empty) and handout.while_empty.pop() is template
+        is_rebuilt = handout.may_be_rebuilt and (state.keys() <= handout.parameters.keys() if state else is_the_empty_one)
         if not (id(state) == handout.state_id or is_rebuilt) or len(groups) != len(handout.had_settings):
             return
         changed = self._add_settings(handout, saved)
