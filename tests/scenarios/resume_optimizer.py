@@ -4,6 +4,7 @@ import functools
 import pickle
 import weakref
 
+import accelerate
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -90,6 +91,18 @@ def _stepped_before_prepare(device, make_optimizer):
         optimizer.step()
         optimizer.zero_grad()
     return [whole(parameter) for parameter in model.parameters()]
+
+
+class OnLocalShards(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.state.update({each: {"momentum": torch.zeros_like(each)} for each in self.param_groups[0]["params"]})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            weight, gradient = (getattr(each, "_local_tensor", each) for each in (parameter, parameter.grad))
+            weight -= 0.1 * self.state[parameter].setdefault("momentum", torch.zeros_like(weight)).lerp_(gradient, 0.5)
 
 
 def _resumed_and_fired(device, folder):
@@ -186,3 +199,9 @@ class TestResumeOptimizer:
         job = _fsdp.Job(2, state_dict_type, optimizer=ADAGRAD)
         unbroken = patched(_fsdp._train, 2, device, job, tmp_path, False)
         assert patched(_fsdp._train, 2, device, job, tmp_path, True) == unbroken
+
+    def test_an_optimizer_that_steps_local_shards_starts_afresh_as_on_stock(self, device):
+        got = patched(_stepped_before_prepare, 2, device, OnLocalShards)
+        assert all(weight.isfinite().all() for weight in got[0])
+        if not accelerate.__version__.startswith("1.7."):  # Whose prepare raises.
+            torch.testing.assert_close(got, stock(_stepped_before_prepare, 2, device, OnLocalShards), rtol=0, atol=0)

@@ -12,7 +12,9 @@ from torch.optim import Adagrad, Optimizer
 
 @torch.no_grad()
 def move_state(optimizer: Optimizer, group: dict[str, Any], old: Tensor, new: DTensor) -> bool:
-    """Returns whether it could. Only the optimizer knows how to shard state of another shape than the parameter's."""
+    """Returns whether it could. torch's optimizers lay state out like its parameter; others may step local shards."""
+    if not type(optimizer).step.__module__.startswith("torch.optim."):
+        return False
     state = dict(optimizer.state[old])
     if isinstance(optimizer, Adagrad) and (state["step"].is_meta or not state["step"]):
         # Made anew, since the model may have been on the meta device, or in another dtype.
