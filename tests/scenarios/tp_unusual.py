@@ -37,8 +37,18 @@ def _shard_the_table(attention, mesh):
         parallel.parallelize_module(attention.relative_attention_bias, mesh, parallel.ColwiseParallel())
 
 
-def _t5_by_hand(device):
-    return {name: t.tolist() for name, t in t5.run(device, True, _shard_the_table).items()}, fired()
+def _slice_in_a_hook(attention, mesh):
+    def with_own_bias(attention, args, kwargs):
+        bias = attention.compute_bias(args[0].shape[1], args[0].shape[1])
+        return args, kwargs | {"position_bias": bias.chunk(mesh.size(), 1)[mesh.get_local_rank()]}
+
+    _shard_the_table(attention, mesh) if attention.is_decoder else _divide_counts(attention, mesh)
+    if attention.has_relative_attention_bias and not attention.is_decoder:
+        attention.register_forward_pre_hook(with_own_bias, with_kwargs=True)
+
+
+def _t5_by_hand(device, by_hand):
+    return {name: t.tolist() for name, t in t5.run(device, True, by_hand).items()}, fired()
 
 
 def _fused_layers_named(device):
@@ -102,8 +112,9 @@ class TestUnusualLayers:
             gap, where = largest_gap(got, expected)
             assert gap < 1e-4, where
 
-    def test_t5_that_the_script_has_sharded_fully_keeps_its_bits(self, device):
-        assert patched(_t5_by_hand, 2, device) == stock(_t5_by_hand, 2, device)
+    @pytest.mark.parametrize("by_hand", [_shard_the_table, _slice_in_a_hook])
+    def test_t5_that_the_script_has_sharded_fully_keeps_its_bits(self, device, by_hand):
+        assert patched(_t5_by_hand, 2, device, by_hand) == stock(_t5_by_hand, 2, device, by_hand)
 
     def test_t5_with_heads_that_the_ranks_do_not_divide_is_refused(self, device):
         with pytest.raises(RankFailure, match=r"HeadSplitError.*would: 1, 3.*position bias"):

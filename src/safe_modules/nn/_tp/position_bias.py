@@ -31,9 +31,9 @@ def narrow_position_bias(
         )
     if not _is_hooked.get(module):
         _is_hooked.set(module, True)
-        hooks = _OwnHeads(heads, team, agreement, on_repair)
-        module.register_forward_pre_hook(hooks.enter)
-        module.register_forward_hook(hooks.exit, always_call=True)
+        # Not hooks: the script's own would run between them, and may slice the bias themselves.
+        forward = _OwnHeads(heads, team, agreement, on_repair, vars(module).get("forward")).forward
+        module.forward = functools.update_wrapper(functools.partial(forward, module), type(module).forward)
 
 
 class _OwnHeads:
@@ -42,29 +42,28 @@ class _OwnHeads:
     """
 
     def __init__(
-        self, heads: int, team: Team, agreement: Callable[[], object], on_repair: Callable[[], object]
+        self, heads: int, team: Team, agreement: Callable[[], object], on_repair: Callable[[], object], inner: Any
     ) -> None:
-        self._heads, self._team = heads, team
+        """`inner` is the forward that the module had of its own, if any."""
+        self._heads, self._team, self._inner = heads, team, inner
         self._agreement, self._on_repair = agreement, on_repair
-        self._replaced: dict[str, Any] = {}
         self._sums_gradients = False
 
-    def enter(self, module: Any, args: Any) -> None:
-        if not module.forward.__module__.startswith("transformers."):  # Code of the script's own may slice the bias.
-            return
+    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self._inner or functools.partial(type(module).forward, module)
+        origin = getattr(self._inner or type(module).forward, "__module__", "")
+        if not origin.startswith("transformers."):  # Code of the script's own may slice the bias.
+            return forward(*args, **kwargs)
         whole = {"n_heads": self._heads, "inner_dim": self._heads * module.key_value_proj_dim}
         local: dict[str, Any] = {n: count // self._team.size for n, count in whole.items() if vars(module)[n] == count}
         local["compute_bias"] = functools.partial(self._compute_bias, module, module.compute_bias)
-        self._replaced = {name: vars(module).get(name) for name in local}
+        replaced = {name: vars(module)[name] for name in local if name in vars(module)}
         vars(module).update(local)
-
-    def exit(self, module: nn.Module, args: Any, output: Any) -> None:
-        for name, value in self._replaced.items():
-            if value is None:
-                del vars(module)[name]
-            else:
-                vars(module)[name] = value
-        self._replaced = {}
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            del vars(module)["compute_bias"]
+            vars(module).update(replaced)
 
     def _compute_bias(self, module: Any, compute: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         bias = compute(*args, **kwargs)
