@@ -52,15 +52,17 @@ def _t5_by_hand(device, by_hand):
 
 
 def _fused_layers_named(device):
-    def named(layers, *styles):
+    def named(layers, *styles, last=parallel.RowwiseParallel):
         warnings, block = Warnings(), nn.ModuleDict({name: nn.Linear(*sizes) for name, sizes in layers.items()})
-        plan = dict(zip(layers, [*styles, parallel.RowwiseParallel()], strict=True))
+        plan = dict(zip(layers, [*styles, last()], strict=True))
         parallel.parallelize_module(block.to(device), init_device_mesh(device, (2,)), plan)
         return [name for name in layers if f"] {name} looks like" in warnings.text]
 
     sliced, gathered = parallel.ColwiseParallel(), parallel.ColwiseParallel(output_layouts=Replicate())
     assert named({"project_in": (4, 16), "project_out": (8, 4)}, sliced) == ["project_in"]
     assert named({"to_q": (4, 8), "to_kv": (4, 16), "to_out": (8, 4)}, sliced, sliced) == ["to_kv"]
+    assert not named({"down": (8, 4), "lm_head": (4, 16)}, parallel.RowwiseParallel(), last=parallel.ColwiseParallel)
+    assert not named({"enc_attn_proj": (4, 8), "out": (8, 4)}, sliced)
     assert not named({"up": (4, 16), "down": (16, 4)}, sliced)
     assert not named({"qkv": (4, 24), "out": (8, 4)}, gathered)
     assert not named({"query_key_value": (4, 24), "dense": (8, 4)}, sliced)

@@ -21,7 +21,7 @@ QUERIES = ("q_proj", "wq", "query", "q_b_proj", "q_gate_proj", "query_key_value"
 BESIDE_QUERIES = ("kv_b_proj", "gate_proj", "g_proj")
 
 _PER_HEAD_NORM = re.compile(r"(q|k|v|query|key|value)_?(layer_?)?norm")
-_FUSED = re.compile(r"qkv|c_attn|w_pack|kv_proj|to_kv|gate_up|w13", re.IGNORECASE)
+_FUSED = re.compile(r"qkv|^c_attn|w_pack|kv_proj|to_kv|gate_up|w13", re.IGNORECASE)
 _parents: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
@@ -92,14 +92,15 @@ def fused_layers(model: nn.Module, splits: Mapping[nn.Module, Split]) -> Iterato
     for prefix, module in model.named_modules():
         layers = {name: child._modules.get("base_layer") or child for name, child in module.named_children()}
         linear = [splits.get(layer) for layer in layers.values() if hasattr(layer, "out_features")]
+        is_pair = [split and split.side for split in linear] == ["output", "input"]
         consumed = [split.width for split in linear if split and split.side == "input"]
         for name, layer in layers.items():
             if layer not in splits or splits[layer].side != "output":
                 continue
-            parts = splits[layer].width / consumed[0] if len(linear) == 2 and consumed else 1
+            parts = splits[layer].width / consumed[0] if is_pair else 1
             is_by_head = name == "query_key_value" and parts == 3  # As in GPT-NeoX and BLOOM.
             is_chunked = type(layer.weight.placements[-1]) is Shard
-            if (_FUSED.search(name) or parts > 1) and is_chunked and not is_by_head:
+            if (_FUSED.search(name) or 1 < parts <= 3) and is_chunked and not is_by_head:
                 yield f"{prefix}.{name}".lstrip(".")
 
 
