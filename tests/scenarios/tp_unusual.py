@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, parallel
 from transformers import AutoModelForCausalLM
 
-from safe_modules.nn import HeadSplitError
+from safe_modules.nn import HeadSplitError, full_state_dict
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._tp import TOKENS, whole
 from safe_modules.repro._tp_torch import run_block
@@ -102,6 +102,16 @@ def _clipped_and_trained(device, folder):
     return seen | {"logits": whole(model(tokens[0]).logits)}
 
 
+def _compiled_experts(device, folder):
+    plain, model = (AutoModelForCausalLM.from_pretrained(folder, **options) for options in ({}, {"tp_plan": "auto"}))
+    if IS_TRANSFORMERS_4:
+        with pytest.raises(ValueError, match="holds its shards as plain tensors"):
+            full_state_dict(model)
+    model.model.layers[0].compile(backend="eager")
+    tokens = TOKENS[0].to(device)
+    torch.testing.assert_close(whole(model(tokens).logits), whole(plain.to(device)(tokens).logits), atol=1e-4, rtol=0)
+
+
 def _stepped(device, optimizer, is_sharded):
     return run_block(device, is_sharded, optimizer=optimizer)
 
@@ -160,3 +170,7 @@ class TestUnusualLayers:
         optimizer = functools.partial(getattr(torch.optim, kind), eps=1e-2, **{kernel: True})
         expected = stock(_stepped, 1, device, optimizer, False)[0]
         torch.testing.assert_close(patched(_stepped, 2, device, optimizer, True), [expected] * 2, atol=1e-4, rtol=0)
+
+    def test_a_compiled_block_of_experts(self, device, tmp_path):
+        save_tiny_model(tmp_path, "ernie4_5_moe", tie_word_embeddings=False, **tp_gather_gradients.EXPERTS)
+        patched(_compiled_experts, 2, device, tmp_path)

@@ -41,7 +41,10 @@ def _complete(sharded: Sharded) -> None:
 
 
 def _note_sum(_: Any) -> None:
-    FIX.repaired("summed the gradients that leave a block of experts")
+    FIX.repaired(
+        "summed the gradients that leave a block of experts. If the script sums them too, they now count twice: drop "
+        f"that sum, or set SAFE_MODULES_DISABLE={FIX.id}."
+    )
 
 
 def _refuse(name: str, gradient: Any) -> Any:

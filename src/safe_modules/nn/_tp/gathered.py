@@ -52,12 +52,18 @@ def _forward(
     if not torch.is_grad_enabled():
         return forward(input, *args, **kwargs)
     if input.requires_grad:
-        input = DTensor.from_local(input, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-        input.register_hook(functools.partial(_before_sum, agreement, on_sum))
+        input = _with_summed_gradient(input, mesh, functools.partial(_before_sum, agreement, on_sum))
     output = forward(input, *args, **kwargs)
     if not isinstance(output, tuple):
         return output
     return output[0], *(_with_divided_gradient(other, mesh.size()) for other in output[1:])
+
+
+@torch.compiler.disable  # Dynamo would trace the hook, and with it the ranks' agreement.
+def _with_summed_gradient(value: Tensor, mesh: DeviceMesh, before_sum: Callable[[Tensor], None]) -> Tensor:
+    value = DTensor.from_local(value, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    value.register_hook(before_sum)
+    return value
 
 
 def _before_sum(agreement: Callable[[], object], on_sum: Callable[[Tensor], object], gradient: Tensor) -> None:
