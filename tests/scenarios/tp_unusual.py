@@ -112,6 +112,15 @@ def _compiled_experts(device, folder):
     torch.testing.assert_close(whole(model(tokens).logits), whole(plain.to(device)(tokens).logits), atol=1e-4, rtol=0)
 
 
+def _stepped_in_two_dtypes(device):
+    sharded = parallel.parallelize_module(nn.Linear(2, 2), init_device_mesh(device, (2,)), parallel.ColwiseParallel())
+    parameters = [sharded.weight, nn.Parameter(torch.ones(2, dtype=torch.float64, device=device))]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.SGD(parameters, 0.5, foreach=True).step()
+    return parameters[1].tolist(), fired()
+
+
 def _stepped(device, optimizer, is_sharded):
     return run_block(device, is_sharded, optimizer=optimizer)
 
@@ -174,3 +183,6 @@ class TestUnusualLayers:
     def test_a_compiled_block_of_experts(self, device, tmp_path):
         save_tiny_model(tmp_path, "ernie4_5_moe", tie_word_embeddings=False, **tp_gather_gradients.EXPERTS)
         patched(_compiled_experts, 2, device, tmp_path)
+
+    def test_parameters_that_torch_keeps_apart_need_no_repair(self, device):
+        assert patched(_stepped_in_two_dtypes, 2, device)[0] == ([0.5, 0.5], {})

@@ -23,10 +23,11 @@ FIX = Fix(
 
 @FIX.wraps("torch.optim.optimizer", "Optimizer._group_tensors_by_device_and_dtype", "tensorlistlist")
 def _group_tensors(original: Callable[..., Any], /, tensorlistlist: Any, *args: Any, **kwargs: Any) -> Any:
+    groups = original(tensorlistlist, *args, **kwargs)
     if "torch.distributed.tensor" in sys.modules and not is_being_traced():
         from safe_modules.nn._tp.optimizers import are_mixed, group_apart
 
-        if are_mixed(tensorlistlist[0]):
+        if any(are_mixed(lists[0]) for lists, _ in groups.values()):
             FIX.repaired("stepped plain parameters and DTensors in separate kernel calls")
-            return group_apart(original, tensorlistlist, *args, **kwargs)
-    return original(tensorlistlist, *args, **kwargs)
+            return group_apart(groups)
+    return groups

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,13 +23,13 @@ def are_mixed(parameters: Sequence[Any]) -> bool:
     return len(kinds) > 1 and not DTensor._op_dispatcher._allow_implicit_replication
 
 
-def group_apart(original: Callable[..., Any], tensor_lists: Any, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+def group_apart(stock_groups: dict[Any, Any]) -> dict[Any, Any]:
     """torch's groups for one kernel call each, split again by whether the parameter is a DTensor.
 
     The first list holds the parameters. Each other one has an entry for each of them, or is empty.
     """
     groups = {}
-    for key, (lists, indices) in original(tensor_lists, *args, **kwargs).items():
+    for key, (lists, indices) in stock_groups.items():
         for is_sharded in (False, True):
             if places := [n for n, parameter in enumerate(lists[0]) if isinstance(parameter, DTensor) == is_sharded]:
                 *chosen, chosen_indices = ([each[n] for n in places] if each else [] for each in (*lists, indices))
@@ -45,7 +45,7 @@ def allow_mixed_parameters() -> None:
     @functools.wraps(original)
     def group_tensors(tensorlistlist: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and are_mixed(tensorlistlist[0]):
-            return group_apart(original, tensorlistlist, *args, **kwargs)
+            return group_apart(original(tensorlistlist, *args, **kwargs))
         return original(tensorlistlist, *args, **kwargs)
 
     Optimizer._group_tensors_by_device_and_dtype = staticmethod(group_tensors)  # type: ignore[method-assign]
