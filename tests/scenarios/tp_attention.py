@@ -74,6 +74,9 @@ def _documents_by_their_ends(device):
     got = model(tokens, cu_seq_lens_q=ends, cu_seq_lens_k=ends, max_length_q=7, max_length_k=7).logits
     expected = torch.cat([plain(part).logits for part in tokens.split([4, 7], dim=1)], dim=1)
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    with_a_jump, everything = torch.tensor([[*range(5), *range(20, 26)]], device=device), torch.ones_like(tokens)
+    expected = plain(tokens, position_ids=with_a_jump, attention_mask=everything).logits
+    torch.testing.assert_close(model(tokens, position_ids=with_a_jump).logits, expected, atol=1e-4, rtol=0)
     model.config._attn_implementation = "ring"
     with pytest.raises(HeadSplitError, match="now set to the attention 'ring'"):
         model(tokens)
@@ -93,6 +96,11 @@ def _own_masks(device):
     counts, columns = torch.ones(1, 1, 2, dtype=torch.int32), torch.tensor([[[[0, 1], [1, 0]]]], dtype=torch.int32)
     tiles = BlockMask.from_kv_blocks(counts.to(device), columns.to(device), BLOCK_SIZE=5)
     assert_means(tiles, torch.block_diag(*torch.ones(2, 5, 5)).bool().to(device)[None, None])
+    layer(x[:, :9], cache=(cache := KVCache()))
+    last, _ = layer(x[:, 9:], attention_mask=torch.ones(2, 1, device=device), cache=cache)
+    torch.testing.assert_close(last, layer(x)[0][:, 9:])
+    with pytest.raises(ValueError, match="must also cover those in the cache"):
+        layer(x[:, :2], attention_mask=torch.ones(2, 2, device=device), cache=cache)
     layer.sliding_window, cache = 3, KVCache()
     assert_means(None, ((distance >= 0) & (distance < 3))[None, None])
     torch.testing.assert_close(

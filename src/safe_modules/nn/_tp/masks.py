@@ -52,8 +52,7 @@ class Rule(NamedTuple):
             return kernel(queries, keys, values, is_causal=self.is_causal)
         # A sliding cache has dropped its oldest keys, and a static one ends in empty slots.
         key_positions = torch.arange(count, device=keys.device) + (self.positions[-1] + 1 - count).clamp(min=0)
-        padding = None if self.padding is None else self.padding[:, -count:].bool()
-        padding = None if padding is None else F.pad(padding, (0, count - padding.shape[1]))
+        padding = None if self.padding is None else self._padding_of_keys(self.padding, count)
 
         def attend_block(rows: slice, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             columns = self._keys_in_reach(rows) if count == tokens else slice(None)
@@ -68,6 +67,14 @@ class Rule(NamedTuple):
             return kernel(queries, keys[:, :, columns], values[:, :, columns], allowed)
 
         return _by_blocks(attend_block, queries, keys, values)
+
+    def _padding_of_keys(self, padding: Tensor, count: int) -> Tensor:
+        width = padding.shape[1]
+        if width == 1 or width >= count:
+            return padding[:, -count:].bool().expand(-1, count)
+        if not torch.compiler.is_compiling() and self.positions[-1] >= width:
+            raise ValueError(f"attention_mask covers {width} tokens, and must also cover those in the cache")
+        return F.pad(padding.bool(), (0, count - width))
 
     def _keys_in_reach(self, rows: slice) -> slice:
         start = 0 if self.window is None else max(0, rows.start - self.window + 1)
@@ -114,8 +121,8 @@ def documents_from_ends(ends: Tensor, batch: int, tokens: int) -> Tensor:
 
 
 def documents_from_positions(position_ids: Tensor) -> Tensor | None:
-    """As in transformers, a document begins wherever the positions do not go up by one."""
-    starts = position_ids.diff(dim=-1) != 1
+    """As for transformers' flash attention, a document begins where the positions start over, not where they jump."""
+    starts = position_ids[..., 1:] == position_ids.amin(-1, keepdim=True)
     if not torch.compiler.is_compiling() and not starts.any():
         return None
     return F.pad(starts.cumsum(-1), (1, 0))
