@@ -86,6 +86,13 @@ def _copies_kept_by_autocast(device):
             return [not copy.expired() for copy in copies.made]
 
 
+def _on_a_transposed_input(device):
+    layer, x = _partitioned(lambda: ZeroLinear(512, 48, bias=False)), random_tensor(7, 3, 512, seed=0, device=device)
+    with deepspeed.zero.GatheredParameters(layer.weight), torch.profiler.profile() as profiler:
+        layer(x.to(layer.weight.dtype).transpose(0, 1))
+    return {event.name for event in profiler.events()} & {"aten::mm", "aten::bmm"}
+
+
 def _ordinary_layer(device, patch_first):
     layer = nn.Linear(16, 16, device=device, dtype=torch.bfloat16)
     x = random_tensor(2, 5, 16, seed=0, device=device, dtype=torch.bfloat16)
@@ -145,6 +152,9 @@ class TestZeroLinear:
     def test_autocast_keeps_no_copy_of_the_drop_ins_weight(self, device):
         is_alive = stock(_copies_kept_by_autocast, 2, device)[0]
         assert len(is_alive) >= 2 and not any(is_alive)
+
+    def test_the_drop_in_takes_the_kernel_of_nn_linear(self, device):
+        assert stock(_on_a_transposed_input, 2, device)[0] == {"aten::mm"}
 
     def test_drop_in_frees_the_weight_and_gathers_it_for_backward(self, device):
         stock(_backward_without_engine_hooks, 2, device)

@@ -41,15 +41,16 @@ class ZeroLinearFunction(torch.autograd.Function):
             "device_type": device,
             "dtype": torch.get_autocast_dtype(device),
             "enabled": torch.is_autocast_enabled(device),
+            "cache_enabled": False,  # It would keep a whole copy of the weight until the region ends.
         }
-        # Autocast would keep its copy of a parameter, whole, until the region ends.
-        output = native_linear(input, weight.detach(), None if bias is None else bias.detach())
+        with torch.autocast(**ctx.autocast) if ctx.autocast["enabled"] else contextlib.nullcontext():
+            output = native_linear(input, weight, bias)
         return output.detach()  # Autograd forbids in-place changes to a view that a custom function returns.
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (input,) = ctx.saved_tensors
-        with torch.autocast(**ctx.autocast, cache_enabled=False), _gathered(ctx.weight):
+        with torch.autocast(**ctx.autocast), _gathered(ctx.weight):
             return linear_gradients(grad_output, input, ctx.weight, ctx.needs_input_grad)
 
 
