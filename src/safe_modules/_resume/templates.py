@@ -118,7 +118,9 @@ class Completion:
                 self.unknown.append(label)
             return
         is_the_empty_one = bool(handout.while_empty) and handout.while_empty.pop() is template
-        is_rebuilt = handout.may_be_rebuilt and (state.keys() <= handout.parameters.keys() if state else is_the_empty_one)
+        is_rebuilt = handout.may_be_rebuilt and (
+            state.keys() <= handout.parameters.keys() if state else is_the_empty_one
+        )
         if not (id(state) == handout.state_id or is_rebuilt) or len(groups) != len(handout.had_settings):
             return
         changed = self._add_settings(handout, saved)

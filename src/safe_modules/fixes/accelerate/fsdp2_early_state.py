@@ -44,7 +44,9 @@ def _prepare(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kw
             if move_state(optimizer, group, old, new):
                 FIX.repaired(f"moved the state that {kind} had before prepare to the sharded parameters")
             else:
-                FIX.warn(f"{kind} had state before prepare, which is left behind. If you loaded it, do that after prepare.")
+                FIX.warn(
+                    f"{kind} had state before prepare, which is left behind. If you loaded it, do that after prepare."
+                )
     return prepared
 
 
