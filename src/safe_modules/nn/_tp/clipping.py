@@ -43,6 +43,7 @@ def clip_grad_norm_(
     return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
 
+@torch.compiler.disable
 def note_plain_shards(mesh: DeviceMesh, layer: nn.Module, *_: object) -> None:
     """The layer's parameters are plain tensors, and yet each is this rank's shard."""
     for parameter in layer.parameters(recurse=False):
