@@ -1,7 +1,9 @@
+import contextlib
 import json
 
 import deepspeed
 import pytest
+from deepspeed.runtime.config import DeepSpeedConfig
 from transformers import LlamaConfig
 
 from safe_modules import cli
@@ -11,6 +13,7 @@ from safe_modules.testing import run_ranks
 from scenarios import patched
 
 AUTO = "auto"
+BATCH = {"train_batch_size": 24}
 # Every key of the examples in transformers' documentation, and a few sections beyond them.
 VALID = {
     "fp16": {"enabled": AUTO, "loss_scale": 0, "loss_scale_window": 1000, "initial_scale_power": 16, "hysteresis": 2},
@@ -57,7 +60,7 @@ VALID = {
 def check(tmp_path, capfd):
     def run(content, *options):
         path = tmp_path / "config.json"
-        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(BATCH | content).encode())
         code = run_ranks(cli.main, 1, ["check-config", str(path), "--json", *options], backend=None)[0]
         out, err = capfd.readouterr()
         return code, json.loads(out) if code < 2 else err
@@ -97,11 +100,71 @@ def test_unknown_keys(check, key, nearest):
     assert (code, report["problems"]) == (1, [f"{key} is not a key of this DeepSpeed. Did you mean {nearest}?"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_people_save_them(check, encoding):
-    text = '{\r\n  // why\r\n  "zero_optimization": {"stage": 2, "reduce_bucket_size": 5e8,}, # é\r\n /* end */ }\r\n'
+@pytest.mark.parametrize(("encoding", "problems"), [("utf-8", 0), ("utf-8-sig", 0), ("utf-16", 1)])
+def test_files_as_people_save_them(check, tmp_path, encoding, problems):
+    text = '{train_batch_size: 8\r\n // why\r\n "zero_optimization": {"stage": 2,}, # é\r\n /* end */ }\r\n'
     code, report = check(text.encode(encoding))
-    assert (code, list(report["known_faults"])) == (0, ["deepspeed.zero-branches"])
+    assert (code, len(report["problems"]), list(report["known_faults"])) == (
+        problems,
+        problems,
+        ["deepspeed.zero-branches"],
+    )
+    with pytest.raises(UnicodeDecodeError) if problems else contextlib.nullcontext():
+        DeepSpeedConfig(str(tmp_path / "config.json"))
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"train_batch_size": "32"}, "train_batch_size must be a whole number"),
+        ({"train_batch_size": None}, "DeepSpeed needs train_batch_size or"),
+        ({"gradient_accumulation_steps": 0}, "above 0, not 0"),
+        ({"train_micro_batch_size_per_gpu": 5}, "24, which is no multiple of 5"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "simultaneously"),
+        ({"optimizer": "AdamW"}, "refuses it over optimizer"),
+        ({"activation_checkpointing": True}, "refuses it over activation_checkpointing"),
+        ({"communication_data_type": "bfloat"}, "refuses it over communication_data_type"),
+    ],
+    ids=range(8),
+)
+def test_what_deepspeeds_parser_refuses(check, config, words):
+    with pytest.raises((AssertionError, AttributeError, TypeError, ValueError, ZeroDivisionError)):
+        DeepSpeedConfig(BATCH | config)
+    code, report = check(config)
+    assert code == 1 and [words in problem for problem in report["problems"]] == [True]
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"optimizer": {"type": "AdamWW"}}, "Did you mean AdamW?"),
+        ({"scheduler": {"type": "WarmupLr"}}, "Did you mean WarmupLR?"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": "1e-4"}}}, "lr is the text '1e-4', not a number"),
+        (b'{\n"train_batch_size": 8,\n"prescale_gradients": False,\n}', "'False,', which counts as true"),
+        (b'{"train_batch_size": "auto",}', "only strict JSON"),
+        ('{"train_batch_size": "auto"}'.encode("utf-8-sig"), "only strict JSON"),
+    ],
+    ids=range(6),
+)
+def test_what_the_parser_lets_through(check, config, words):
+    code, report = check(config)
+    assert code == 1 and [words in problem for problem in report["problems"]] == [True]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"optimizer": {"type": "ADAMW"}, "scheduler": {"type": "CosineAnnealingLR", "params": {"T_max": 9}}},
+        {"optimizer": {"type": "SGD"}, "fp16": {"enabled": "false"}, "zero_optimization": {"stage": "2"}},
+        {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3},
+        {"autotuning": {"enabled": True, "arg_mappings": {"train_micro_batch_size_per_gpu": "--size"}}},
+        b'{"train_batch_size": 1e3, "pipeline": {"stages": "auto"}} // DeepSpeed reads this one itself',
+    ],
+    ids=range(5),
+)
+def test_unusual_configs_that_are_valid(check, config):
+    code, report = check(config, "--world-size", "4")
+    assert (code, report["problems"]) == (0, [])
 
 
 @pytest.mark.parametrize(
@@ -114,8 +177,11 @@ def test_files_as_people_save_them(check, encoding):
         (b"", "expected an object"),
         (b"[" * 100_000, "cannot be parsed"),
         (b" " * (2 << 20), "over 1 MiB"),
+        (b'{"a": ' + b"1" * 5000 + b"}", "cannot be parsed"),
+        (b"deepspeed_config:\r\n  deepspeed_config_file: ds/z3.json\r\n", "deepspeed_config_file names: ds/z3.json"),
+        (b"compute_environment: LOCAL_MACHINE\ndistributed_type: DEEPSPEED\n", "accelerate's launch config"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_malformed_files(check, content, message):
     code, error = check(content)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from safe_modules._deepspeed import nvme_buffers, schema
 
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTOR, _SMALLEST_SWAPPED_BYTES = 512, 1 << 20
 
 
@@ -51,13 +53,44 @@ def wrong_values(config: Config) -> Iterator[str]:
             yield f"{name}: {error}"
 
 
-def batch_problems(config: Config, world_size: int) -> Iterator[str]:
-    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    total, micro, steps = map(config.number, keys)
+def batch_problems(config: Config, world_size: int | None) -> Iterator[str]:
+    """DeepSpeed's own check needs the job's ranks. Without their number, this finds what is wrong for any."""
+    if config.get("autotuning.enabled") or config.get("elasticity.enabled"):  # They choose the sizes.
+        return
+    if all(config.content.get(key) is None for key in BATCH_KEYS[:2]):
+        yield f'DeepSpeed needs {BATCH_KEYS[0]} or {BATCH_KEYS[1]}. Under Trainer or accelerate it may be "auto".'
+    given = {key: config.get(key) for key in BATCH_KEYS}
+    if wrong := {key: size for key, size in given.items() if not (size is None or (type(size) is int and size > 0))}:
+        yield from (f"{key} must be a whole number above 0, not {size!r}." for key, size in wrong.items())
+        return
+    total, micro, steps = given.values()
     sharing = config.number("tensor_parallel.autotp_size") > 1 or config.number("sequence_parallel_size") > 1
-    made = micro * steps * world_size
-    if total and made and total != made and not sharing and "pipeline" not in config.content:
-        yield f"train_batch_size is {total}, but {world_size} ranks with {steps} micro-batches of {micro} make {made}."
+    ranks = None if sharing or "pipeline" in config.content else world_size
+    made = (micro or 1) * (steps or 1) * (ranks or 1)
+    if total and ranks and micro and steps and total != made:
+        yield f"train_batch_size is {total}, but {ranks} ranks with {steps} micro-batches of {micro} make {made}."
+    elif total and total % made:
+        factors = {"ranks": ranks, BATCH_KEYS[1]: micro, BATCH_KEYS[2]: steps}
+        product = " times ".join(f"{size} ({name})" for name, size in factors.items() if size)
+        yield f"train_batch_size is {total}, which is no multiple of {product}."
+
+
+def unknown_names(config: Config) -> Iterator[str]:
+    """The parser takes any, and `initialize` then looks them up as this does."""
+    import torch
+    from deepspeed.runtime import lr_schedules
+    from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
+
+    optimizers = [name for name, kind in vars(torch.optim).items() if isinstance(kind, type)]
+    schedulers = [name for name, kind in vars(torch.optim.lr_scheduler).items() if hasattr(kind, "get_last_lr")]
+    for key, exact, in_any_case in (
+        ("optimizer.type", optimizers, DEEPSPEED_OPTIMIZERS),
+        ("scheduler.type", [*schedulers, *lr_schedules.VALID_LR_SCHEDULES], []),
+    ):
+        if (name := config.get(key)) is not None and name not in exact and str(name).lower() not in in_any_case:
+            spellings = {known.lower(): known for known in (*in_any_case, *exact)}
+            nearest = difflib.get_close_matches(str(name).lower()[:200], spellings, 1, 0)[0]
+            yield f"{key} is {name!r}, which DeepSpeed does not know. Did you mean {spellings[nearest]}?"
 
 
 def nvme_problems(config: Config) -> Iterator[str]:

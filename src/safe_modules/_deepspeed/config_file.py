@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +24,47 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    import hjson  # DeepSpeed's own parser, which it installs.
+    return parse(contents(path))
 
+
+def contents(path: Path) -> bytes:
     with path.open("rb") as file:
         content = file.read(SIZE_LIMIT + 1)
     if len(content) > SIZE_LIMIT:
         raise Malformed(f"it is over {SIZE_LIMIT >> 20} MiB, which no config is")
+    return content
+
+
+def parse(content: bytes) -> dict[str, Any]:
+    import hjson  # DeepSpeed's own parser, which it installs.
+
     encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         before = content[: error.start].split(b"\n")
         raise Malformed(f"line {len(before)}, column {len(before[-1]) + 1}: not valid {encoding}") from None
+    _refuse_accelerates_own(text)
     try:
         config = hjson.loads(text.replace("\r\n", "\n").replace("\r", "\n"), object_pairs_hook=_without_duplicates)
     except hjson.HjsonDecodeError as error:
         raise Malformed(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
-    except (RecursionError, OverflowError, IndexError) as error:
+    except Malformed:
+        raise
+    except (RecursionError, OverflowError, IndexError, ValueError) as error:  # The last is for too long a number.
         raise Malformed(f"line {text.count(chr(10)) + 1}, column 1: it cannot be parsed to its end ({error})") from None
     if not isinstance(config, dict) or not config:
         raise Malformed("line 1, column 1: expected an object with at least one key")
     return config
+
+
+def _refuse_accelerates_own(text: str) -> None:
+    """Its YAML often passes for Hjson."""
+    if re.search(r"""(^|[{,])[ "']{0,9}(compute_environment|distributed_type|deepspeed_config)["']?:""", text, re.M):
+        named = re.search(r"""deepspeed_config_file["']?: *["']?([^"'\r\n#,]{1,300})""", text)
+        advice = (
+            f"Give the file that its deepspeed_config_file names: {named[1].strip()}"
+            if named
+            else "Give the JSON file that you pass to Trainer as deepspeed=, or name under deepspeed_config_file"
+        )
+        raise Malformed(f"this is accelerate's launch config, not a DeepSpeed config. {advice}")

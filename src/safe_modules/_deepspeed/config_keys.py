@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from safe_modules._deepspeed import schema
 
 _RENAMED: dict[schema.Path, str] = {("aio", "thread_count"): "intra_op_parallelism"}
-_COMMENT_MARKS = ("_", "#", "//", "$")
+COMMENT_MARKS = ("_", "#", "//", "$")
 _DEEPEST = 8
 
 
@@ -25,14 +25,15 @@ class UnknownKey(NamedTuple):
 def unknown_keys(config: Mapping[str, Any], path: schema.Path = (), parent: Any = None) -> Iterator[UnknownKey]:
     section = schema.section(path, parent or {})
     for key, value in ((str(key), value) for key, value in config.items()):
-        if key not in section.keys and (schema.model_at(path) or not key.startswith(_COMMENT_MARKS)):
+        if key not in section.keys and (schema.model_at(path) or not key.startswith(COMMENT_MARKS)):
             close = difflib.get_close_matches(key.lower(), section.keys, 1, 0.5 if section.is_complete else 0.85)
             if section.is_complete or close:
                 yield UnknownKey(
                     (*path, key), _RENAMED.get((*path, key)) or _misplaced(key, path) or next(iter(close), None)
                 )
                 continue
-        if isinstance(value, Mapping) and len(path) < _DEEPEST and not key.startswith(_COMMENT_MARKS):
+        is_free = key.startswith(COMMENT_MARKS) or (*path, key) == ("autotuning", "arg_mappings")
+        if isinstance(value, Mapping) and len(path) < _DEEPEST and not is_free:
             yield from unknown_keys(value, (*path, key), config)
 
 
