@@ -15,7 +15,9 @@ from warm_up import warm_up
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", os.path.join(sys.prefix, "torch_extensions"))  # One for each stack.
-os.environ.pop("SAFE_MODULES_DISABLE", None)
+os.environ.pop("COLUMNS", None)
+for name in ("DISABLE", "ONLY", "STRICT", "REPORT"):
+    os.environ.pop(f"SAFE_MODULES_{name}", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -19,9 +19,9 @@ class Subject(NamedTuple):
 SUBJECTS = {
     "engine": Subject(
         "installing fixes, and what all fixes share",
-        "contract design engine patch_all public_surface ranks run_ranks runtime",
+        "contract design engine messages patch_all public_surface ranks run_ranks runtime",
     ),
-    "cli": Subject("the commands", "cli check_config explain verify", "config-keys"),
+    "cli": Subject("the commands", "cli check_config explain report terminal verify", "config-keys"),
     "docs": Subject("the docs, the examples and the package", "docs examples fsdp_example packaging"),
     "ddp": Subject("DDP and gloo", "ddp_* compiled_collectives", "ddp-* gloo-*"),
     "tp": Subject("tensor parallelism", "tp_* plan_heads", "tp-* parallelize-* rowwise-* *-mixed-*"),

@@ -12,6 +12,8 @@ from collections.abc import Iterable
 
 from safe_modules import _moved
 from safe_modules import fixes as _fixes
+from safe_modules._runtime import events as _events
+from safe_modules._runtime import job as _job
 from safe_modules.engine.registry import Registry as _Registry
 from safe_modules.engine.status import Status as _Status
 
@@ -21,7 +23,7 @@ __version__ = "0.2.0.dev0"
 _moved.register()
 # `importlib.reload` runs this file again in the same namespace, and must not forget what is patched.
 _registry: _Registry = globals().get("_registry") or _Registry(
-    _fixes.CATALOGUE, _fixes.TESTED_RELEASES, _fixes.COMPANIONS
+    _fixes.CATALOGUE, _fixes.TESTED_RELEASES, _fixes.COMPANIONS, __version__
 )
 
 
@@ -34,11 +36,13 @@ def patch_all(
     differs, the latest call decides which fixes are on.
 
     Args:
-        only: The fixes to turn on, by default all. Takes ids, a library's name or ``"all"``, in any
-            letter case, as a list or as one string split by commas or spaces.
+        only: The fixes to turn on, by default all. Takes ids, a library's name, ``"all"``, or a release of
+            ours such as ``"0.1.0"`` for the fixes that it had; in any letter case, as a list or as one string
+            split by commas or spaces. Nothing outside ``SAFE_MODULES_ONLY`` is turned on, if that is set.
         exclude: The fixes to leave off, in the same form. ``SAFE_MODULES_DISABLE`` adds to these.
         strict: Raise ``RuntimeError`` when a fix cannot apply to the installed library, instead of
             logging a warning. For a library that is imported later, its ``import`` raises.
+            ``SAFE_MODULES_STRICT=1`` does the same.
 
     Returns:
         The same as :func:`status`.
@@ -46,9 +50,11 @@ def patch_all(
     Raises:
         ValueError: A name is unknown. Nothing has changed.
     """
-    selected = _registry.select("all" if only is None else only, "only")
+    selected = _registry.select("all" if only is None else only, "only") & _registry.allowed()
     selected -= _registry.select(exclude or (), "exclude")
-    selected -= _registry.select(os.environ.get("SAFE_MODULES_DISABLE", ""), "SAFE_MODULES_DISABLE")
+    strict = _job.is_on("SAFE_MODULES_STRICT") or strict
+    if folder := os.environ.get("SAFE_MODULES_REPORT", "").strip():
+        _keep_report(folder)
     _apply(selected, strict)
     return status()
 
@@ -64,6 +70,15 @@ def unpatch_all() -> None:
 def status() -> _Status:
     """Report on every fix. The result prints as a table and iterates as entries with `id`, `state` and `fired`."""
     return _registry.status()
+
+
+def _keep_report(folder: str) -> None:
+    from safe_modules._runtime.report import JobReport
+
+    # For the processes that this one starts, from whichever working directory.
+    folder = os.environ["SAFE_MODULES_REPORT"] = os.path.abspath(os.path.expanduser(folder))
+    if _events.job_report is None or _events.job_report.folder != folder:
+        _events.job_report = JobReport(folder, _registry.describe)
 
 
 def _apply(selected: set[str], strict: bool) -> None:

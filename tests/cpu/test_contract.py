@@ -79,7 +79,7 @@ def wanted_places():
     selected = {
         entry.id.partition(".")[0] for entry in sys.modules["safe_modules"].status() if entry.state != "disabled"
     }
-    return dict.fromkeys(targets([*on, *(fix for fix in COMPANIONS if fix.library in selected)]), 1)
+    return dict.fromkeys(targets([*on, *(fix for fix in COMPANIONS if fix.library in {"all", *selected})]), 1)
 
 
 def _undo_in_any_order(seed):

@@ -26,7 +26,8 @@ MAY_IMPORT = {
     "cli": {"engine", "fixes", "repro", *LOGIC},
 }
 # What `patch_all()` imports.
-EARLY = ("safe_modules.engine", "safe_modules.fixes", "safe_modules._runtime.events", "safe_modules._runtime.state")
+EARLY_RUNTIME = ("_runtime/events", "_runtime/job", "_runtime/report", "_runtime/state")
+EARLY = tuple(f"safe_modules.{part.replace('/', '.')}" for part in ("engine", "fixes", *EARLY_RUNTIME))
 
 
 def imported(nodes):
@@ -59,10 +60,10 @@ def test_imports_run_one_way(part):
         assert ours <= {part, "_runtime", *MAY_IMPORT[part]}, path
 
 
-@pytest.mark.parametrize("part", ["engine", "fixes", "_runtime/events", "_runtime/state"])
+@pytest.mark.parametrize("part", ["engine", "fixes", *EARLY_RUNTIME])
 def test_patch_all_imports_only_the_standard_library(part):
     for path, tree in trees(part).items():
-        for name in imported(tree.body if part == "fixes" else ast.walk(tree)):
+        for name in imported(tree.body if part in ("fixes", "_runtime/job") else ast.walk(tree)):
             assert name.startswith(EARLY) or name.partition(".")[0] in sys.stdlib_module_names, (path, name)
 
 
@@ -100,8 +101,8 @@ def test_every_private_upstream_name_is_declared():
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if ast.unparse(call.func) in ("getattr", "hasattr", "shadowed") and isinstance(call.args[1], ast.Constant):
             used.add(call.args[1].value)
-    # A mark of our own for dynamo, two names whose absence has a default, and a class of the standard library's.
-    harmless = {"_dynamo_marked_constant", "_timeout", "_FSDP_WRAPPED_QUANT_STATE_KEY", "_Unpickler"}
+    # A mark of our own for dynamo, two names whose absence has a default, and two of the standard library's.
+    harmless = {"_dynamo_marked_constant", "_timeout", "_FSDP_WRAPPED_QUANT_STATE_KEY", "_Unpickler", "_getframe"}
     harmless |= {"_models", "_attn_implementation"}  # Only drop-ins read these, and they have no record.
     undeclared = {name for name in used if re.match(r"_[^_]", name)} - declared - ours - harmless
     assert not undeclared

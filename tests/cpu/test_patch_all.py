@@ -33,6 +33,40 @@ def test_selection(monkeypatch):
     assert turned_on(only="deepspeed") == set()
 
 
+def test_a_release_stands_for_the_fixes_that_it_had():
+    first = set((ROOT / "tests" / "fixtures" / "fixes-0.1.0.txt").read_text().split())
+    assert turned_on(only="0.1.0") == first and len(first) == 53
+    assert turned_on(only="0.1.0, torch.torn-file") == first | {"torch.torn-file"}
+    assert turned_on(only=safe_modules.__version__) == IDS
+    with pytest.raises(ValueError, match=r"unknown release '9\.0\.0' in only; this safe_modules knows 0\.1\.0, "):
+        safe_modules.patch_all(only="9.0.0")
+
+
+def test_the_environment_caps_every_call(monkeypatch):
+    monkeypatch.setenv("SAFE_MODULES_ONLY", " DeepSpeed\r\n")
+    assert turned_on() == turned_on(only="all") == DEEPSPEED
+    assert turned_on(only="torch deepspeed.torn-tag") == {"deepspeed.torn-tag"}
+    monkeypatch.setenv("SAFE_MODULES_ONLY", "")
+    assert turned_on() == IDS
+
+
+def test_strictness_from_the_environment(python):
+    python(
+        """
+        import os, pytest, safe_modules, torch
+        del torch.optim.Optimizer._group_tensors_by_device_and_dtype
+        with pytest.raises(RuntimeError, match=r"foreach-mixed-parameters. rank 0.*cannot apply"):
+            safe_modules.patch_all()
+        os.environ["SAFE_MODULES_STRICT"] = "perhaps"
+        with pytest.raises(ValueError, match="SAFE_MODULES_STRICT must be 1 or 0"):
+            safe_modules.patch_all()
+        os.environ["SAFE_MODULES_STRICT"] = "0"
+        safe_modules.patch_all()
+        """,
+        SAFE_MODULES_STRICT="True",
+    )
+
+
 def test_an_unknown_name_suggests_the_nearest_and_changes_nothing(monkeypatch):
     with pytest.raises(ValueError, match=r"in exclude; did you mean 'accelerate\.output-cast'"):
         safe_modules.patch_all(exclude="acelerate.output_cast")

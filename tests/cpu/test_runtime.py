@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
 from argparse import Namespace
 
@@ -17,8 +18,9 @@ def test_every_intervention_is_counted_and_each_topic_logged_once(caplog):
         fix.warn(f"saw {number}", topic="sights")
         fix.warn("look", every_time=True)
         fix.tell("cannot help here")
-    expected = ["did 000% of it", "saw 0", "look", "cannot help here", "look"]
-    assert caplog.messages == [f"safe_modules: [toy.events] {message}" for message in expected]
+    expected = ["did 000% of it. No action is needed.", "saw 0", "look", "cannot help here", "look"]
+    label = r"safe_modules: \[toy\.events\] rank 0, test_runtime\.py:\d+: "
+    assert [re.fullmatch(f"{label}(.*)", message)[1] for message in caplog.messages] == expected
     assert (events.count("toy.events"), events.kinds_made("toy.events")) == (6, {"repairs", "warns"})
 
 

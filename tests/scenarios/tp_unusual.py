@@ -56,7 +56,7 @@ def _fused_layers_named(device):
         warnings, block = Warnings(), nn.ModuleDict({name: nn.Linear(*sizes) for name, sizes in layers.items()})
         plan = dict(zip(layers, [*styles, last()], strict=True))
         parallel.parallelize_module(block.to(device), init_device_mesh(device, (2,)), plan)
-        return [name for name in layers if f"] {name} looks like" in warnings.text]
+        return [name for name in layers if f": {name} looks like" in warnings.text]
 
     sliced, gathered = parallel.ColwiseParallel(), parallel.ColwiseParallel(output_layouts=Replicate())
     assert named({"project_in": (4, 16), "project_out": (8, 4)}, sliced) == ["project_in"]

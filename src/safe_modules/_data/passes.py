@@ -121,7 +121,9 @@ def link(copy: Any, loader: Any, batches: int, report: Reporter) -> None:
     if batches:
         _skip_into_loaded_pass(_origin(loader), report)
     if copy.iteration != loader.iteration and randomness.order_can_vary(loader):
-        report.repaired(f"skipped batches within epoch {loader.iteration}, rather than within the first")
+        report.repaired(
+            f"skip_first_batches skipped within epoch {loader.iteration}, where the job stopped, not the first"
+        )
     copy.iteration = loader.iteration
     _skips.set(copy, _Skip(_origin(loader), earlier + batches, loader.iteration))
 

@@ -165,5 +165,8 @@ def _read(folder: Path) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError) as error:
-        _user.tell(f"{folder / FILE} cannot be read, so its checkpoint's losses are taken for unpatched ones: {error}")
+        _user.tell(
+            f"{folder / FILE} cannot be read, so its checkpoint's losses are taken for unpatched ones ({error}). "
+            "Check that the best checkpoint is the one that you expect."
+        )
         return None

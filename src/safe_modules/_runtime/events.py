@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
+
+from safe_modules._runtime import job
 
 Kind = Literal["repairs", "refuses", "warns"]
 Error = TypeVar("Error", bound=BaseException)
@@ -14,43 +17,49 @@ _counts: dict[str | None, int] = {}
 _kinds: dict[str | None, set[Kind]] = {}
 _logged: set[tuple[str | None, str]] = set()
 
+job_report: Any = None
+"""The `JobReport` of this process, if one is kept."""
+
 
 class Reporter:
-    """Speaks for one fix, or with no id for a drop-in."""
+    """Speaks for one fix, or with no id for a drop-in. A message says what happened, and what to do."""
 
     def __init__(self, id: str | None = None) -> None:
         self._id = id
 
     def repaired(self, message: str) -> None:
-        """Count one repair, and log it if it is the first."""
+        """Count one repair, and log it if it is the first. Unless it ends in a full stop, no action is needed."""
         _repaired(self._id, message)
 
     def warn(self, message: str, *, topic: str | None = None, every_time: bool = False) -> None:
         """Count one warning, and log it if it is the first on its topic. By default each wording is a topic."""
-        _count(self._id, "warns", 1)
-        _log(self._id, message, None if every_time else topic or message)
+        _count(self._id, "warns", 1, message)
+        _log(self._id, message, None if every_time else topic or message, is_routine=False)
 
     def refusal(self, message: str, kind: type[Exception] = RuntimeError) -> Exception:
         """The error to raise for a run that is certainly wrong."""
-        _count(self._id, "refuses", 1)
-        return deliberate(kind(_labelled(self._id, message)))
+        _count(self._id, "refuses", 1, message)
+        return deliberate(kind(labelled(self._id, message)))
 
     def tell(self, message: str) -> None:
         """Log, once, something that is no intervention, such as where the fix does not reach."""
+        if job_report is not None and (self._id, message) not in _logged:
+            job_report.note(self._id, "notes", 1, message)
         _log(self._id, message, message)
 
     def tally(self, repairs: int) -> None:
         """For a repair that is counted before it is known to be one, and may be taken back."""
-        _count(self._id, "repairs", repairs)
+        _count(self._id, "repairs", repairs, "")
 
     def describe_repair(self, message: str) -> None:
         """The log line of a repair that `tally` has counted."""
+        _count(self._id, "repairs", 0, message)
         _log(self._id, message, "repairs" if self._id else message)
 
 
 def _repaired(fix_id: str | None, message: str) -> None:
-    _count(fix_id, "repairs", 1)
-    _log(fix_id, message, "repairs")
+    _count(fix_id, "repairs", 1, message)
+    _log(fix_id, message if message.endswith(".") else f"{message}. No action is needed.", "repairs")
 
 
 # What `torch.compiler.assume_constant_result` sets. Dynamo then calls it once, while it traces. Tracing into it would
@@ -58,24 +67,49 @@ def _repaired(fix_id: str | None, message: str) -> None:
 _repaired._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _count(fix_id: str | None, kind: Kind, times: int) -> None:
+def _count(fix_id: str | None, kind: Kind, times: int, message: str) -> None:
     _counts[fix_id] = _counts.get(fix_id, 0) + times
     _kinds.setdefault(fix_id, set()).add(kind)
+    if job_report is not None:
+        job_report.note(fix_id, kind, times, message)
 
 
-def _log(fix_id: str | None, message: str, topic: str | None) -> None:
+def _log(fix_id: str | None, message: str, topic: str | None, *, is_routine: bool = True) -> None:
     if topic is not None:
         if (fix_id, topic) in _logged:
             return
         _logged.add((fix_id, topic))
     import logging  # A third of our import time, and a healthy run logs nothing.
 
-    # The level that Python shows by default. Unlike `warnings.warn`, no filter can make this raise.
-    logging.getLogger("safe_modules").warning("%s", _labelled(fix_id, message))
+    # WARNING is the level that Python shows by default. Unlike `warnings.warn`, no filter can make this raise.
+    is_shown = job.is_among_first_to_say(f"{fix_id}/{topic or message}", is_routine=is_routine)
+    logging.getLogger("safe_modules").log(
+        logging.WARNING if is_shown else logging.INFO, "%s", labelled(fix_id, message)
+    )
 
 
-def _labelled(fix_id: str | None, message: str) -> str:
-    return f"safe_modules: [{fix_id}] {message}" if fix_id else f"safe_modules: {message}"
+def labelled(fix_id: str | None, message: str) -> str:
+    """`explain` reads this form back from logs."""
+    where = ", ".join(filter(None, [f"rank {job.place().rank or 0}", users_line()]))
+    return f"safe_modules: [{fix_id}] {where}: {message}" if fix_id else f"safe_modules: {where}: {message}"
+
+
+def users_line() -> str:
+    """The innermost line on the stack that is not a library's. A device's backward thread has none."""
+    not_theirs = ("<", os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    frame: Any = sys._getframe()
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(not_theirs) and f"-packages{os.sep}" not in file:
+            return f"{os.path.basename(file)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def refresh_report() -> None:
+    """After anything that may have changed the fixes' states, or this process's rank."""
+    if job_report is not None:
+        job_report.refresh()
 
 
 def count(fix_id: str) -> int:

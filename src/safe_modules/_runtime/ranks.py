@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from safe_modules._runtime.events import Reporter, deliberate, listing
+from safe_modules._runtime.events import Reporter, deliberate, labelled, listing
 
 Result = TypeVar("Result")
 
@@ -125,7 +125,7 @@ class Ranks:
         if absence and may_wait:
             advice = f"If they are only slow, set {TIMEOUT_VARIABLE} higher."
             waited = f"after {patience.total_seconds():g} s"
-            raise deliberate(RuntimeError(f"safe_modules: [{fix_id}] communicates, but {waited} {absence} {advice}"))
+            raise deliberate(RuntimeError(labelled(fix_id, f"communicates, but {waited} {absence} {advice}")))
         verdict = self.store.compare_set(f"{fix_id}/verdict", "", absence or "on").decode()
         if verdict != "on":
             Reporter(fix_id).tell(f"communicates, and is left off because {verdict}")

@@ -14,7 +14,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from safe_modules._runtime.events import Reporter, deliberate
+from safe_modules._runtime import job
+from safe_modules._runtime.events import Reporter, no_way_back
 
 OUR_PREFIX = "safe_modules_"
 SYNC_VARIABLE = "SAFE_MODULES_FSYNC"
@@ -26,10 +27,8 @@ _limited_devices: set[int] = set()
 
 
 def is_on(variable: str) -> bool:
-    value = os.environ.get(variable, "").strip().lower()
-    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise deliberate(ValueError(f"{variable} must be 1 or 0, not {os.environ[variable]!r}"))
-    return value in ("1", "true", "yes", "on")
+    with no_way_back():  # A value that means neither is the user's to correct.
+        return job.is_on(variable)
 
 
 def is_full(error: BaseException) -> bool:

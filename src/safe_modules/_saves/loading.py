@@ -83,7 +83,7 @@ class Load(NamedTuple):
         while name := self.ranks.told_by_first(lambda: next(remaining, None)):
             choice, problem = self._choose(folder := parent / name, suits)
             if choice is None:
-                self.warn(f"passed over {folder}, whose files {problem}")
+                self.warn(f"passed over {folder}, whose files {problem}. safe-modules verify shows the details.")
                 continue
             path = choice.version.path(folder)
             findings = self._findings(path, choice.is_one_disk, with_shards=True)
@@ -125,10 +125,16 @@ class Load(NamedTuple):
     def _accept(self, folder: Path, choice: _Choice, findings: list[Finding]) -> Path:
         path = choice.version.path(folder)
         if choice.version.is_previous:
-            self.warn(f"the last save into {folder} did not finish; loading the one before it, from {path}")
+            self.warn(
+                f"the last save into {folder} did not finish; loading the one before it, from {path}. "
+                "The steps since then are repeated."
+            )
             with contextlib.suppress(OSError):
                 if self.ranks.rank == 0 and (changed := previous.changed_since(folder)):
-                    self.warn(f"{listing(changed)} in {path} changed meanwhile, and may be from the unfinished save")
+                    self.warn(
+                        f"{listing(changed)} in {path} changed meanwhile, and may be from the unfinished save. "
+                        "Check them before you rely on them."
+                    )
         self._settle(path, findings)
         if not self.ranks.has_peers:
             integrity.settle(path, self._own_findings(path), self.warn)

@@ -202,7 +202,8 @@ class _Book:
             if self.save.folder.is_dir():  # Otherwise the library has moved it, or will name the trouble itself.
                 Reporter(self.save.fix).tell(
                     f"a save in {self.save.folder.parent} is not crash-safe, as the disk refused our record of it "
-                    f"({error.strerror}). The library's own files are written as usual."
+                    f"({error.strerror}). The library's own files are written as usual. "
+                    "Check the disk's space and permissions."
                 )
 
     def begin(self, save_id: str, keep: Version | None) -> None:

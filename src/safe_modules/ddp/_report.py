@@ -22,7 +22,7 @@ class Report:
         self._reporter.tally(1)
         if not self._logged:
             message = (
-                f"DDP finished a step that gave this rank no gradient for {names()}; if it never does, check the model"
+                f"DDP finished a step that gave this rank no gradient for {names()}. If it never does, check the model."
             )
             self._unconfirmed = weakref.finalize(self, self._reporter.describe_repair, message)
 
@@ -41,6 +41,7 @@ class Report:
         self._reporter.warn(
             "a step had several backward passes, so DDP's comm hook ran for each. A hook that counts steps, as "
             "PowerSGD's does, is now one ahead. From here on this model is left to stock, unused parameters included."
+            " Add the losses and call backward once."
         )
 
     def stepped_unsynchronised(self, parameters: Sequence[Tensor]) -> None:

@@ -88,6 +88,7 @@ class Fix(Reporter):
         fixed_in: str | None = None,
         log_lines: tuple[str, ...] = (),
         relies_on: tuple[Names, ...] = (),
+        changes_results: bool = False,
         acts_together: bool = False,
         only_where_targets_exist: bool = False,
         no_diff_because: str | None = None,
@@ -98,8 +99,10 @@ class Fix(Reporter):
             kinds: The interventions that it makes.
             added_in: The release of ours that added it.
             affected: The releases known to have the fault. A label: whether it applies is found out.
-            log_lines: Words by which `explain` knows the fault in a log, with `...` for what varies.
+            log_lines: Words by which `explain` knows the fault in a log, with `...` for what varies. For an error
+                that has many causes, put words from its traceback and a line break first.
             relies_on: Checked as each module is imported. If one is missing, the whole fix stays off.
+            changes_results: Where it repairs, stock may have gone on, to other numbers.
             acts_together: Its wrappers keep in step with other ranks, so one rank cannot stand down by itself, and
                 their errors end the job. An unexpected error in any other fix turns that fix off, with a warning.
             only_where_targets_exist: The fault came or went with its first target, so a release that may lack the
@@ -111,13 +114,15 @@ class Fix(Reporter):
         self.library, _, self.fault = id.partition(".")
         self.symptom, self.cause, self.remedy = symptom, cause, remedy
         self.affected, self.fixed_in, self.links, self.log_lines = affected, fixed_in, links, log_lines
-        self.relies_on, self.acts_together = relies_on, acts_together
+        self.relies_on, self.changes_results, self.acts_together = relies_on, changes_results, acts_together
         self.only_where_targets_exist, self.no_diff_because = only_where_targets_exist, no_diff_because
 
         self.hooks: tuple[Hook, ...] = ()
         self.entry: tuple[Hook, ...] = ()
         """The first hook, or those of the first moment. The fix is active once one of them is installed."""
         self.is_needed: Callable[[], bool] | None = None
+        self.probed_module: str | None = None
+        """Set it where the probe looks into another module than the first hook's. The record must rely on that one."""
 
     def wraps(self, module: str, target: str, *parameters: str, **options: Any) -> Callable[[Function], Function]:
         """Decorates a wrapper. The arguments are those of `Hook`."""

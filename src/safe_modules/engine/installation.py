@@ -43,7 +43,7 @@ class Installation:
         """Check all that lies in the modules which have run. Raises if the fix cannot apply."""
         if not self.is_selected or not self._is_needed or self._problem is not None:
             return
-        had_entry = self._has_entry()
+        was_probed = self._can_be_probed()
         wanted: tuple[Hook | Names, ...] = (*self.fix.hooks, *self.fix.relies_on)
         for each in wanted:
             if each not in self._found and each not in self._absent:
@@ -52,8 +52,11 @@ class Installation:
             if not self.fix.only_where_targets_exist:
                 raise upstream.Missing("; ".join(self._absent[hook] for hook in self.fix.entry))
             self._is_needed = False
-        elif self.fix.is_needed is not None and self._has_entry() and not had_entry:
+        elif self.fix.is_needed is not None and self._can_be_probed() and not was_probed:
             self._is_needed = self.fix.is_needed()
+
+    def _can_be_probed(self) -> bool:
+        return self._has_entry() and self.fix.probed_module in {None, *(each.module for each in self._found)}
 
     def _has_entry(self) -> bool:
         return not self._found.isdisjoint(self.fix.entry)

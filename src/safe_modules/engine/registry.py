@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from _thread import RLock  # `threading` is slow to import.
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from safe_modules._runtime import events
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.imports import ImportWatcher
 from safe_modules.engine.installation import Installation
 from safe_modules.engine.site import Link, Replacements, Site, rebind_aliases
-from safe_modules.engine.status import Entry, Status
+from safe_modules.engine.status import Entry, Status, installed_release
 
 
 class Registry:
     def __init__(
-        self, fixes: Sequence[Fix], tested_releases: Mapping[str, Sequence[str]], companions: Sequence[Fix] = ()
+        self,
+        fixes: Sequence[Fix],
+        tested_releases: Mapping[str, Sequence[str]],
+        companions: Sequence[Fix] = (),
+        version: str = "0",
     ) -> None:
-        """A companion is no fix of its own. It is on whenever any fix of its library is, innermost, and unlisted."""
+        """A companion is no fix of its own. It is on whenever any fix of its library is, innermost, and unlisted.
+        Its library may be "all".
+        """
+        self._version = version
         self._listed = [Installation(fix) for fix in fixes]
         self._companions = [Installation(fix) for fix in companions]
         self._installations = self._companions + self._listed
@@ -33,6 +43,15 @@ class Registry:
         for library in tested_releases:
             self._ids_by_name[library] = {fix.id for fix in fixes if fix.library == library}
         self._ids_by_name.update({fix.id: {fix.id} for fix in fixes})
+        added = {fix.id: _numbers(fix.added_in) for fix in fixes}
+        for release in {version, *(fix.added_in for fix in fixes)}:
+            numbers = _numbers(release)
+            self._ids_by_name[release] = {fix_id for fix_id in added if added[fix_id] <= numbers}
+
+    def allowed(self) -> set[str]:
+        """The ids that the environment lets be turned on."""
+        only = self.select(os.environ.get("SAFE_MODULES_ONLY", "").strip() or "all", "SAFE_MODULES_ONLY")
+        return only - self.select(os.environ.get("SAFE_MODULES_DISABLE", ""), "SAFE_MODULES_DISABLE")
 
     def select(self, names: str | Iterable[str], source: str) -> set[str]:
         """The ids that `names` stand for. `source` says, in an error, where the names came from."""
@@ -41,6 +60,9 @@ class Registry:
             if not isinstance(text, str):
                 raise TypeError(f"{source} takes fix ids as strings, not {text!r}")
             for name in text.replace(",", " ").split():
+                if name.lower() not in self._ids_by_name and name[0].isdigit():
+                    releases = ", ".join(sorted(filter(_numbers, self._ids_by_name), key=_numbers))
+                    raise ValueError(f"unknown release {name!r} in {source}; this safe_modules knows {releases}")
                 if name.lower() not in self._ids_by_name:
                     raise ValueError(f"unknown fix {name!r} in {source}; did you mean {self._nearest(name)!r}?")
                 selected |= self._ids_by_name[name.lower()]
@@ -97,12 +119,14 @@ class Registry:
                         hook.prepare(hook.wrapper)
                         hook.prepare(self._sites[hook.path].function)
             except Exception as error:
-                message = f"cannot apply to this {each.fix.library}, and is off: {each.give_up(error)}"
+                advice = "Use a release that safe_modules has been tested with, or a newer safe_modules."
+                message = f"cannot apply to the installed libraries, and is off: {each.give_up(error)}. {advice}"
                 failures.append((each.fix, message, error))
         self._link()
+        events.refresh_report()
         for fix, message, cause in failures:
             if self._strict:
-                raise RuntimeError(f"safe_modules: [{fix.id}] {message}") from cause
+                raise RuntimeError(events.labelled(fix.id, message)) from cause
             fix.tell(message)
 
     def _link(self) -> None:
@@ -142,3 +166,17 @@ class Registry:
                 )
                 entries.append(Entry(each.fix.id, state, events.count(each.fix.id), detail))
         return Status(entries, self._tested_releases)
+
+    def describe(self) -> dict[str, Any]:
+        """For the job's report."""
+        entries = self.status()
+        releases = {library: installed_release(library) for library in self._tested_releases}
+        return {
+            "versions": {"safe_modules": self._version, "python": sys.version.partition(" ")[0], **releases},
+            "states": {entry.id: entry.state for entry in entries},
+            "details": {entry.id: entry.detail for entry in entries if entry.detail},
+        }
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(part) for part in release.split(".")[:3] if part.isdigit()]

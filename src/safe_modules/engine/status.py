@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -43,11 +44,17 @@ class Status:
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def release_label(library: str, tested: Sequence[str]) -> str:
-    from importlib import metadata  # Costs more than all of `patch_all()`, so only printing pays for it.
+@functools.cache
+def installed_release(library: str) -> str | None:
+    from importlib import metadata  # Costs more than all of `patch_all()`, so only printing and reports pay for it.
 
     try:
-        version = metadata.version(library)
+        return metadata.version(library)
     except metadata.PackageNotFoundError:
+        return None
+
+
+def release_label(library: str, tested: Sequence[str]) -> str:
+    if (version := installed_release(library)) is None:
         return "not installed"
     return version if version.partition("+")[0] in tested else f"{version} (untested)"

@@ -7,6 +7,7 @@ import importlib
 
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes._loss_history import LOSS_HISTORY
+from safe_modules.fixes._same_fixes import SAME_FIXES
 
 # The releases in `constraints/`. Any other is labelled "untested", and patched all the same.
 TESTED_RELEASES = {
@@ -49,4 +50,4 @@ CATALOGUE: tuple[Fix, ...] = tuple(
     for library, faults in _FAULTS.items()
     for fault in faults.split()
 )
-COMPANIONS = (LOSS_HISTORY,)
+COMPANIONS = (LOSS_HISTORY, SAME_FIXES)

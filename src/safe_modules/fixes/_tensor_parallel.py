@@ -14,6 +14,8 @@ from safe_modules.fixes._shared import RANKS
 UNEVEN_VARIABLE = "SAFE_MODULES_UNEVEN_HEADS"
 TRANSFORMERS_4, TRANSFORMERS_5 = "transformers.integrations.tensor_parallel", "transformers.distributed.tensor_parallel"
 
+_SUMMED = "summed over the ranks the gradient of a parameter that all heads share, such as q_norm's"
+
 HF_PLAN = Names(TRANSFORMERS_4, "add_tensor_parallel_hooks_to_module", "_hf_tp_plan", gone_in="5")
 _MODULES = (
     *RANKS,
@@ -193,7 +195,7 @@ def sum_norm_gradients(fix: Fix, sharded: Sharded) -> None:
         group = sharded.mesh.get_group()
         agreement = announce(fix, group)
         for norm in norms:
-            sum_gradients(norm, Team(group), agreement, lambda _: fix.repaired("summed a shared parameter's gradient"))
+            sum_gradients(norm, Team(group), agreement, lambda _: fix.repaired(_SUMMED))
 
 
 def watch_for_sums_by_hand(fix: Fix) -> None:
@@ -222,4 +224,6 @@ def accept_uneven_widths(fix: Fix, sharded: Sharded) -> None:
 
     for module, split in sharded.splits().items():
         if accept_uneven_input(module, split, sharded.mesh):
-            fix.repaired(f"told a row-wise layer its input's width, {split.width} over {sharded.mesh.size()} ranks")
+            fix.repaired(
+                f"let a row-wise layer take {split.width} features, which {sharded.mesh.size()} ranks do not divide"
+            )

@@ -12,6 +12,7 @@ FIX = Fix(
     id="accelerate.data-order",
     kinds=("repairs", "refuses", "warns"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="After load_state the first epoch's order comes again, and a resumed epoch repeats and misses examples.",
     cause=(
         "save_state holds neither a loader's epoch nor its shuffle, and skip_first_batches returns a copy whose "
@@ -88,14 +89,20 @@ def _load_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwarg
     records = data_order.read(folder, call["process_index"]) if loaders else []
     result = original(*args, **kwargs)
     if records is None and any(is_prepared(loader) and order_can_vary(loader) for loader in loaders):
-        FIX.warn(f"{folder} does not hold the data loaders' epoch and shuffle, so they start as in a new run")
+        FIX.warn(
+            f"{folder} does not hold the data loaders' epoch and shuffle, so they start as in a new run. Examples may "
+            "repeat in this resume; later checkpoints will hold them."
+        )
     for number, (loader, saved) in enumerate(zip(loaders, records or (), strict=False)):
         if saved is None or not is_prepared(loader):
             continue
         if data_order.fits(loader, saved):
             restore(loader, saved, FIX)
         elif order_can_vary(loader):
-            FIX.warn(f"data loader {number} has another length than in {folder}, so its order is not restored")
+            FIX.warn(
+                f"data loader {number} has another length than in {folder}, so its order is not restored. To resume "
+                "exactly, keep the data, the batch size and the number of ranks."
+            )
     return result
 
 

@@ -10,6 +10,7 @@ FIX = Fix(
     id="accelerate.fsdp2-early-state",
     kinds=("repairs", "warns"),
     added_in="0.2.0",
+    changes_results=True,
     symptom=(
         "Under FSDP2, save_state raises a bare KeyError with Adagrad, and optimizer state that was loaded before "
         "prepare is silently left behind. In accelerate 1.7, prepare itself raises."
@@ -17,6 +18,7 @@ FIX = Fix(
     cause="prepare puts sharded parameters into the optimizer's groups, but leaves its state under the old ones.",
     remedy="Shard that state like the new parameters, and file it under them.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
+    log_lines=("param_mappings[id(k)]\nKeyError: ",),
 )
 
 

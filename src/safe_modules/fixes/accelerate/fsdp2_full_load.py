@@ -38,5 +38,13 @@ def _load_fsdp_model(
             "this accelerate restores an adapter under FSDP2 from FULL_STATE_DICT on rank 0 "
             "only. Use SHARDED_STATE_DICT or a newer accelerate."
         )
-    FIX.repaired("received the weights that rank 0 broadcasts")
+    FIX.repaired("loaded the weights that rank 0 sends in an FSDP2 resume, which accelerate skips on other ranks")
     return utils._set_model_state_dict(model, {}, sd_options=utils._prepare_sd_options(fsdp_plugin))
+
+
+@FIX.probe
+def _treats_fsdp2_like_fsdp1() -> bool:
+    """The release that stopped returning early is the first whose function asks for `is_fsdp2`."""
+    import inspect
+
+    return "is_fsdp2" not in inspect.unwrap(sys.modules[_MODULE].load_fsdp_model).__code__.co_names

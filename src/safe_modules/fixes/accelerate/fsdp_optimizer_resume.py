@@ -15,6 +15,7 @@ FIX = Fix(
     id="accelerate.fsdp-optimizer-resume",
     kinds=("repairs", "refuses", "warns"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="The loss jumps after resuming FSDP from a sharded checkpoint: the optimizer has silently started afresh.",
     cause="load_fsdp_optimizer reads only the entries that the new optimizer already has, and it has none.",
     remedy="Read the entries that the checkpoint lists, each rank its own shard, and refuse state that does not fit.",
@@ -55,7 +56,10 @@ def _load_fsdp_optimizer(original: Callable[..., None], /, *args: Any, **kwargs:
         return _load_as_stock(functools.partial(original, *args, **kwargs), call)
     accelerator = call["accelerator"]
     if unknown := call.keys() - _KNOWN_ARGUMENTS:
-        FIX.tell(f"does not know load_fsdp_optimizer's {', '.join(unknown)}, so the optimizer may start afresh")
+        FIX.tell(
+            f"does not know load_fsdp_optimizer's {', '.join(unknown)}, so the optimizer may start afresh. "
+            "Upgrade safe_modules, or call safe_modules.checkpoint.load_optimizer."
+        )
         return original(*args, **kwargs)
     ranks = ranks_of_accelerator(accelerator)
     ranks.announce(FIX.id)

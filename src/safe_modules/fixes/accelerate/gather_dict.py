@@ -13,6 +13,7 @@ FIX = Fix(
     id="accelerate.gather-dict",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="gather_for_metrics on a dict that holds strings returns a list of its keys.",
     cause="Anything but tensors goes through gather_object, which flattens each rank's object by iterating over it.",
     remedy="Return a dict, as for tensors and on one rank, with each value gathered and the padding dropped.",
@@ -42,7 +43,7 @@ def _gather(
     shares: list[Any] = [None] * accelerator.num_processes
     with no_way_back():
         dist.all_gather_object(shares, input_data)  # The very collective that stock makes.
-        FIX.repaired("gathered a dict's values, rather than its keys")
+        FIX.repaired("gather_for_metrics gathered a dict's values, where accelerate returns only its keys")
         return join(shares, real_examples, accelerator.device)
 
 

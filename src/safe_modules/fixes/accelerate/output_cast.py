@@ -11,6 +11,7 @@ FIX = Fix(
     id="accelerate.output-cast",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="A prepared model returns float32 inside your own torch.autocast region.",
     cause="accelerate upcasts every output to protect a loss computed outside autocast, even where autocast is on.",
     remedy="Keep a tensor's dtype when the caller's own region is on for that device and dtype.",
@@ -35,7 +36,8 @@ def _call(original: Callable[..., Any], cast: Any, /, *args: Any, **kwargs: Any)
         outputs, kept_half_precision = run_prepared_forward(cast, original, args, kwargs)
     if kept_half_precision:
         FIX.repaired(
-            "a prepared model returned half precision inside your torch.autocast region, as an unprepared one does"
+            "a prepared model returned half precision inside your torch.autocast region, as an unprepared one does. "
+            "Call .float() where you need float32."
         )
     return outputs
 

@@ -32,5 +32,5 @@ def _load_state(original: Callable[..., Any], accelerator: Any, /, *args: Any, *
         number = next_number(series_folder(accelerator))
         if number > accelerator.project_configuration.iteration:
             accelerator.project_configuration.iteration = number
-            FIX.repaired(f"numbering goes on from checkpoint_{number}")
+            FIX.repaired(f"save_state goes on from checkpoint_{number}, rather than numbering from 0 again")
     return result

@@ -18,6 +18,7 @@ FIX = Fix(
     id="accelerate.seedable-rank-seeds",
     kinds=("repairs", "warns"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="With use_seedable_sampler and a seed per rank, each epoch repeats some examples and never shows others.",
     cause="Each rank cuts its share from a permutation that it draws from its own seed.",
     remedy="Shuffle with rank 0's seed, as the default sampler does.",
@@ -52,7 +53,10 @@ def _iter(original: Callable[..., Any], sampler: Any, /, *args: Any, **kwargs: A
     if seed and sampler.initial_seed == seed.own and (ranks := Ranks.of()).store is not None:
         sampler.initial_seed = seed.agreed(ranks, FIX)
         if sampler.initial_seed != seed.own:
-            FIX.repaired(f"shuffled with the ranks' common seed {sampler.initial_seed}, rather than its own {seed.own}")
+            FIX.repaired(
+                f"shuffled a loader with the ranks' common seed {sampler.initial_seed}, rather than this rank's "
+                f"{seed.own}, so that an epoch has every example once"
+            )
     return original(sampler, *args, **kwargs)
 
 

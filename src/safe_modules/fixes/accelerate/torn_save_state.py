@@ -36,6 +36,11 @@ FIX = Fix(
     cause="Old checkpoints are deleted first, files are overwritten in place, and nothing records that a save ended.",
     remedy="Keep the old files until a manifest of the new ones is committed, rotate after that, and check on load.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
+    log_lines=(
+        "Error while deserializing header: ...ncomplete",
+        "Error while deserializing header: HeaderTooSmall",
+        "Error while deserializing header: header too small",
+    ),
     relies_on=(
         *RANKS,
         Names(

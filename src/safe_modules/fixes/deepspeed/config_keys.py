@@ -31,6 +31,8 @@ def _initialize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         call = arguments_of(original, *args, **kwargs)
         config = call.get("config") or call.get("config_params") or call["args"].deepspeed_config
         unknown = list(unknown_keys(config if isinstance(config, dict) else config_file.read(pathlib.Path(config))))
-    if unknown:
-        FIX.warn(" ".join(map(str, unknown)))
-    return original(*args, **kwargs)
+    try:
+        return original(*args, **kwargs)
+    finally:  # By now the ranks have met, and can leave the line to a few of them.
+        if unknown:
+            FIX.warn(f"{' '.join(map(str, unknown))} Correct the config: safe-modules check-config checks all of it.")

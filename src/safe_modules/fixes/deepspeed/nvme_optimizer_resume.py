@@ -14,6 +14,7 @@ FIX = Fix(
     id="deepspeed.nvme-optimizer-resume",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="With the optimizer on NVMe, a resumed run silently starts Adam afresh, and some weights are lost.",
     cause="load_checkpoint copies the swap files back, but skips the ZeRO shard that says what they are.",
     remedy="Read the shard, attach the moments to their files, and restore the sub-groups that are too small to swap.",

@@ -37,4 +37,6 @@ def _save_zero_checkpoint(
         folder = swap_files(engine, save_path, tag)
         if folder.name.startswith("rank") and folder.is_dir():  # One that all ranks share may be another's, just now.
             shutil.rmtree(folder)
-            FIX.repaired(f"replaced the swap files in {folder}")
+            FIX.repaired(
+                f"replaced the NVMe files of an earlier save in {folder}, where DeepSpeed raises FileExistsError"
+            )

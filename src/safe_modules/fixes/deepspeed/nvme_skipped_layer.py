@@ -10,6 +10,7 @@ FIX = Fix(
     id="deepspeed.nvme-skipped-layer",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="With parameters on NVMe, a step that skips a layer brings that layer's old weights back.",
     cause="The step updates a partition that was prefetched into a swap buffer there, and not in its file.",
     remedy="Release such a buffer first, so that the update goes to the file.",
@@ -23,5 +24,5 @@ def _swap_out(original: Callable[..., None], optimizer: Any, /, i: int, *args: A
     from safe_modules._deepspeed.nvme_partitions import drop_prefetched
 
     if drop_prefetched(optimizer.fp16_groups[i]):
-        FIX.repaired("wrote the update of a layer that was prefetched, but not run, to NVMe")
+        FIX.repaired("kept the new weights of a layer that this step skipped, which DeepSpeed would not write to NVMe")
     original(optimizer, i, *args, **kwargs)

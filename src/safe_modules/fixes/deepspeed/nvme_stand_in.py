@@ -11,6 +11,7 @@ FIX = Fix(
     id="deepspeed.nvme-stand-in",
     kinds=("repairs", "warns"),
     added_in="0.1.0",
+    changes_results=True,
     symptom=(
         "With parameters on NVMe, checkpoints hold a single 1 in place of each frozen weight, and "
         "safe_set_local_fp32_param, or freezing a layer later, fails an assertion about the number of elements."
@@ -18,6 +19,7 @@ FIX = Fix(
     cause="These paths take the one-element stand-in of a partition on disk for the partition.",
     remedy="Read and write the partition's file, and use its true size.",
     affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
+    log_lines=("Number of elements do not match: ... != ",),
     links=("https://github.com/deepspeedai/DeepSpeed/issues/1858",),
     relies_on=(
         *PARTITIONS,
@@ -37,7 +39,7 @@ def _frozen_fragment(original: Callable[..., Any], engine: Any, /, param: Any, *
     # Older releases restore a fragment where nothing can be wrapped, and could not load a whole one.
     if not nvme_partitions.lives_on_disk(param) or not hasattr(engine, "_restore_frozen_param_fragment"):
         return original(engine, param, *args, **kwargs)
-    FIX.repaired("saved a frozen parameter's partition from NVMe, rather than its stand-in")
+    FIX.repaired("saved the weights of a frozen parameter on NVMe, where DeepSpeed saves a single 1")
     with no_way_back():  # Stock would save the stand-in.
         return nvme_partitions.read(param)
 
@@ -49,11 +51,14 @@ def _restore_fragment(
     from safe_modules._deepspeed import nvme_partitions
 
     if hasattr(param, "ds_id") and not saved.dim():
-        FIX.warn("the checkpoint lacks the frozen parameters that were on NVMe, so they keep their present values")
+        FIX.warn(
+            "the checkpoint lacks the frozen parameters that were on NVMe, so they keep their present values. "
+            "Load them from the original model."
+        )
     elif nvme_partitions.lives_on_disk(param):
         with no_way_back():
             nvme_partitions.write(param, saved)
-        FIX.repaired("restored a frozen parameter's partition to NVMe")
+        FIX.repaired("restored the weights of a frozen parameter on NVMe")
     else:
         original(engine, param, saved, *args, **kwargs)
 
@@ -84,4 +89,4 @@ def _epilogue(original: Callable[..., None], optimizer: Any, /, *args: Any, **kw
             None, optimizer.averaged_gradients.values()
         ):  # Stock makes the zeros where the stand-in is.
             gradients[:] = [gradient.to(optimizer.device) for gradient in gradients]
-        FIX.repaired("gave a parameter that was frozen after initialize a zero gradient of its partition's size")
+        FIX.repaired("gave a parameter that was frozen after initialize a zero gradient, where DeepSpeed raises")

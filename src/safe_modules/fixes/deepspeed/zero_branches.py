@@ -14,6 +14,7 @@ FIX = Fix(
     id="deepspeed.zero-branches",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="Under ZeRO-1 or ZeRO-2, ranks that take different branches get wrong updates with no error, or hang.",
     cause="Each rank packs the gradients that it has into buckets, and the buckets are summed by position.",
     remedy="Agree on an order in the first pass, hold back gradients that come out of turn, and fill gaps with zeros.",

@@ -11,6 +11,7 @@ FIX = Fix(
     id="deepspeed.zero-bucket-swap",
     kinds=("repairs",),
     added_in="0.2.0",
+    changes_results=True,
     symptom="ZeRO-1 or ZeRO-2 with overlap_comm gives wrong gradients or NaN on a GPU, in some runs and not in others.",
     cause=(
         "Emptying a bucket resets the index of its buffer, so the swap that follows always picks the second buffer, "

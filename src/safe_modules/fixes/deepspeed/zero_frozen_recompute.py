@@ -1,10 +1,13 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes.deepspeed import PARAMETERS
+
+_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 
 FIX = Fix(
     id="deepspeed.zero-frozen-recompute",
@@ -22,9 +25,11 @@ FIX = Fix(
     relies_on=(
         Names("torch.utils.checkpoint", "_CheckpointFrame", "metadata_fn"),
         Names(PARAMETERS, "Init", "ds_shape"),
+        Names(_COORDINATOR, "", "PartitionedParameterCoordinator"),
     ),
     no_diff_because="DeepSpeed has merged its own fix.",
 )
+FIX.probed_module = _COORDINATOR
 
 
 @FIX.wraps("torch.utils.checkpoint", "_CheckpointFrame.check_recomputed_tensors_match")
@@ -50,3 +55,9 @@ def _check_recomputed(original: Callable[..., None], frame: Any, /, *args: Any, 
     FIX.repaired(
         "let activation checkpointing accept a frozen ZeRO-3 parameter, which is gathered again before its use"
     )
+
+
+@FIX.probe
+def _releases_frozen_parameters_early() -> bool:
+    """DeepSpeed's own fix keeps them gathered until backward has left the module that recomputed them."""
+    return not hasattr(sys.modules[_COORDINATOR], "update_recompute_parameters")

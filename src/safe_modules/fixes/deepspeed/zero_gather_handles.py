@@ -11,6 +11,7 @@ FIX = Fix(
     id="deepspeed.zero-gather-handles",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="ZeRO-3 on gloo gives NaN or garbage weights in some runs and not in others.",
     cause="It starts one gather for each parameter, and waits only for the last.",
     remedy="Wait for each gather, on back ends that do not finish them in order.",

@@ -12,6 +12,7 @@ FIX = Fix(
     id="deepspeed.zero-linear-replacement",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="After zero.Init, F.linear fails or gives wrong gradients in models that have nothing to do with ZeRO.",
     cause=(
         "zero.Init replaces F.linear in the whole process, for good, with a function that has no forward mode, "

@@ -12,6 +12,7 @@ FIX = Fix(
     id="deepspeed.zero-offload-accumulation",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="ZeRO-2 with an offloaded optimizer trains on the first and last micro-batch of each step, and no other.",
     cause="The running sum of the gradients is stored on the host only in the first micro-step.",
     remedy="Store it after every micro-step but the last.",
@@ -32,7 +33,7 @@ def _accumulate(original: Callable[..., None], optimizer: Any, /, param: Any, *a
     if optimizer.micro_step_id > 0 and not is_boundary(optimizer):
         with no_way_back(), at_micro_step(optimizer, 0):
             original(optimizer, param, *args, **kwargs)  # Stores the sum that the first call left in the gradient.
-        FIX.repaired("kept the gradient of a micro-batch between the first and the last")
+        FIX.repaired("kept a micro-batch's gradient, which ZeRO with offload drops unless it is the first or last")
 
 
 @FIX.probe

@@ -11,6 +11,7 @@ FIX = Fix(
     id="deepspeed.zero-stale-gradient",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="Under ZeRO-3, or ZeRO-2 with offload, a layer that a step skips is updated with its last gradient.",
     cause="The buffer for its share of the gradient is overwritten by the next gradient, but never cleared.",
     remedy="Pass a gradient of zero through stock's own path, for each buffer that the step has not written.",

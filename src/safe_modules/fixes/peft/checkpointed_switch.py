@@ -10,6 +10,7 @@ FIX = Fix(
     id="peft.checkpointed-switch",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="With activation checkpointing, switching adapters between forward and backward gives wrong gradients.",
     cause="The blocks are recomputed with the adapter that is active during the backward pass.",
     remedy="Note what each layer had selected before a switch, and select that again while its block is recomputed.",

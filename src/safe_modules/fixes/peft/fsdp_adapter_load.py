@@ -11,6 +11,7 @@ FIX = Fix(
     id="peft.fsdp-adapter-load",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="Resuming LoRA under FSDP1 silently starts from an untrained adapter.",
     cause=(
         "set_peft_model_state_dict takes FSDP's wrapper for a missing prefix, and looks the adapter's keys up in a "
@@ -53,3 +54,9 @@ def _set_peft_model_state_dict(
 
     with shadowed(model, "load_state_dict", load_state_dict):
         return original(model, peft_model_state_dict, adapter_name, *args, **kwargs)
+
+
+@FIX.probe
+def _is_newer_than_the_last_sound_release() -> bool:
+    """The fault came with a change of naming that cannot be tried without FSDP, and old releases do not change."""
+    return [int(part) for part in sys.modules["peft"].__version__.split(".")[:2]] > [0, 16]

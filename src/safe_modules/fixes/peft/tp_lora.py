@@ -19,6 +19,7 @@ FIX = Fix(
     cause="The adapter has the layer's full width, while the layer takes or gives only this rank's slice.",
     remedy="Keep the adapter whole on every rank, and gather its input or slice its output.",
     affected="peft 0.16.0, at least; 0.22.0 only after torch's parallelize_module",
+    log_lines=("result + lora_B(lora_A(\nmust match the size of tensor",),
     relies_on=(*RANKS, HF_PLAN),
     no_diff_because="Current peft shards its adapters for transformers' plans, and torch keeps no record of its own.",
 )

@@ -9,6 +9,7 @@ FIX = Fix(
     id="torch.dcp-fresh-optimizer",
     kinds=("repairs", "refuses", "warns"),
     added_in="0.1.0",
+    changes_results=True,
     symptom=(
         "dcp.load into a new optimizer's state dict silently restores no moments and no initial_lr, or fails with "
         '"Missing key in checkpoint state_dict" for a parameter that has had no gradient.'
@@ -84,6 +85,11 @@ def _set_up_planner(
     original(self, state_dict, metadata, *args, **kwargs)
     self.mappings.update({key: path for key, path in completion.paths.items() if key in self.mappings})
     for label in completion.changed:
-        FIX.repaired(f"made {label} ask for the optimizer's state and settings that the checkpoint holds")
+        FIX.repaired(
+            f"had dcp.load restore the saved optimizer state that the new state dict ({label}) had no entries for"
+        )
     for label in completion.unknown:
-        FIX.warn(f"the saved optimizer state is not loaded into {label}, which is a copy or was built by hand")
+        FIX.warn(
+            f"the saved optimizer state is not loaded into {label}, which is a copy or was built by hand. "
+            "Give dcp.load the very dict that state_dict() or get_optimizer_state_dict() returned."
+        )

@@ -13,6 +13,7 @@ FIX = Fix(
     id="torch.gloo-strided",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="On gloo, broadcast, reduce or all_reduce of a slice such as x[:, 0] overwrites other elements of x.",
     cause="gloo reads and writes consecutive elements from the tensor's first, whatever its strides.",
     remedy="Run the collective on a contiguous copy, and copy the result back when it completes.",
@@ -39,7 +40,9 @@ def _run(name: str, original: Callable[..., Any], group: Any, /, *args: Any, **k
 
     is_sum = name != "broadcast"
     if has_gaps(tensor):
-        FIX.repaired(f"sent a tensor with strides {tensor.stride()} through a contiguous copy")
+        FIX.repaired(
+            f"sent a tensor with strides {tensor.stride()} through a copy, since gloo takes every tensor for contiguous"
+        )
     elif is_sum and group.size() > 2:  # Ranks that transpose alike are right, and a copy would change their rounding.
         return original(group, *args, **kwargs)
     is_source = not is_sum and len(args) > 1 and getattr(args[1], "rootRank", args[1]) == group.rank()

@@ -10,6 +10,7 @@ FIX = Fix(
     id="torch.optimizer-dummy-step",
     kinds=("repairs", "warns"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="Saving before the first step changes the training that follows, with or without a resume.",
     cause="get_optimizer_state_dict steps a new optimizer on zero gradients, and leaves Adam's count at 1.",
     remedy="Set the state that this step creates back to its initial values.",
@@ -39,10 +40,17 @@ def _get_optim_state_dict(
     for optimizer in new:
         if has_no_initial_state(optimizer):
             unless_loaded(
-                optimizer, lambda: FIX.warn("torch gave SGD a momentum buffer, so its first gradient is dampened")
+                optimizer,
+                lambda: FIX.warn(
+                    "asking for SGD's state before its first step gave it a momentum buffer, so its first gradient is "
+                    "dampened. Take a step first, or set dampening=0."
+                ),
             )
         elif would_differ_after_a_step(optimizer):
             unless_loaded(
-                optimizer, lambda: FIX.repaired("took back the step with which torch creates an optimizer's state")
+                optimizer,
+                lambda: FIX.repaired(
+                    "undid the dummy step with which torch fills the state dict of an optimizer that has not stepped"
+                ),
             )
     return state_dict

@@ -13,6 +13,7 @@ FIX = Fix(
     id="torch.parallelize-norm-gradients",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="After parallelize_module, the gradients of q_norm and k_norm are wrong, with no error.",
     cause="All heads share these norms, so a rank sees only its own heads' part of the gradient, and nothing sums it.",
     remedy="Sum each backward's contribution over the ranks, unless the plan or the script has already done so.",

@@ -13,6 +13,10 @@ FIX = Fix(
     cause="Each rank computes some of the heads, but the attention still counts all of them, and has a bias for each.",
     remedy="Give each rank its own heads' bias, and sum the table's gradient, unless the script has sharded it.",
     affected="torch 2.13, with transformers 4.55.2 to 5.27.1",
+    log_lines=(
+        "modeling_t5.py\nmust match the size of tensor b (...) at non-singleton dimension 1",
+        "self.n_heads, self.key_value_proj_dim)\nis invalid for input of size",
+    ),
     links=("https://github.com/huggingface/transformers/issues/45109",),
     no_diff_because="T5 has no tensor-parallel plan, and giving it one is upstream's to design.",
 )

@@ -15,6 +15,7 @@ FIX = Fix(
     id="torch.set-optimizer-state",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
+    changes_results=True,
     symptom=(
         'set_optimizer_state_dict, and so a resume of FSDP2 from FULL_STATE_DICT, fails with "Missing optimizer state '
         'for parameter" or "Expected device to be set", or silently drops the state of a frozen parameter.'

@@ -20,7 +20,10 @@ FIX = Fix(
     remedy="Write the same bytes into a hidden folder beside it, and replace the file in one step.",
     affected="torch 2.7.1 to 2.13.0, at least",
     links=("https://github.com/Lightning-AI/pytorch-lightning/issues/688",),
-    log_lines=("PytorchStreamReader failed reading zip archive: failed finding central directory",),
+    log_lines=(
+        "PytorchStreamReader failed locating file data.pkl",
+        "PytorchStreamReader failed reading zip archive: failed finding central directory",
+    ),
     no_diff_because="It would change what torch.save does to a file for every caller, which needs an option first.",
 )
 

@@ -15,6 +15,7 @@ FIX = Fix(
     id="transformers.iterable-position",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom=(
         "Trainer resumes an IterableDataset past its first pass at the wrong sample, or stops with "
         '"There seems not to be a single sample in your epoch_iterator".'
@@ -22,6 +23,7 @@ FIX = Fix(
     cause="With no length to divide by, it skips the batches of all passes within the first.",
     remedy="Read the pass, and the position in it, from the epoch that the checkpoint records.",
     affected="transformers 4.55.2 to 5.27.1",
+    log_lines=("a single sample in your epoch_iterator",),
     links=("https://github.com/huggingface/transformers/issues/26413",),
     relies_on=(Names("transformers.trainer", "Trainer", "_load_rng_state"),),
 )
@@ -79,7 +81,7 @@ def _on_epoch_end(
         control.should_training_stop = False
         with no_way_back():
             trainer._load_rng_state(checkpoint)
-        FIX.repaired("went on to the next pass over the dataset")
+        FIX.repaired("resumed at the start of the next pass over the dataset, since the saved one had ended")
     if args.save_strategy == "epoch":
         return control  # The end of this pass had been evaluated and saved already.
     return original(self, args, state, control, *more, **kwargs)

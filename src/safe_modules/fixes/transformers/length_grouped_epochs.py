@@ -18,6 +18,7 @@ FIX = Fix(
     id="transformers.length-grouped-epochs",
     kinds=("repairs", "refuses", "warns"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="With length grouping, an epoch repeats some examples and never shows others, or does so after a resume.",
     cause="The sampler shuffles with the global generator, which drifts apart between ranks and is not rewound.",
     remedy="Use rank 0's shuffle on every rank, and keep it in the checkpoint.",
@@ -76,7 +77,10 @@ def _on_epoch_begin(
     if checkpoint and state.epoch and state.epoch % 1 and not args.ignore_data_skip:
         saved = length_groups.read(checkpoint)
         if saved is None and state.epoch > 1 and args.process_index == 0:
-            FIX.warn(f"{checkpoint} does not hold its epoch's shuffle, so that epoch repeats and misses examples")
+            FIX.warn(
+                f"{checkpoint} does not hold its epoch's shuffle, so that epoch repeats and misses examples. "
+                "Later epochs and checkpoints are not affected."
+            )
     # After the callbacks, so that the next pass is Trainer's own, which every rank makes.
     ranks = _sharing(handler.train_dataloader, args, handler)
     _shuffles.set(sampler, length_groups.Shuffle(saved, ranks))
@@ -101,7 +105,9 @@ def _iter(original: Callable[..., Any], sampler: Any, /, *args: Any, **kwargs: A
         return original(sampler, *args, **kwargs)
     indices = shuffle.draw(sampler, lambda sampler: original(sampler, *args, **kwargs))
     if shuffle.was_replaced:
-        FIX.repaired("took this epoch's shuffle from rank 0, or from the checkpoint")
+        FIX.repaired(
+            "grouped this epoch by length with rank 0's or the checkpoint's shuffle, so it has every example once"
+        )
     return indices
 
 

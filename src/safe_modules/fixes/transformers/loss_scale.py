@@ -14,6 +14,7 @@ FIX = Fix(
     id="transformers.loss-scale",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="Trainer's loss and gradient are too large by accumulation steps times ranks, and eval_loss by the ranks.",
     cause="It takes **kwargs in a forward to mean that the model divides by num_items_in_batch, and many heads do not.",
     remedy="Observe whether the count was used, and if not, take the mean of the micro-batches' losses.",
@@ -49,7 +50,10 @@ def _compute_loss(
     factor = (1 if return_outputs else steps) * rank_factor(trainer)  # Only evaluation asks for the outputs.
     if count.usage.happened or factor == 1:
         return result
-    FIX.repaired(f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch")
+    FIX.repaired(
+        f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch. "
+        "Allow for that when you compare with an unpatched run, or reuse its learning rate or clipping."
+    )
     if return_outputs:
         history_of(trainer).evaluation_is_divided(factor)
         return result[0] / factor, *result[1:]

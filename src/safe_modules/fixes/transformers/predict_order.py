@@ -10,6 +10,7 @@ FIX = Fix(
     id="transformers.predict-order",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="With length grouping, Trainer.predict returns its rows shuffled.",
     cause="The test loader uses the grouping sampler too, and nothing undoes its permutation.",
     remedy="Predict in the dataset's order.",

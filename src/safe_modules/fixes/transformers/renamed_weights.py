@@ -11,6 +11,7 @@ FIX = Fix(
     id="transformers.renamed-weights",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
+    changes_results=True,
     symptom=(
         'Trainer logs "There were missing keys in the checkpoint model loaded" and resumes, or loads its best model, '
         "without the experts of an MoE or most of a vision model."

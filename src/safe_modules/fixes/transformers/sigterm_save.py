@@ -14,6 +14,7 @@ FIX = Fix(
     id="transformers.sigterm-save",
     kinds=("repairs",),
     added_in="0.2.0",
+    changes_results=True,
     symptom=(
         "With enable_jit_checkpoint, a job that resumes from its save on SIGTERM silently differs from an unbroken "
         "one, or ranks save at different steps and hang."

@@ -11,6 +11,7 @@ FIX = Fix(
     id="transformers.tp-gather-gradients",
     kinds=("repairs", "refuses"),
     added_in="0.2.0",
+    changes_results=True,
     symptom='Mixtures of experts such as ernie4_5_moe get wrong gradients with tp_plan="auto", with no error.',
     cause="The gather style sums a block's output over the ranks, but not the gradients of its input and its router.",
     remedy="Sum them in backward. Where a plan shards single parameters of the block, refuse the backward.",

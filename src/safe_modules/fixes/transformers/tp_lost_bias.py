@@ -10,6 +10,7 @@ FIX = Fix(
     id="transformers.tp-lost-bias",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom='After one forward with tp_plan="auto", the biases of row-wise layers are missing from saved models.',
     cause="The row-wise style takes the bias off its module, to add it after the all-reduce, and never puts it back.",
     remedy="Hide the bias from the style during the forward, and add it after the all-reduce ourselves.",

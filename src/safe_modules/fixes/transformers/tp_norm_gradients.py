@@ -16,6 +16,7 @@ FIX = Fix(
     id="transformers.tp-norm-gradients",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="Under tensor parallelism the gradients of q_norm and k_norm are wrong, with no error.",
     cause=(
         "A rank sees only its own heads' part. transformers 4 never sums the parts; 5 sums all of .grad after each "

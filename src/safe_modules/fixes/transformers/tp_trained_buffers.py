@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ FIX = Fix(
     id="transformers.tp-trained-buffers",
     kinds=("repairs",),
     added_in="0.2.0",
+    changes_results=True,
     symptom='With tp_plan="auto", the optimizer changes constants of the model, such as the decay rates of minimax.',
     cause="The loader makes a trainable parameter of every tensor in the checkpoint, buffers included.",
     remedy="Drop their gradients. They stay parameters, so that saved optimizers still fit.",
@@ -44,3 +46,9 @@ def _load_tensor(
 def _drop_gradient(parameter: Any) -> None:
     parameter.grad = None
     FIX.repaired("kept the optimizer from changing buffers that the loader had made into parameters")
+
+
+@FIX.probe
+def _is_transformers_4s_loader() -> bool:
+    """transformers 5 keeps the function's name, and no longer loads with it."""
+    return "distribute_model" in vars(sys.modules[TRANSFORMERS_4])

@@ -53,5 +53,5 @@ def _get_tensor_shard(
     width = empty_param.shape[dim]
     if hasattr(param, "shape") or rank * -(-width // device_mesh.size()) < width:
         return original(param, empty_param, device_mesh, rank, dim, *args, **kwargs)
-    FIX.repaired(f"gave rank {rank} an empty chunk of a weight of width {width}")
+    FIX.repaired(f"gave rank {rank} an empty chunk of a weight whose {width} features do not reach it")
     return empty_param.new_empty(empty_param.narrow(dim, 0, 0).shape, device="cpu")

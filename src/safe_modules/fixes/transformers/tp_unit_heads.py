@@ -11,6 +11,7 @@ FIX = Fix(
     id="transformers.tp-unit-heads",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
+    changes_results=True,
     symptom="The unit_colwise style gives wrong logits, with no error, for splits such as 6 and 3 heads on 2 ranks.",
     cause="Query and key heads are split separately, and attention then pairs a rank's queries with the wrong keys.",
     remedy="Pick, from the key heads that a rank holds, those that belong to its queries.",

@@ -15,6 +15,7 @@ FIX = Fix(
     id="transformers.uneven-eval-loss",
     kinds=("repairs",),
     added_in="0.1.0",
+    changes_results=True,
     symptom="eval_loss changes with the batch size and the number of ranks.",
     cause="It is a mean of the batches' means, however many tokens each has, and counts examples that pad the last.",
     remedy="Where each batch's loss is found to be a mean over its tokens, take the mean over all real tokens.",
@@ -83,5 +84,7 @@ def _compute_loss(
         mean.add(loss, outputs, labels, items, 1 if count is None else rank_factor(trainer))
     except Exception as error:  # Such as running out of memory. All ranks learn of it when the evaluation ends.
         mean.is_known = False
-        FIX.tell(f"could not add up the tokens' losses, so this evaluation keeps stock's figure: {error!r}")
+        FIX.tell(
+            f"could not add up the tokens' losses, so this evaluation keeps stock's figure. Please report it: {error!r}"
+        )
     return loss, outputs

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from safe_modules._runtime.events import deliberate
+from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.state import CopiedSlot
 from safe_modules.nn._tp.exchange import Team
 
@@ -146,13 +146,11 @@ class _Summer:
         for name, total in self._left_in_grad.items():
             gradient, doubled = self._seen[name].grad, total.float() * self._team.size
             if gradient is not None and (gradient.float() - doubled).norm() < 0.02 * doubled.norm():
-                raise deliberate(
-                    RuntimeError(
-                        f"safe_modules: the gradient of a parameter that all heads share, such as q_norm's, has become "
-                        f"{self._team.size} times as large since backward. It was summed over the ranks there, so it "
-                        "seems to have been summed twice. Drop the script's own sum, or turn ours off with "
-                        "SAFE_MODULES_DISABLE=torch.parallelize-norm-gradients,transformers.tp-norm-gradients."
-                    )
+                raise Reporter().refusal(
+                    f"the gradient of a parameter that all heads share, such as q_norm's, has become "
+                    f"{self._team.size} times as large since backward. It was summed over the ranks there, so it "
+                    "seems to have been summed twice. Drop the script's own sum, or turn ours off with "
+                    "SAFE_MODULES_DISABLE=torch.parallelize-norm-gradients,transformers.tp-norm-gradients."
                 )
 
     def _confirm(self) -> None:

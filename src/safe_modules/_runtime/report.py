@@ -1,0 +1,165 @@
+"""The file in which a rank records its versions, its fixes' states and what fired. docs/reports.md has the format.
+
+A rank may be killed at any moment, so the file is replaced whenever there is news. A count that merely goes up is no
+news: it is written when it has doubled, and otherwise by a timer.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import datetime
+import itertools
+import json
+import os
+import re
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules._runtime import events, job
+
+FORMAT = 1
+_LONGEST_DELAY_SECONDS, _LONGEST_MESSAGE = 60, 1000
+_PARENTS_RANK = "_SAFE_MODULES_REPORTED_RANK"
+_LAUNCHERS = re.compile(
+    r"(.*/)?(torchrun|accelerate|accelerate-launch|deepspeed|ds|safe-modules)"
+    r"|torch\.distributed\.(run|launch)|deepspeed\.launcher\.\w+|accelerate\.commands\.\w+|safe_modules"
+)
+
+
+class JobReport:
+    def __init__(self, folder: str, describe: Callable[[], dict[str, Any]]) -> None:
+        """`describe` gives the versions and the fixes' states."""
+        self.folder, self._describe = folder, describe
+        self._begin(os.environ.get(_PARENTS_RANK))
+        os.register_at_fork(after_in_child=lambda: self._begin(str(self._place.rank)))
+        atexit.register(self._end)
+
+    def _begin(self, parents_rank: str | None) -> None:
+        self._parents_rank, self._place = parents_rank, job.place()
+        self._has_had_group = self._has_ended = False
+        self._started = _now()
+        self._fired: dict[tuple[str | None, str], dict[str, Any]] = {}
+        self._counts_written: dict[tuple[str | None, str], int] = {}
+        self._path: str | None = None
+        self._written: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._delay = 1
+
+    def note(self, fix_id: str | None, kind: str, times: int, message: str) -> None:
+        if (entry := self._fired.get((fix_id, kind))) is None:
+            first = {"first": _now(), "where": events.users_line(), "message": ""}
+            entry = self._fired[fix_id, kind] = {"id": fix_id, "kind": kind, "count": 0, **first}
+        entry["count"] += times
+        is_described_now = bool(message) and not entry["message"]
+        if is_described_now:
+            entry["message"] = message[:_LONGEST_MESSAGE]
+        if is_described_now or entry["count"] > 2 * self._counts_written.get((fix_id, kind), 0):
+            self.refresh()
+        else:
+            self._refresh_later()
+
+    def _refresh_later(self) -> None:
+        if self._timer is None and not self._has_ended:
+            self._timer = timer = threading.Timer(self._delay, self._on_time)
+            self._delay, timer.daemon = min(2 * self._delay, _LONGEST_DELAY_SECONDS), True
+            with contextlib.suppress(RuntimeError):  # The interpreter is shutting down, or has no thread to spare.
+                timer.start()
+
+    def _on_time(self) -> None:
+        self._timer = None
+        self.refresh()
+
+    def _end(self) -> None:
+        self._has_ended = True
+        self.refresh(patience=5)
+
+    def refresh(self, patience: float = 0) -> None:
+        if events.job_report is not self:
+            return
+        try:
+            description = self._describe()  # It takes the engine's lock, whose holder may be about to call this.
+            if not self._lock.acquire(timeout=patience):
+                return self._refresh_later()
+            try:
+                self._write(description)
+            finally:
+                self._lock.release()
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            events.Reporter().tell(
+                f"cannot write the report in {self.folder}: {reason}. The job goes on. To get a report, name a folder "
+                "that every rank can write to."
+            )
+
+    def _write(self, description: dict[str, Any]) -> None:
+        if job.has_own_group() or not self._has_had_group:  # A rank stays what it was once its group is destroyed.
+            self._place, self._has_had_group = job.place(), job.has_own_group()
+        entries = self._fired.copy()
+        self._counts_written = {
+            key: max(each["count"], self._counts_written.get(key, 0)) for key, each in entries.items()
+        }
+        fired = [dict(entry) for entry in entries.values() if entry["count"] > 0]
+        # Such as a loader's worker, which has its parent's rank, or a launcher, which may have one from Slurm.
+        is_helper = not self._has_had_group and (self._parents_rank == str(self._place.rank) or _is_launcher())
+        if is_helper and all(entry["kind"] == "notes" for entry in fired):
+            return
+        content = {
+            "format": FORMAT,
+            **self._place._asdict(),
+            "helper": is_helper,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": self._started,
+            "ended": self._has_ended,
+            **description,
+            "fired": fired,
+        }
+        if content != self._written:
+            self._store(json.dumps(content, indent=1), _stem(content))
+            self._written = content
+            os.environ[_PARENTS_RANK] = str(self._place.rank)
+
+    def _store(self, text: str, stem: str) -> None:
+        previous = self._path
+        if previous is None or stem != _stem(self._written):
+            self._path = _claim(self.folder, stem, text)
+            if previous is not None:
+                os.remove(previous)
+            return
+        with open(f"{previous}.new", "w") as file:
+            file.write(text)
+        os.replace(file.name, previous)
+
+
+def _stem(content: dict[str, Any]) -> str:
+    stem = "process" if content["rank"] is None else f"rank{content['rank']}"
+    return f"{stem}-helper" if content["helper"] else stem
+
+
+def _claim(folder: str, stem: str, text: str) -> str:
+    """A rank's attempts are numbered by the files that are there: nodes count restarts differently, and reruns not."""
+    os.makedirs(folder, exist_ok=True)
+    paths = (os.path.join(folder, f"{stem}-{number}.json") for number in itertools.count(1))
+    while True:
+        with contextlib.suppress(FileExistsError), open(path := next(paths), "x") as file:
+            try:
+                file.write(text)
+                file.flush()
+            except OSError:  # A full disk would otherwise gain an empty file at each try.
+                os.remove(path)
+                raise
+            return path
+
+
+def _is_launcher() -> bool:
+    program = next((argument for argument in sys.orig_argv[1:] if not argument.startswith("-")), "")
+    return _LAUNCHERS.fullmatch(program) is not None
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")

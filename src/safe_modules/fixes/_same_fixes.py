@@ -1,0 +1,103 @@
+"""Warns where a fix that changes results is on in only some ranks. It never waits for another rank.
+
+When it first sets up training, a rank leaves in the group's store what it has off, and looks at what its two
+neighbours have left. Of each pair of neighbours, the later one sees the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules._runtime import events, job
+from safe_modules.engine.fix import Fix
+from safe_modules.fixes._shared import RANKS
+from safe_modules.fixes.deepspeed import ENGINE
+
+_DDP = "torch.nn.parallel.distributed"
+
+SAME_FIXES = FIX = Fix(
+    id="all.same-fixes",
+    kinds=(),
+    added_in="0.2.0",
+    symptom="A job's results are neither the patched nor the unpatched ones.",
+    cause="Its ranks have different fixes on.",
+    remedy="Name the fixes and the ranks.",
+    affected="jobs whose ranks differ in their environment, their script or their safe_modules",
+    relies_on=RANKS,
+)
+
+
+@FIX.wraps("accelerate.accelerator", "Accelerator.prepare")
+@FIX.wraps(ENGINE, "DeepSpeedEngine.__init__")
+@FIX.wraps("torch.optim.optimizer", "Optimizer.__init__")
+def _training_is_set_up(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not events.is_being_traced():
+        _compare(have_met=False)
+    return original(*args, **kwargs)
+
+
+@FIX.wraps(_DDP, "_verify_param_shape_across_processes", "process_group")
+def _verify_shapes(original: Callable[..., Any], /, process_group: Any, *args: Any, **kwargs: Any) -> Any:
+    """DDP's first collective. After it, a neighbour that has left nothing has no fix on at all."""
+    _compare(have_met=False)
+    result = original(process_group, *args, **kwargs)
+    _compare(have_met=process_group.size() == job.place().world_size)
+    return result
+
+
+def _compare(have_met: bool) -> None:
+    events.refresh_report()  # By now the process has its rank, even if no launcher gave it one.
+    if job.has_own_group() and job.place().world_size > 1:
+        from safe_modules._runtime.ranks import Ranks
+
+        with contextlib.suppress(sys.modules["torch.distributed"].DistError):  # The store's host may have exited.
+            if (ranks := Ranks.of()).store is not None:
+                _compare_with_neighbours(ranks, have_met)
+
+
+def _compare_with_neighbours(ranks: Any, have_met: bool) -> None:
+    mine = ranks.once("fixes", lambda: _leave_entry(ranks))
+    unseen = ranks.once("neighbours", lambda: {(ranks.rank + step) % ranks.size for step in (-1, 1)})
+    for neighbour in sorted(unseen):
+        if ranks.store.check([f"fixes/{neighbour}"]):
+            restarts, *theirs = ranks.store.get(f"fixes/{neighbour}").decode().split()
+            # The store outlives a restart, so before the ranks have met, the entry may be an earlier attempt's.
+            if have_met or restarts == job.restart_count():
+                unseen.remove(neighbour)
+                _warn_if_different(mine, theirs, ranks.rank, neighbour)
+        elif have_met:
+            unseen.remove(neighbour)
+            _warn_if_different(mine, [mine[0], *_changing_results()], ranks.rank, neighbour)
+
+
+def _changing_results() -> list[str]:
+    from safe_modules.fixes import CATALOGUE
+
+    return [fix.id for fix in CATALOGUE if fix.changes_results]
+
+
+def _leave_entry(ranks: Any) -> list[str]:
+    import safe_modules
+
+    off = {entry.id for entry in safe_modules.status() if entry.state in ("disabled", "incompatible")}
+    entry = [safe_modules.__version__, *filter(off.__contains__, _changing_results())]
+    ranks.store.set(f"fixes/{ranks.rank}", " ".join([job.restart_count(), *entry]))
+    return entry
+
+
+def _warn_if_different(mine: list[str], theirs: list[str], rank: int, neighbour: int) -> None:
+    """Each is a release of ours, and then the ids that are off."""
+    problems = [f"rank {neighbour} has safe_modules {theirs[0]}, and this one {mine[0]}"] * (mine[0] != theirs[0])
+    for on, off, ids in ((rank, neighbour, {*theirs[1:]} - {*mine}), (neighbour, rank, {*mine[1:]} - {*theirs})):
+        if in_use := sorted(fix_id for fix_id in ids if fix_id.partition(".")[0] in sys.modules):
+            verb = "is" if len(in_use) == 1 else "are"
+            problems.append(f"{', '.join(in_use)} {verb} on in rank {on} and off in rank {off}")
+    if problems:
+        events.Reporter().warn(
+            f"{'; '.join(problems)}. Where such a fix acts, results are neither the patched nor the unpatched "
+            "ones. Give every rank the same SAFE_MODULES_* variables and the same call of patch_all().",
+            topic="ranks differ",
+        )
