@@ -1,5 +1,7 @@
+import importlib.metadata
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +12,8 @@ import pytest
 from safe_modules.cli.doctor_command import conclude
 from safe_modules.fixes import CATALOGUE
 from safe_modules.repro._process import Report
+from scenarios import is_a_pinned_stack
+from scenarios.releases import NOT_AFFECTED
 
 CLI = [sys.executable, "-m", "safe_modules"]
 BIN = Path(sys.executable).parent
@@ -29,11 +33,17 @@ def test_list_gives_clean_json_with_every_fix_resolved():
     assert list(states) == [fix.id for fix in CATALOGUE]
     assert states.pop("accelerate.output-cast") == "disabled"
     assert set(states.values()) <= {"active", "not needed"}
+    if is_a_pinned_stack():
+        # `peft.tp-lora` is still needed after torch's own `parallelize_module`, which its repro does not use.
+        spared = NOT_AFFECTED[importlib.metadata.version("transformers")] - {"peft.tp-lora"}
+        assert {fix_id for fix_id, state in states.items() if state == "not needed"} == spared
 
 
-def test_list_prints_ids_whole():
-    table = cli("list", SAFE_MODULES_DISABLE="all").stdout
-    assert all(fix.id in table for fix in CATALOGUE)
+def test_list_filters_and_leaves_no_report(tmp_path):
+    settings = {"SAFE_MODULES_DISABLE": "torch.torn-file peft", "SAFE_MODULES_REPORT": str(tmp_path)}
+    done = cli("list", "--json", "--library", "Torch", "--state", "disabled,not-needed", **settings)
+    assert [row["id"] for row in json.loads(done.stdout)] == ["torch.torn-file"] and not os.listdir(tmp_path)
+    assert cli("list", "--state", "on").returncode == cli("list", "--library", "jax").returncode == 2
 
 
 def test_doctor():
@@ -95,6 +105,25 @@ def test_run_chains_to_the_sitecustomize_it_shadows_even_when_nested(tmp_path):
 def test_run_carries_the_selection_where_only_python_variables_are_forwarded():
     command = ["env", "-u", "SAFE_MODULES_DISABLE", sys.executable, "-c", COUNT_PATCHED]
     assert cli("run", "--", *command, SAFE_MODULES_DISABLE="accelerate.output-cast").stdout == f"{len(CATALOGUE) - 1}\n"
+
+
+def test_runs_options_cap_the_script_and_only_narrow_the_environment():
+    script = (
+        f"import os, safe_modules; safe_modules.patch_all(); {COUNT_PATCHED}; print(os.getenv('SAFE_MODULES_STRICT'))"
+    )
+    options = ["--only", "0.1.0", "--exclude", "peft.tp-lora", "--strict", "--", sys.executable, "-c", script]
+    done = cli("run", *options)
+    assert done.stdout.split() == ["52", "1"]
+    assert re.fullmatch(rf"safe-modules \S+: 52 of {len(CATALOGUE)} fixes on, strict\n", done.stderr)
+    assert cli("run", *options, SAFE_MODULES_ONLY="peft torch.torn-file").stdout.split() == ["2", "1"]
+    for wrong in (["--only", "0.0.9"], ["--only", ""], ["--exclude", "pef"], ["--report", ""]):
+        assert cli("run", *wrong, "--", "true").returncode == 2
+
+
+def test_run_outlasts_a_script_that_overwrites_pythonpath():
+    program = "import sys; print('safe_modules' in sys.modules)"
+    assert cli("run", "--", "env", "PYTHONPATH=/nowhere", sys.executable, "-c", program).stdout == "True\n"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).stdout == b"False\n"
 
 
 def test_run_patches_another_environments_python(tmp_path):

@@ -25,11 +25,14 @@ def test_wheel_works_alone_outside_the_checkout(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "./project")
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert "safe_modules/py.typed" in archive.namelist()
+        assert {"safe_modules/py.typed", "safe_modules_run.pth"} <= set(archive.namelist())
         metadata = archive.read(f"safe_modules-{safe_modules.__version__}.dist-info/METADATA").decode()
     assert re.findall(r"^Requires-Dist: (\w+)[^;\n]*$", metadata, re.MULTILINE) == ["torch", "rich", "xxhash"]
 
     run(sys.executable, "-m", "venv", "--without-pip", "empty")
     run(sys.executable, "-m", "pip", "--python", "empty/bin/python", "install", "--no-deps", wheel)
     program = "import safe_modules; print({entry.state for entry in safe_modules.status()})"
-    assert run("empty/bin/safe-modules", "run", "--", "empty/bin/python", "-c", program) == "{'pending'}\n"
+    for launcher in ([], ["env", "PYTHONPATH=elsewhere"]):
+        assert (
+            run("empty/bin/safe-modules", "run", "--", *launcher, "empty/bin/python", "-c", program) == "{'pending'}\n"
+        )

@@ -78,7 +78,7 @@ def test_the_fix_ids():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_commands_and_their_flags(command):
-    assert cli._parser().parse_args(command.split()).name == command.split()[0]
+    assert cli.parser().parse_args(command.split()).name == command.split()[0]
 
 
 def test_the_variables_are_still_read():

@@ -9,36 +9,15 @@ from safe_modules.cli.log_search import search
 from safe_modules.fixes import CATALOGUE
 from safe_modules.repro._process import load_repro, run_forked
 from scenarios import is_a_pinned_stack, require_nvme
-
-NOT_AFFECTED = {
-    "4.55.2": {
-        "accelerate.fsdp-rank-files",
-        "peft.fsdp-adapter-load",
-        "transformers.sigterm-save",
-        "transformers.tp-block-scales",
-        "transformers.tp-torchao",
-        "transformers.tp-unit-heads",
-    },
-    "5.27.1": {
-        "accelerate.fsdp2-full-load",
-        "deepspeed.zero-bucket-swap",
-        "deepspeed.zero-frozen-recompute",
-        "deepspeed.zero-gather-handles",
-        "deepspeed.zero-linear-dim",
-        "deepspeed.zero-offload-accumulation",
-        "deepspeed.zero-stale-gradient",
-        "peft.tp-lora",
-        "transformers.tp-gather-gradients",
-        "transformers.tp-lost-bias",
-        "transformers.tp-tied-embeddings",
-        "transformers.tp-trained-buffers",
-        "transformers.tp-uneven-width",
-    },
-}
-
+from scenarios.releases import NOT_AFFECTED
 
 # These repros meet their fault in a silent form, catch its error themselves, or log it past pytest's capture.
 NOT_IN_THE_LOG = {
+    "accelerate.fsdp2-full-load",
+    "accelerate.torn-save-state",
+    "deepspeed.nvme-stand-in",
+    "torch.dcp-torn-overwrite",
+    "transformers.iterable-position",
     "accelerate.save-numbering",
     "deepspeed.nvme-buffers",
     "torch.dcp-fresh-optimizer",
@@ -60,5 +39,6 @@ def test_fails_on_stock_and_passes_patched(fix, capfdbinary, record_property):
     if is_a_pinned_stack():
         spared = NOT_AFFECTED[importlib.metadata.version("transformers")]
         assert stock.verdict == ("right" if fix.id in spared else "fault"), stock
-    if stock.verdict == "fault" and fix.log_lines and fix.id not in NOT_IN_THE_LOG:
-        assert list(search(log, [fix])), "explain does not know this fault's error"
+    is_loud = fix.log_lines or stock.figure.startswith("raises")
+    if stock.verdict == "fault" and is_loud and fix.id not in NOT_IN_THE_LOG:
+        assert search(log, [fix]).symptoms, "explain does not know this fault's error"

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import safe_modules
-from safe_modules._deepspeed import config_checks, config_file
+from safe_modules._deepspeed import config_checks, config_file, config_readers
 from safe_modules._deepspeed.config_checks import Config
 from safe_modules._deepspeed.config_keys import unknown_keys
 from safe_modules._deepspeed.nvme_buffers import OPTIMIZER, PARAMETERS
-from safe_modules.cli import UsageError
-from safe_modules.cli.output import stdout_to_stderr
+from safe_modules.cli import UsageError, select, try_fixes
+from safe_modules.cli.output import fit, stdout_to_stderr
 from safe_modules.fixes import CATALOGUE
 
 
@@ -24,11 +24,10 @@ def main(arguments: argparse.Namespace) -> int:
     if world_size is not None and world_size < 1:
         raise UsageError(f"--world-size must be at least 1, not {world_size}")
     with stdout_to_stderr():
-        config = _read(Path(arguments.file).expanduser())
-        problems = [*map(str, unknown_keys(config.content)), *config_checks.wrong_values(config)]
+        content, config = _read(Path(arguments.file).expanduser())
+        problems = [*config_readers.file_problems(content, config.content), *_content_problems(config)]
         problems += config_checks.nvme_problems(config)
-        if world_size:
-            problems += config_checks.batch_problems(config, world_size)
+        problems += config_checks.batch_problems(config, world_size)
         model_config = _model_config(arguments.model) if arguments.model else None
         if model_config is not None and config.is_on_nvme(PARAMETERS):
             problems += config_checks.buffer_problems(config, _empty_model(model_config), world_size or 1)
@@ -39,13 +38,21 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         lines = [f"problem: {problem}" for problem in problems] or ["No problems found."]
         lines += [f"note: unless patch_all() applies {fix_id}: {symptom}" for fix_id, symptom in faults.items()]
-        print(*(line if line.isprintable() else ascii(line)[1:-1] for line in lines), sep="\n")
+        print(*map(fit, lines), sep="\n")
     return int(bool(problems))
 
 
-def _read(path: Path) -> Config:
+def _content_problems(config: Config) -> list[str]:
+    """The parser stops at its first error, so it is asked last, and only where we have no clearer words."""
+    unknown = list(unknown_keys(config.content))
+    wrong = [*config_checks.wrong_values(config), *config_readers.misread_values(config.content)]
+    wrong = wrong or list(config_readers.parser_problems(config.content, [key.path for key in unknown]))
+    return [*map(str, unknown), *wrong, *config_checks.unknown_names(config)]
+
+
+def _read(path: Path) -> tuple[bytes, Config]:
     try:
-        config = Config(config_file.read(path))
+        config = Config(config_file.parse(content := config_file.contents(path)))
         importlib.import_module("deepspeed")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
@@ -53,7 +60,7 @@ def _read(path: Path) -> Config:
         raise UsageError(f"{path}: {error}") from None
     except ImportError as error:
         raise UsageError(f"the valid keys come from DeepSpeed, which must be installed: {error}") from None
-    return config
+    return content, config
 
 
 def _model_config(name: str) -> Any:
@@ -98,7 +105,8 @@ def _known_faults(config: Config) -> Iterator[tuple[str, str]]:
         "nvme-skipped-layer": parameters,
         "nvme-stand-in": parameters,
     }
-    states = {entry.id: entry.state for entry in safe_modules.patch_all(only="deepspeed")}
+    try_fixes(select("deepspeed", ""))
+    states = {entry.id: entry.state for entry in safe_modules.status()}
     for fix in CATALOGUE:
         if reaches.get(fix.fault) and states[fix.id] != "not needed":
             yield fix.id, fix.symptom

@@ -12,13 +12,14 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.progress import track
 
-from safe_modules.cli import select
-from safe_modules.cli.output import print_table
+from safe_modules.cli import allowed, select
+from safe_modules.cli.output import print_block
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes import CATALOGUE
 from safe_modules.repro._process import Report, run_repro
 
 FIX_FAILS = "FIX FAILS"
+_DISABLE = "SAFE_MODULES_DISABLE"
 
 
 class Diagnosis(NamedTuple):
@@ -30,21 +31,24 @@ class Diagnosis(NamedTuple):
 
 def main(arguments: argparse.Namespace) -> int:
     selected = select(arguments.ids or "all", "the arguments")
-    disabled = select(os.environ.get("SAFE_MODULES_DISABLE", ""), "SAFE_MODULES_DISABLE")
+    off = dict.fromkeys(selected - allowed(), "SAFE_MODULES_ONLY")
+    off |= dict.fromkeys(select(os.environ.get(_DISABLE, ""), _DISABLE), _DISABLE)
     fixes = [fix for fix in CATALOGUE if fix.id in selected]
     console = Console(stderr=True)
     progress = track(fixes, "Reproducing faults", console=console, transient=True, disable=not console.is_terminal)
-    diagnoses = [_diagnose(fix, fix.id in disabled, is_asked_for=bool(arguments.ids)) for fix in progress]
+    diagnoses = [_diagnose(fix, off.get(fix.id), is_asked_for=bool(arguments.ids)) for fix in progress]
     if arguments.json:
         print(json.dumps([diagnosis._asdict() for diagnosis in diagnoses], indent=2))
     else:
-        print_table(["Fix", "Result", "Stock", "Patched"], diagnoses, unbroken_columns=1)
+        for each in diagnoses:
+            sides = {"Stock": each.stock, "Patched": each.patched}
+            print_block(f"{each.id}: {each.result}", (f"{side}: {figure}" for side, figure in sides.items() if figure))
     return int(any(diagnosis.result == FIX_FAILS for diagnosis in diagnoses))
 
 
-def _diagnose(fix: Fix, disabled: bool, is_asked_for: bool) -> Diagnosis:
-    if disabled:
-        return Diagnosis(fix.id, "skipped: turned off by SAFE_MODULES_DISABLE")
+def _diagnose(fix: Fix, turned_off_by: str | None, is_asked_for: bool) -> Diagnosis:
+    if turned_off_by:
+        return Diagnosis(fix.id, f"skipped: turned off by {turned_off_by}")
     for library in ("torch", fix.library):
         if importlib.util.find_spec(library) is None:
             return Diagnosis(fix.id, f"skipped: {library} is not installed")

@@ -3,49 +3,105 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import difflib
+import gzip
 import json
 import os
 import sys
-import textwrap
+import zlib
+from pathlib import Path
 from typing import Any
 
-from safe_modules.cli import UsageError
-from safe_modules.cli.log_search import Sighting, search
+from safe_modules.cli import UsageError, report_summary
+from safe_modules.cli.log_search import Findings, search
+from safe_modules.cli.output import fit, print_block, spell_ranks
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes import CATALOGUE
 from safe_modules.fixes.repaired import REPAIRED
 
 _RECORDS = {fix.id: fix for fix in (*CATALOGUE, *REPAIRED)}
+_GZIP, _OTHER_COMPRESSION = b"\x1f\x8b", (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+_NOUNS = {"repairs": "repair", "refuses": "refusal", "warns": "warning", "notes": "note"}
 
 
 def main(arguments: argparse.Namespace) -> int:
     name = arguments.log
     if name.lower() in _RECORDS and not os.path.exists(name):
         record = _describe(_RECORDS[name.lower()])
-        print(json.dumps(record, indent=2) if arguments.json else _as_text(record))
+        print(json.dumps(record, indent=2)) if arguments.json else _print_fault(record)
         return 0
-    sightings = sorted(_read(name), key=lambda sighting: sighting.line)
-    rows = [{"id": fix.id, "line": line, "text": text, **_describe(fix)} for fix, line, text in sightings]
-    if arguments.json:
-        print(json.dumps(rows, indent=2))
-    else:
-        print("\n\n".join(map(_as_text, rows)) or "No known symptom. Many faults are silent: see safe-modules doctor.")
-    return int(bool(rows))
-
-
-def _read(name: str) -> list[Sighting]:
-    if name == "-":
-        if sys.stdin is None or sys.stdin.isatty():
-            raise UsageError("give a log file or a fix id, or pipe a log in")
-        return list(search(sys.stdin.buffer, _RECORDS.values()))
+    path = Path(os.path.expanduser(name))
     try:
-        with open(os.path.expanduser(name), "rb") as log:
-            return list(search(log, _RECORDS.values()))
-    except OSError as error:
+        if name not in ("", "-") and path.is_dir():
+            return _explain_report(path, arguments.json)
+        findings = _read_log(name, path)
+    except (OSError, zlib.error) as error:
         nearest = difflib.get_close_matches(name.lower()[:200], _RECORDS, n=1)
         hint = f". Did you mean the fix {nearest[0]}?" if nearest else ""
-        raise UsageError(f"cannot read {name}: {error.strerror}{hint}") from None
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}{hint}") from None
+    return _explain_log(findings, arguments.json)
+
+
+# A log.
+
+
+def _read_log(name: str, path: Path) -> Findings:
+    if name == "-" and (sys.stdin is None or sys.stdin.isatty()):
+        raise UsageError("give a report's folder, a log file or a fix id, or pipe a log in")
+    log: Any
+    with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else path.open("rb") as log:
+        if log.peek(8).startswith(_OTHER_COMPRESSION):
+            raise UsageError(f"{name} is compressed, and not with gzip. Unpack it, or pipe it in unpacked")
+        return search(_Unpacked(log) if log.peek(2).startswith(_GZIP) else log, _RECORDS.values())
+
+
+class _Unpacked:
+    """A job that was killed leaves its gzip unfinished, and the end is where the error is."""
+
+    def __init__(self, packed: Any) -> None:
+        self._file = gzip.GzipFile(fileobj=packed)
+
+    def read(self, size: int) -> bytes:
+        unpacked = bytearray()
+        with contextlib.suppress(EOFError):
+            while len(unpacked) < size and (piece := self._file.read1(size)):
+                unpacked += piece
+        return bytes(unpacked)
+
+
+def _explain_log(findings: Findings, as_json: bool) -> int:
+    faults = [
+        {"id": fix.id, "line": line, "text": text, **_describe(fix), "ours": False}
+        for fix, line, text in sorted(findings.symptoms, key=lambda sighting: sighting.line)
+    ]
+    ours: list[dict[str, Any]] = [
+        {
+            "id": fix_id or "safe_modules",
+            "line": each.line,
+            "text": each.text,
+            "ranks": sorted(each.ranks),
+            "ours": True,
+        }
+        for fix_id, each in findings.ours.items()
+    ]
+    ours = [(_describe(_RECORDS[row["id"]]) if row["id"] in _RECORDS else {}) | row | {"action": ""} for row in ours]
+    if as_json:
+        print(json.dumps(faults + ours, indent=2))
+        return int(bool(faults))
+    for row in faults:
+        _print_fault(row)
+        print()
+    if not faults:
+        print(fit("No known symptom. Many faults are silent: see safe-modules doctor."), end="\n\n" if ours else "\n")
+    if ours:
+        print("What safe_modules logged")
+    for row in ours:
+        lines = [f"Line {row['line']}: {row['text']}", *([f"Unpatched: {row['symptom']}"] if "symptom" in row else [])]
+        print_block(row["id"] + (f", on {spell_ranks(row['ranks'])}" if row["ranks"] else ""), lines, indent=2)
+    return int(bool(faults))
 
 
 def _describe(fix: Fix) -> dict[str, Any]:
@@ -60,15 +116,72 @@ def _describe(fix: Fix) -> dict[str, Any]:
     }
 
 
-def _as_text(row: dict[str, Any]) -> str:
-    encoding = sys.stdout.encoding or "ascii"
-    quoted = row.get("text", "").encode(encoding, "backslashreplace").decode(encoding)
-    fields = {f"Line {row['line']}": quoted} if quoted else {}
+def _print_fault(row: dict[str, Any]) -> None:
+    fields = {f"Line {row['line']}": row["text"]} if "line" in row else {}
     fields |= {
         "Symptom": row["symptom"],
         "Cause": row["cause"],
         "What to do": row["action"],
         "Affects": row["affected"],
     }
-    lines = [f"{label}: {text}" for label, text in fields.items()] + row["links"]
-    return "\n".join([row["id"], textwrap.indent("\n".join(lines), "  ")])
+    print_block(row["id"], [f"{label}: {text}" for label, text in fields.items()] + row["links"])
+
+
+# A report.
+
+
+def _explain_report(folder: Path, as_json: bool) -> int:
+    records, unreadable = report_summary.read(folder)
+    if not records:
+        reason = next((f"{name}: {why}" for name, why in unreadable.items()), "safe-modules run --report DIR keeps one")
+        raise UsageError(f"found no report in {folder}: {reason}")
+    changing = {fix.id for fix in CATALOGUE if fix.changes_results}
+    attempts = [report_summary.summary(attempt, changing) for attempt in report_summary.attempts(records)]
+    if as_json:
+        print(json.dumps({"attempts": attempts, "unreadable": unreadable}, indent=2))
+    else:
+        for number, attempt in enumerate(attempts, 1):
+            print(end="\n" * (number > 1))
+            _print_attempt(number, attempt)
+        for name, reason in unreadable.items():
+            print(fit(f"Cannot read {name}: {reason}"))
+    return int(any(attempt["differences"] for attempt in attempts))
+
+
+def _print_attempt(number: int, attempt: dict[str, Any]) -> None:
+    about = [
+        ", ".join(f"{name} {version}" for name, version in attempt["versions"].items() if version),
+        "Fixes: " + ", ".join(f"{count} {state}" for state, count in attempt["states"].items()),
+    ]
+    if attempt["unfinished_ranks"]:
+        about.append(f"No exit recorded, as after a kill or while it runs: {spell_ranks(attempt['unfinished_ranks'])}")
+    if attempt["missing_ranks"]:
+        about.append(f"No file, so unpatched or on another disk: {spell_ranks(attempt['missing_ranks'])}")
+    print_block(f"Attempt {number}: {spell_ranks(attempt['ranks'])}, from {_time(attempt['started'])}", about)
+
+    print("\nWhat fired" if attempt["fired"] else "\nNothing fired.")
+    for row in attempt["fired"]:
+        count = f"{'' if row['count_is_exact'] else 'at least '}{row['count']} {_NOUNS.get(row['kind'], 'event')}"
+        heading = f"{row['id'] or 'safe_modules'}: {count}{'s' * (row['count'] != 1)} on {spell_ranks(row['ranks'])}"
+        first = ", ".join(filter(None, [f"First at {_time(row['first'])}", row["where"]]))
+        print_block(heading, [": ".join(filter(None, [first, row["message"]]))], indent=2)
+    if attempt["fired"]:
+        print("\nResults that changed" if attempt["changed_results"] else "\nNo result changed.")
+    for fix_id in attempt["changed_results"]:
+        print_block(fix_id, [f"Unpatched: {_RECORDS[fix_id].symptom}"], indent=2)
+    if attempt["problems"]:
+        print("\nFixes that could not act")
+    for row in attempt["problems"]:
+        print_block(f"{row['id']}: {row['state']} on {spell_ranks(row['ranks'])}", [row["detail"]], indent=2)
+    if attempt["differences"]:
+        print("\nRanks that differ")
+    names_by_split: dict[str, list[str]] = {}
+    for row in attempt["differences"]:
+        split = "; ".join(f"{value} in {spell_ranks(ranks)}" for value, ranks in row["ranks"].items())
+        names_by_split.setdefault(split, []).append(row["name"])
+    for split, names in names_by_split.items():
+        print(fit(f"{', '.join(names)}: {split}", indent=2))
+
+
+def _time(stamp: str) -> str:
+    return f"{stamp[:19].replace('T', ' ')} UTC"

@@ -1,21 +1,26 @@
-"""Searches a job's log, as a launcher wrote it, for the records' symptoms. Memory does not grow with the log."""
+"""Searches a job's log, as a launcher wrote it, for the records' symptoms and for our own lines.
+
+Time is linear in the log, since no pattern here can backtrack, and memory does not grow with it.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from safe_modules.engine.fix import Fix
 
-_CHUNK, _OVERLAP, _EXCERPT = 1 << 20, 1 << 12, 300
-_WILDCARD = rb"[^\r\n]{0,300}?"
+_CHUNK, _OVERLAP, _EXCERPT, _MOST_IDS = 1 << 20, 1 << 12, 300, 1000
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 # Another rank's whole line, or only its prefix, may land in the middle of a message.
 _PREFIX = rb"\[(?:rank|default)\d{1,6}\]: ?"
-_INTRUDING_LINE = re.compile(rb"(?<=[^\r\n])" + _PREFIX + rb"[^\r\n]{0,2000}\r?\n(?:" + _PREFIX + rb")?")
+_INTRUDING_LINE = re.compile(rb"(?<=[^\r\n])" + _PREFIX + rb"[^\r\n]*(?:\r?\n(?:" + _PREFIX + rb")?)?")
 _INTRUDING_PREFIX = re.compile(_PREFIX)
-_OURS = b"safe_modules: ["
+_OURS = b"safe_modules: "
+# Release 0.1.0 gave no rank, and a drop-in has no id.
+_OUR_LINE = re.compile(_OURS + rb"(?=\[|rank \d)(?:\[([a-z0-9.-]{1,60})\] )?(?:rank (\d{1,6})[:,])?")
 
 
 class Sighting(NamedTuple):
@@ -24,35 +29,68 @@ class Sighting(NamedTuple):
     text: str
 
 
+@dataclasses.dataclass
+class OurLine:
+    """The first that one fix logged, and every rank that logged one."""
+
+    line: int
+    text: str
+    ranks: set[int]
+
+
+@dataclasses.dataclass
+class Findings:
+    symptoms: list[Sighting] = dataclasses.field(default_factory=list)
+    """The first sighting of each fault."""
+
+    ours: dict[str | None, OurLine] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class _Breaks:
+    """Those before some place. A CR ends a line only in a log that has no LF, as progress bars are full of them."""
+
+    feeds: int = 0
+    returns: int = 0
+
+    def line_at(self, text: bytes, position: int) -> int:
+        if self.feeds or b"\n" in text:
+            return self.feeds + text.count(b"\n", 0, position) + 1
+        return self.returns + text.count(b"\r", 0, position) + 1
+
+
 class _Phrase(NamedTuple):
-    anchor: bytes
-    """Its longest literal part, which is much quicker to look for."""
-    pattern: re.Pattern[bytes]
+    context: bytes
+    """What must stand shortly before the line."""
+
+    parts: list[bytes]
 
 
 def _phrase(text: str) -> _Phrase:
-    parts = text.encode().split(b"...")
-    return _Phrase(max(parts, key=len), re.compile(_WILDCARD.join(map(re.escape, parts))))
+    context, _, line = text.encode().rpartition(b"\n")
+    return _Phrase(context, line.split(b"..."))
 
 
-def search(log: BinaryIO, fixes: Iterable[Fix]) -> Iterator[Sighting]:
-    """The first sighting of each fault."""
-    wanted = {fix: [_phrase(text) for text in fix.log_lines] for fix in fixes if fix.log_lines}
-    tail, lines_before = b"", 0
+def search(log: Any, fixes: Iterable[Fix]) -> Findings:
+    """`log` has a `read` that gives bytes."""
+    wanted = {fix: list(map(_phrase, fix.log_lines)) for fix in fixes if fix.log_lines}
+    findings, tail, breaks = Findings(), b"", _Breaks()
     while chunk := log.read(_CHUNK):
         # The symptoms are ASCII, so UTF-16 in either byte order differs from UTF-8 only by its zeros.
         text = tail + chunk.replace(b"\0", b"")
         text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # A log copied from a web page has them.
         text = _COLOUR.sub(b"", text) if b"\x1b" in text else text
-        readings = list(_readings(text))
-        for fix, phrases in list(wanted.items()):
-            if found := next(
-                filter(None, (_find(phrase, reading) for reading in readings for phrase in phrases)), None
-            ):
-                del wanted[fix]
-                yield Sighting(fix, lines_before + found[0], found[1])
+        _note_our_lines(text, breaks, findings.ours)
+        for reading in _readings(text):
+            for fix, phrases in list(wanted.items()):
+                if places := [place for phrase in phrases if (place := _find(phrase, reading)) is not None]:
+                    del wanted[fix]
+                    line = breaks.line_at(reading, min(places))
+                    findings.symptoms.append(Sighting(fix, line, _excerpt(reading, min(places), _EXCERPT // 3)))
         tail = text[-_OVERLAP:]
-        lines_before += text.count(b"\n") - tail.count(b"\n")
+        breaks.feeds += text.count(b"\n") - tail.count(b"\n")
+        breaks.returns += text.count(b"\r") - tail.count(b"\r")
+    return findings
 
 
 def _readings(text: bytes) -> Iterator[bytes]:
@@ -62,11 +100,42 @@ def _readings(text: bytes) -> Iterator[bytes]:
         yield _INTRUDING_LINE.sub(b"", text)
 
 
-def _find(phrase: _Phrase, text: bytes) -> tuple[int, str] | None:
-    for match in phrase.pattern.finditer(text) if phrase.anchor in text else ():
-        start = max(text.rfind(b"\n", 0, match.start()), text.rfind(b"\r", 0, match.start())) + 1
-        if _OURS not in text[start : match.start()]:  # A fix that quotes what it has prevented.
-            line = text[max(start, match.start() - _EXCERPT // 3) :][:_EXCERPT].splitlines()[0]
-            printable = "".join(c if c.isprintable() else " " for c in line.decode(errors="ignore"))
-            return text.count(b"\n", 0, match.start()) + 1, printable.strip()
+def _find(phrase: _Phrase, text: bytes) -> int | None:
+    """Where the parts first come in order on one line, unless a fix is quoting there what it has prevented."""
+    context, parts = phrase
+    if not all(part in text for part in sorted([context, *parts], key=len, reverse=True)):
+        return None
+    start = 0
+    for line in text.splitlines(keepends=True):
+        is_match = (first := line.find(parts[0])) >= 0 and _OURS not in line[:first] and _come_in_order(parts, line)
+        if is_match and context in text[max(start - _OVERLAP // 2, 0) : start]:
+            return start + first
+        start += len(line)
     return None
+
+
+def _come_in_order(parts: list[bytes], line: bytes) -> bool:
+    position = 0
+    for part in parts:
+        if (position := line.find(part, position)) < 0:
+            return False
+        position += len(part)
+    return True
+
+
+def _note_our_lines(text: bytes, breaks: _Breaks, ours: dict[str | None, OurLine]) -> None:
+    for match in _OUR_LINE.finditer(text):
+        fix_id = match[1].decode() if match[1] else None
+        if not (fix_id or match[2]):
+            continue
+        if fix_id not in ours and len(ours) < _MOST_IDS:
+            message = match.end(1) + 2 if fix_id else match.start() + len(_OURS)
+            ours[fix_id] = OurLine(breaks.line_at(text, match.start()), _excerpt(text, message, 0), set())
+        if match[2] and fix_id in ours:
+            ours[fix_id].ranks.add(int(match[2]))
+
+
+def _excerpt(text: bytes, position: int, lead: int) -> str:
+    before = re.split(rb"[\r\n]", text[max(position - lead, 0) : position])[-1]
+    after = re.split(rb"[\r\n]", text[position : position + (_EXCERPT if lead else 3 * _EXCERPT) - len(before)])[0]
+    return "".join(c if c.isprintable() else " " for c in (before + after).decode(errors="ignore")).strip()

@@ -1,15 +1,14 @@
-"""What the reporting commands print."""
+"""What the commands print. It is plain text, and needs nothing but the standard library."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import textwrap
+from collections.abc import Iterable, Iterator
 
 
 def printable(text: str) -> str:
@@ -17,14 +16,35 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], unbroken_columns: int = 2) -> None:
-    """Print cells as plain text, never as markup. The first columns are not wrapped, so they can be copied."""
-    table = Table(show_lines=True)
-    for position, heading in enumerate(headings):
-        table.add_column(heading, no_wrap=position < unbroken_columns, overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+def width() -> int:
+    """COLUMNS, or else the terminal's, or else 80."""
+    return max(shutil.get_terminal_size().columns, 20)
+
+
+def fit(text: str, indent: int = 0) -> str:
+    """One paragraph, wrapped. In a pipe it stays on one line for `grep`, unless COLUMNS is set.
+
+    A word is never broken, so that ids, paths and links can be copied.
+    """
+    encoding = sys.stdout.encoding or "utf-8"
+    text = " " * indent + printable(text.replace("\n", " ")).encode(encoding, "backslashreplace").decode(encoding)
+    if not (sys.stdout.isatty() or os.environ.get("COLUMNS")):
+        return text
+    hanging = " " * (indent + 2)
+    return textwrap.fill(text, width(), subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
+
+
+def print_block(heading: str, lines: Iterable[str] = (), indent: int = 0) -> None:
+    print(fit(heading, indent), *(fit(line, indent + 2) for line in lines), sep="\n")
+
+
+def spell_ranks(ranks: Iterable[int], limit: int = 8) -> str:
+    """Such as "ranks 0-3, 7"."""
+    ordered = sorted(set(ranks))
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:limit]]
+    rest = f" and {sum(map(len, runs[limit:]))} more" if len(runs) > limit else ""
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}{rest}"
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safe_modules._saves import survey
 from safe_modules.cli import UsageError
-from safe_modules.cli.output import print_table, printable
+from safe_modules.cli.output import print_block, printable
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -40,15 +40,12 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(rows, indent=2))
     else:
-        cells = [
-            (
-                printable(str(verdict.path.relative_to(root)) if verdict.path != root else root.name),
-                verdict.state,
-                *("yes" if has else "no" for has in (verdict.has_checksums, verdict.has_optimizer)),
-                "picks this" if verdict.path in picked else "",
-                "\n".join(printable(str(finding)) for finding in verdict.findings),
+        for verdict in verdicts:
+            name = verdict.path.relative_to(root) if verdict.path != root else root.name
+            parts = {"checksums": verdict.has_checksums, "optimizer state": verdict.has_optimizer}
+            facts = [verdict.state, *(part if has else f"no {part}" for part, has in parts.items())]
+            choice = "; a restart picks this" if verdict.path in picked else ""
+            print_block(
+                f"{printable(str(name))}: {', '.join(facts)}{choice}", map(printable, map(str, verdict.findings))
             )
-            for verdict in verdicts
-        ]
-        print_table(["Checkpoint", "State", "Checksums", "Optimizer state", "A restart", "Notes"], cells)
     return int(any(verdict.state != "whole" for verdict in verdicts))

@@ -45,7 +45,16 @@ def run_forked(fix_id: str, patched: bool) -> Report:
 def run_repro(fix_id: str, patched: bool, device: str = "cpu", environment: Mapping[str, str] | None = None) -> Report:
     variables = {**os.environ, "DS_ACCELERATOR": device, "OMP_NUM_THREADS": "1", **(environment or {})}
     # A job's own launch settings would configure accelerate behind the repro's back.
-    job_settings = ("ACCELERATE_", "FSDP_", "TORCHELASTIC_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    job_settings: tuple[str, ...] = (
+        "ACCELERATE_",
+        "FSDP_",
+        "TORCHELASTIC_",
+        "RANK",
+        "LOCAL_RANK",
+        "WORLD_SIZE",
+        "LOCAL_WORLD_SIZE",
+    )
+    job_settings += ("SAFE_MODULES_REPORT", "PYTHON_SAFE_MODULES_REPORT")
     variables = {name: value for name, value in variables.items() if not name.startswith(job_settings)}
     if variables.get("PYTHONPATH"):
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, variables["PYTHONPATH"].split(os.pathsep)))

@@ -1,4 +1,8 @@
-"""`safe-modules run` puts this folder on PYTHONPATH, so every Python process under it runs this file at start-up."""
+"""What every Python process under `safe-modules run` does at start-up.
+
+It gets here in two ways. This folder is on PYTHONPATH, which reaches interpreters that lack the package. Where the
+package is installed, `safe_modules_run.pth` imports this file too, in case a launch script has overwritten PYTHONPATH.
+"""
 
 import importlib.machinery
 import importlib.util
@@ -23,7 +27,7 @@ def _patch() -> None:
             os.environ.setdefault(name.removeprefix("PYTHON_"), value)
     try:
         if importlib.util.find_spec("safe_modules") is None:  # This interpreter belongs to another environment.
-            site_packages = os.path.normpath(os.path.join(_HERE, "..", "..", ".."))
+            site_packages = os.path.normpath(os.path.join(_HERE, "..", ".."))
             _execute(importlib.machinery.PathFinder.find_spec("safe_modules", [site_packages]))  # type: ignore[arg-type]
         importlib.import_module("safe_modules").patch_all()
     except Exception as error:
@@ -42,6 +46,7 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 try:
-    _run_shadowed_sitecustomize()
+    if __name__ == "sitecustomize":
+        _run_shadowed_sitecustomize()
 finally:
     _patch()
