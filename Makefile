@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints/$(STACK).txt constraints/tools.txt
+$(READY): pyproject.toml setup.py constraints/$(STACK).txt constraints/tools.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints/$(STACK).txt -e ".[dev]"
 	touch $@
