@@ -209,7 +209,7 @@ def _reporting(device):
     dist.barrier()
     assert fired() == {ID: 3}
     assert len(messages) == 1
-    assert "no gradient for denoising.weight;" in messages[0]
+    assert "no gradient for denoising.weight." in messages[0]
 
 
 def _shared_by_two_checkpoints(device):

@@ -146,7 +146,7 @@ class TestZeroNvme:
         with pytest.raises(RankFailure, match="Not enough buffers"):
             stock(train, 2, device, _with_buffers(2), tmp_path)
         first, second = patched(_advice, 2, device, _with_buffers(2), tmp_path)
-        assert first == second
+        assert first == second.replace("] rank 1", "] rank 0")
         patched(train, 2, device, _with_buffers(int(re.search(r"Set it to (\d+)", first)[1])), tmp_path)
         one_layer = _with_buffers(2)._replace(routes=("0",) * 3)
         assert torch.equal(*(launch(train, 2, device, one_layer, tmp_path)[0] for launch in (stock, patched)))

@@ -52,7 +52,7 @@ def _compute_loss(
         return result
     FIX.repaired(
         f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch. "
-        "Allow for that when you compare with an unpatched run, or reuse its learning rate or clipping."
+        "Allow for that when you compare with earlier runs, or reuse their learning rate or clipping."
     )
     if return_outputs:
         history_of(trainer).evaluation_is_divided(factor)
