@@ -77,8 +77,10 @@ def _keep_report(folder: str) -> None:
 
     # For the processes that this one starts, from whichever working directory.
     folder = os.environ["SAFE_MODULES_REPORT"] = os.path.abspath(os.path.expanduser(folder))
-    if _events.job_report is None or _events.job_report.folder != folder:
-        _events.job_report = JobReport(folder, _registry.describe)
+    report = vars(sys).get("_safe_modules_report")  # An earlier copy of the package may have begun it.
+    if report is None or report.folder != folder:
+        report = vars(sys)["_safe_modules_report"] = JobReport(folder, _registry.describe)
+    _events.job_report, report.describe = report, _registry.describe
 
 
 def _apply(selected: set[str], strict: bool) -> None:

@@ -1,6 +1,8 @@
 """Which ranks print a line, and the warning for ranks that have different fixes on."""
 
 import os
+import threading
+import time
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import safe_modules
 from safe_modules._runtime import events, job
 from safe_modules._runtime.ranks import Ranks
 from safe_modules.repro._logs import Warnings
+from safe_modules.repro._towers import Job, Towers, initialize
 from safe_modules.testing import run_ranks
 
 
@@ -60,13 +63,15 @@ def _set_up(off_in_rank_1, how):
         torch.nn.parallel.DistributedDataParallel(model)
     elif how == "accelerate":
         Accelerator(cpu=True).prepare(torch.utils.data.DataLoader([0]))
-    elif how == "optimizer" or dist.get_rank() == 0:
-        torch.optim.SGD(model.parameters())
+    elif how == "deepspeed":
+        initialize(Towers(), Job({"stage": 0}, []))
+    elif dist.get_rank() == 0:
+        Accelerator(cpu=True).prepare(torch.utils.data.DataLoader([0]))
     dist.barrier()
     return warnings.text
 
 
-@pytest.mark.parametrize("how", ["ddp", "accelerate", "optimizer"])
+@pytest.mark.parametrize("how", ["ddp", "accelerate", "deepspeed"])
 def test_a_fix_that_changes_results_in_only_some_ranks_is_named(how):
     said = "".join(run_ranks(_set_up, 3, "accelerate.data-order", how))
     assert "accelerate.data-order is on in rank" in said and "and off in rank 1." in said
@@ -89,3 +94,34 @@ def _after_a_restart():
 
 def test_an_entry_of_an_earlier_attempt_is_not_compared():
     assert run_ranks(_after_a_restart, 2) == ["", ""]
+
+
+def _after_a_change_of_mind():
+    safe_modules.patch_all(exclude="torch.gloo-strided")
+    if dist.get_rank() == 0:
+        Accelerator(cpu=True).prepare(torch.utils.data.DataLoader([0]))
+    return _set_up(None, "ddp")
+
+
+def test_the_latest_selection_is_the_one_that_is_compared():
+    assert run_ranks(_after_a_change_of_mind, 2) == ["", ""]
+
+
+def _while_the_store_is_held(port):
+    rank, warnings = int(os.environ["RANK"]), Warnings()
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    safe_modules.patch_all()
+    job.FEW_RANKS, job._PATIENCE_SECONDS = 1, 0.5
+    (watchdog := threading.Thread(target=store.wait, args=([f"stop {rank}"],))).start()
+    time.sleep(0.5)
+    torch.optim.SGD([torch.ones(1)])
+    events.Reporter().warn("all the same")
+    dist.TCPStore("127.0.0.1", port).set(f"stop {rank}", "")
+    watchdog.join()
+    return "all the same" in warnings.text
+
+
+def test_a_thread_that_waits_on_the_store_holds_up_neither_an_optimizer_nor_a_log_line():
+    host = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    assert run_ranks(_while_the_store_is_held, 2, host.port, backend=None) == [True, True]

@@ -92,6 +92,40 @@ def test_ranks_that_the_script_spawns(python, tmp_path, capsys):
     assert (attempt["ranks"], attempt["fired"], attempt["differences"]) == ([0, 1], [], [])
 
 
+def test_forks_that_end_well_under_slurm_after_an_errand_and_a_cleared_folder(python, tmp_path, capsys):
+    slurm = {"SAFE_MODULES_REPORT": "out/reports", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
+    program = """
+        import os, shutil, safe_modules.patch_all, torch
+        shutil.rmtree("out")
+
+        def train(rank):
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+            torch.optim.SGD([torch.ones(1)])
+
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+    """
+    assert "cannot write" not in python(program, **slurm).stderr
+    python("import safe_modules.patch_all", **slurm)
+    (attempt,) = explained(tmp_path / "out" / "reports", capsys)[1]["attempts"]
+    assert (attempt["ranks"], attempt["missing_ranks"], attempt["unfinished_ranks"]) == ([0, 1], [], [])
+
+
+def test_a_second_copy_of_the_package_and_a_subprocess_that_trains(python, tmp_path):
+    python(
+        """
+        import subprocess, sys, safe_modules.patch_all
+        for name in [name for name in sys.modules if name.startswith("safe_modules")]:
+            del sys.modules[name]
+        import safe_modules.patch_all
+        for work in ("", "import torch; torch.optim.SGD([torch.ones(1)])"):
+            subprocess.run([sys.executable, "-c", f"import safe_modules.patch_all; {work}"], check=True)
+        """,
+        SAFE_MODULES_REPORT="reports",
+    )
+    driver, trainer = (json.loads(path.read_text()) for path in sorted((tmp_path / "reports").iterdir()))
+    assert set(driver["states"].values()) == {"pending"} and trainer["works"]
+
+
 def test_a_folder_that_cannot_be_written_gives_one_warning(python, tmp_path):
     (tmp_path / "file").touch()
     done = python("import safe_modules.patch_all, torch; print('done')", SAFE_MODULES_REPORT="file/reports")

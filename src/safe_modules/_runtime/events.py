@@ -106,9 +106,10 @@ def users_line() -> str:
     return ""
 
 
-def refresh_report() -> None:
-    """After anything that may have changed the fixes' states, or this process's rank."""
+def refresh_report(*, trains: bool = False) -> None:
+    """After anything that may have changed the fixes' states or this process's rank, or shows that it trains."""
     if job_report is not None:
+        job_report.trains |= trains
         job_report.refresh()
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 FEW_RANKS = 8
 """A line that many ranks have to say is printed by about this many of them."""
 
+_PATIENCE_SECONDS = 5
 _LAUNCHERS_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -69,13 +70,27 @@ def is_among_first_to_say(topic: str, *, is_routine: bool) -> bool:
     rank, size = place()
     if not rank or size <= FEW_RANKS:
         return True
-    if has_own_group():
-        from safe_modules._runtime.ranks import Ranks
-
-        with contextlib.suppress(RuntimeError):  # The store's host may have exited.
-            if (store := Ranks.of().store) is not None:
-                return store.add(f"said/{restart_count()}/{topic[:200]!a}", 1) < FEW_RANKS
+    if has_own_group() and (count := _count_in_store(f"said/{restart_count()}/{topic[:200]!a}")):
+        return count < FEW_RANKS
     return rank < FEW_RANKS or not is_routine
+
+
+def _count_in_store(key: str) -> int | None:
+    """A log line must not hang a job whose store is gone, or is held by a thread that waits on it."""
+    import threading
+
+    from safe_modules._runtime.ranks import Ranks
+
+    ranks, counts = Ranks.of(), []
+
+    def count() -> None:
+        with contextlib.suppress(RuntimeError):
+            counts.append(ranks.store and ranks.store.add(key, 1))
+
+    with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+        (thread := threading.Thread(target=count, daemon=True)).start()
+        thread.join(_PATIENCE_SECONDS)
+    return counts[0] if counts else None
 
 
 def is_on(variable: str) -> bool:

@@ -33,12 +33,13 @@ _LAUNCHERS = re.compile(
 class JobReport:
     def __init__(self, folder: str, describe: Callable[[], dict[str, Any]]) -> None:
         """`describe` gives the versions and the fixes' states."""
-        self.folder, self._describe = folder, describe
-        self._begin(os.environ.get(_PARENTS_RANK))
-        os.register_at_fork(after_in_child=lambda: self._begin(str(self._place.rank)))
+        self.folder, self.describe = folder, describe
+        self._begin(os.environ.get(_PARENTS_RANK), is_fork=False)
+        os.register_at_fork(after_in_child=lambda: self._begin(str(self._place.rank), is_fork=True))
         atexit.register(self._end)
 
-    def _begin(self, parents_rank: str | None) -> None:
+    def _begin(self, parents_rank: str | None, is_fork: bool) -> None:
+        self.trains, self._is_fork = False, is_fork
         self._parents_rank, self._place = parents_rank, job.place()
         self._has_had_group = self._has_ended = False
         self._started = _now()
@@ -82,7 +83,7 @@ class JobReport:
         if events.job_report is not self:
             return
         try:
-            description = self._describe()  # It takes the engine's lock, whose holder may be about to call this.
+            description = self.describe()  # It takes the engine's lock, whose holder may be about to call this.
             if not self._lock.acquire(timeout=patience):
                 return self._refresh_later()
             try:
@@ -105,13 +106,16 @@ class JobReport:
         }
         fired = [dict(entry) for entry in entries.values() if entry["count"] > 0]
         # Such as a loader's worker, which has its parent's rank, or a launcher, which may have one from Slurm.
-        is_helper = not self._has_had_group and (self._parents_rank == str(self._place.rank) or _is_launcher())
+        is_a_child = self._parents_rank is not None and str(self._place.rank) in (self._parents_rank, "None")
+        works = self.trains or self._has_had_group
+        is_helper = not works and (is_a_child or _is_launcher())
         if is_helper and all(entry["kind"] == "notes" for entry in fired):
             return
         content = {
             "format": FORMAT,
             **self._place._asdict(),
             "helper": is_helper,
+            "works": works,
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "started": self._started,
@@ -123,17 +127,20 @@ class JobReport:
             self._store(json.dumps(content, indent=1), _stem(content))
             self._written = content
             os.environ[_PARENTS_RANK] = str(self._place.rank)
+            if self._is_fork and (forks := sys.modules.get("multiprocessing.util")):  # They exit without `atexit`.
+                forks.Finalize(None, self._end, exitpriority=0)
+                self._is_fork = False
 
     def _store(self, text: str, stem: str) -> None:
         previous = self._path
-        if previous is None or stem != _stem(self._written):
-            self._path = _claim(self.folder, stem, text)
+        with contextlib.suppress(FileNotFoundError):  # A script may clear its output folder as it starts.
+            if previous is not None and stem == _stem(self._written):
+                with open(f"{previous}.new", "w") as file:
+                    file.write(text)
+                return os.replace(file.name, previous)
             if previous is not None:
                 os.remove(previous)
-            return
-        with open(f"{previous}.new", "w") as file:
-            file.write(text)
-        os.replace(file.name, previous)
+        self._path = _claim(self.folder, stem, text)
 
 
 def _stem(content: dict[str, Any]) -> str:
@@ -157,7 +164,8 @@ def _claim(folder: str, stem: str, text: str) -> str:
 
 
 def _is_launcher() -> bool:
-    program = next((argument for argument in sys.orig_argv[1:] if not argument.startswith("-")), "")
+    pairs = itertools.pairwise(sys.orig_argv)
+    program = next((word for before, word in pairs if not word.startswith("-") and before not in ("-X", "-W")), "")
     return _LAUNCHERS.fullmatch(program) is not None
 
 

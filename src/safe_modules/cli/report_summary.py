@@ -15,7 +15,7 @@ Record = dict[str, Any]
 
 _NUMBER_OR_NONE, _TEXT_OR_NONE = (int, type(None)), (str, type(None))
 _FIELDS: dict[str, Any] = {
-    **{"rank": _NUMBER_OR_NONE, "world_size": int, "helper": bool, "started": str, "ended": bool},
+    **{"rank": _NUMBER_OR_NONE, "world_size": int, "helper": bool, "works": bool, "started": str, "ended": bool},
     **{"versions": dict, "states": dict, "details": dict, "fired": list},
 }
 _FIRED_FIELDS: dict[str, Any] = {
@@ -70,11 +70,14 @@ def _has(value: Any, fields: dict[str, Any]) -> bool:
 def attempts(records: list[Record]) -> Iterator[list[Record]]:
     """In order of time. One ends where a rank starts again, or the number of ranks changes."""
     has_ranks = any(record["rank"] is not None for record in records)
+    has_workers = any(record["works"] for record in records)
     attempt: list[Record] = []
     seen: set[int | None] = set()
     world_size = None
     for record in sorted(records, key=lambda record: record["started"]):
-        if has_ranks and record["rank"] is None:  # Such as the script that spawned the ranks.
+        # Such as the script that spawned the ranks, or one that finds a free port and has a rank from Slurm.
+        is_an_errand = has_workers and record["ended"] and not record["works"]
+        if (has_ranks and record["rank"] is None) or (is_an_errand and not record["fired"]):
             record = record | {"helper": True}
         if not record["helper"]:
             if seen and (record["rank"] in seen or record["world_size"] != world_size):

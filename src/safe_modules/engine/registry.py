@@ -13,7 +13,7 @@ from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.imports import ImportWatcher
 from safe_modules.engine.installation import Installation
 from safe_modules.engine.site import Link, Replacements, Site, rebind_aliases
-from safe_modules.engine.status import Entry, Status, installed_release
+from safe_modules.engine.status import Entry, Status, remembered_release
 
 
 class Registry:
@@ -50,7 +50,8 @@ class Registry:
 
     def allowed(self) -> set[str]:
         """The ids that the environment lets be turned on."""
-        only = self.select(os.environ.get("SAFE_MODULES_ONLY", "").strip() or "all", "SAFE_MODULES_ONLY")
+        names = os.environ.get("SAFE_MODULES_ONLY", "").replace(",", " ").strip()
+        only = self.select(names or "all", "SAFE_MODULES_ONLY")
         return only - self.select(os.environ.get("SAFE_MODULES_DISABLE", ""), "SAFE_MODULES_DISABLE")
 
     def select(self, names: str | Iterable[str], source: str) -> set[str]:
@@ -170,7 +171,7 @@ class Registry:
     def describe(self) -> dict[str, Any]:
         """For the job's report."""
         entries = self.status()
-        releases = {library: installed_release(library) for library in self._tested_releases}
+        releases = {name: remembered_release(name, name in sys.modules) for name in self._tested_releases}
         return {
             "versions": {"safe_modules": self._version, "python": sys.version.partition(" ")[0], **releases},
             "states": {entry.id: entry.state for entry in entries},

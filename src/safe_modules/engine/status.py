@@ -45,6 +45,11 @@ class Status:
 
 
 @functools.cache
+def remembered_release(library: str, is_imported: bool) -> str | None:
+    """Looked up again after the import, since a script may first change `sys.path`."""
+    return installed_release(library)
+
+
 def installed_release(library: str) -> str | None:
     from importlib import metadata  # Costs more than all of `patch_all()`, so only printing and reports pay for it.
 

@@ -1,13 +1,14 @@
 """Warns where a fix that changes results is on in only some ranks. It never waits for another rank.
 
-When it first sets up training, a rank leaves in the group's store what it has off, and looks at what its two
+When it sets up training, a rank leaves in the group's store what it has off, and looks at what its two
 neighbours have left. Of each pair of neighbours, the later one sees the other.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -30,36 +31,48 @@ SAME_FIXES = FIX = Fix(
 )
 
 
+_without_a_store: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
 @FIX.wraps("accelerate.accelerator", "Accelerator.prepare")
 @FIX.wraps(ENGINE, "DeepSpeedEngine.__init__")
-@FIX.wraps("torch.optim.optimizer", "Optimizer.__init__")
 def _training_is_set_up(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not events.is_being_traced():
-        _compare(have_met=False)
+    _with_store(functools.partial(_compare_with_neighbours, have_met=False))
     return original(*args, **kwargs)
 
 
 @FIX.wraps(_DDP, "_verify_param_shape_across_processes", "process_group")
 def _verify_shapes(original: Callable[..., Any], /, process_group: Any, *args: Any, **kwargs: Any) -> Any:
     """DDP's first collective. After it, a neighbour that has left nothing has no fix on at all."""
-    _compare(have_met=False)
+    _with_store(_leave_entry)
     result = original(process_group, *args, **kwargs)
-    _compare(have_met=process_group.size() == job.place().world_size)
+    _with_store(functools.partial(_compare_with_neighbours, have_met=process_group.size() == job.place().world_size))
     return result
 
 
-def _compare(have_met: bool) -> None:
-    events.refresh_report()  # By now the process has its rank, even if no launcher gave it one.
+@FIX.wraps("torch.optim.optimizer", "Optimizer.__init__")
+def _optimizer_is_built(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Only for the report. A job may build one when its store is gone, or is kept busy by another thread."""
+    if not events.is_being_traced():
+        events.refresh_report(trains=True)
+    return original(*args, **kwargs)
+
+
+def _with_store(step: Callable[[Any], object]) -> None:
+    events.refresh_report(trains=True)
     if job.has_own_group() and job.place().world_size > 1:
         from safe_modules._runtime.ranks import Ranks
 
-        with contextlib.suppress(sys.modules["torch.distributed"].DistError):  # The store's host may have exited.
-            if (ranks := Ranks.of()).store is not None:
-                _compare_with_neighbours(ranks, have_met)
+        ranks = Ranks.of()
+        try:
+            if ranks.has_peers and ranks.group not in _without_a_store and ranks.store is not None:
+                step(ranks)
+        except sys.modules["torch.distributed"].DistError:  # Its host has exited, and torch logs each failed call.
+            _without_a_store.add(ranks.group)
 
 
 def _compare_with_neighbours(ranks: Any, have_met: bool) -> None:
-    mine = ranks.once("fixes", lambda: _leave_entry(ranks))
+    mine = _leave_entry(ranks)
     unseen = ranks.once("neighbours", lambda: {(ranks.rank + step) % ranks.size for step in (-1, 1)})
     for neighbour in sorted(unseen):
         if ranks.store.check([f"fixes/{neighbour}"]):
@@ -84,7 +97,9 @@ def _leave_entry(ranks: Any) -> list[str]:
 
     off = {entry.id for entry in safe_modules.status() if entry.state in ("disabled", "incompatible")}
     entry = [safe_modules.__version__, *filter(off.__contains__, _changing_results())]
-    ranks.store.set(f"fixes/{ranks.rank}", " ".join([job.restart_count(), *entry]))
+    if (left := ranks.once("fixes", list[str])) != entry:
+        ranks.store.set(f"fixes/{ranks.rank}", " ".join([job.restart_count(), *entry]))
+        left[:] = entry
     return entry
 
 
