@@ -6,6 +6,7 @@ safe_modules.patch_all()
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable
@@ -75,8 +76,9 @@ def status() -> _Status:
 def _keep_report(folder: str) -> None:
     from safe_modules._runtime.report import JobReport
 
-    # For the processes that this one starts, from whichever working directory.
-    folder = os.environ["SAFE_MODULES_REPORT"] = os.path.abspath(os.path.expanduser(folder))
+    with contextlib.suppress(FileNotFoundError):  # The working directory is gone, so the first write will warn.
+        # For the processes that this one starts, from whichever working directory.
+        folder = os.environ["SAFE_MODULES_REPORT"] = os.path.abspath(os.path.expanduser(folder))
     report = vars(sys).get("_safe_modules_report")  # An earlier copy of the package may have begun it.
     if report is None or report.folder != folder:
         report = vars(sys)["_safe_modules_report"] = JobReport(folder, _registry.describe)

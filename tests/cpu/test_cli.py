@@ -87,6 +87,24 @@ def test_run_passes_arguments_and_exit_codes_through():
     assert cli("run", "--").returncode == 2
 
 
+@pytest.mark.parametrize("before", ["exec 2>/dev/full", "exec 2>&-", "mkdir gone; cd gone; rmdir ../gone"])
+def test_run_starts_the_command_whatever_its_surroundings(tmp_path, before):
+    command = [
+        "sh",
+        "-c",
+        f'{before}; exec "$@"',
+        "sh",
+        BIN / "safe-modules",
+        "run",
+        "--report",
+        "r",
+        "--",
+        "echo",
+        "up",
+    ]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).stdout == b"up\n"
+
+
 def test_run_passes_signals_through():
     with subprocess.Popen([*CLI, "run", "--", "sh", "-c", "echo up; exec sleep 60"], stdout=subprocess.PIPE) as process:
         process.stdout.readline()

@@ -104,10 +104,11 @@ def test_our_own_lines_in_both_releases_forms():
         (gzip.compress, 1),
         (lambda log: gzip.compress(log[:20]) + gzip.compress(log[20:]), 1),
         (lambda log: gzip.compress(log)[:-8], 1),
+        (lambda log: gzip.compress(log) + b"slurmstepd: cancelled\n", 1),
         (lambda log: gzip.compress(log)[:10] + b"\xff" * 20, 2),
         (lzma.compress, 2),
     ],
-    ids=["gzip", "appended to", "unfinished", "damaged", "xz"],
+    ids=["gzip", "appended to", "unfinished", "plain end", "damaged", "xz"],
 )
 def test_compressed_logs(tmp_path, pack, code):
     (tmp_path / "JOB.LOG.GZ").write_bytes(pack(f"step 1\n{NVME}\n".encode()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
     if world_size is not None and world_size < 1:
         raise UsageError(f"--world-size must be at least 1, not {world_size}")
     with stdout_to_stderr():
-        content, config = _read(Path(arguments.file).expanduser())
+        content, config = _read(Path(os.path.expanduser(arguments.file)))
         problems = [*config_readers.file_problems(content, config.content), *_content_problems(config)]
         problems += config_checks.nvme_problems(config)
         problems += config_checks.batch_problems(config, world_size)

@@ -59,16 +59,19 @@ def _read_log(name: str, path: Path) -> Findings:
 
 
 class _Unpacked:
-    """A job that was killed leaves its gzip unfinished, and the end is where the error is."""
+    """A job that was killed leaves its gzip unfinished, or a scheduler adds plain lines to it."""
 
     def __init__(self, packed: Any) -> None:
         self._file = gzip.GzipFile(fileobj=packed)
 
     def read(self, size: int) -> bytes:
         unpacked = bytearray()
-        with contextlib.suppress(EOFError):
-            while len(unpacked) < size and (piece := self._file.read1(size)):
+        try:
+            while len(unpacked) < size and not self._file.closed and (piece := self._file.read1(size)):
                 unpacked += piece
+        except (EOFError, gzip.BadGzipFile) as error:
+            print(f"safe-modules explain: the log is read only up to here: {error}", file=sys.stderr)
+            self._file.close()
         return bytes(unpacked)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -27,7 +28,8 @@ def main(arguments: argparse.Namespace) -> int:
     environment["PYTHON_SAFE_MODULES"] = "1"  # What `safe_modules_run.pth` looks for.
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOTSTRAP), environment.get("PYTHONPATH")]))
     if (job.place().rank or 0) < job.FEW_RANKS:  # srun may start this once for each rank.
-        print(_start_line(on, ours), file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # Standard error may be closed, or on a full disk.
+            os.write(2, os.fsencode(f"{_start_line(on, ours)}\n"))
 
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -59,7 +61,9 @@ def _settings(arguments: argparse.Namespace) -> tuple[dict[str, str], set[str]]:
     if arguments.report is not None and not arguments.report.strip():
         raise UsageError("--report needs a folder")
     if folder := arguments.report or ours.get("SAFE_MODULES_REPORT"):
-        ours["SAFE_MODULES_REPORT"] = os.path.abspath(os.path.expanduser(folder))
+        with contextlib.suppress(FileNotFoundError):  # The working directory is gone, so the ranks will warn.
+            folder = os.path.abspath(os.path.expanduser(folder))
+        ours["SAFE_MODULES_REPORT"] = folder
     return {name: value for name, value in ours.items() if value}, permitted - off
 
 

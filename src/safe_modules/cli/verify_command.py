@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 from safe_modules._saves import survey
@@ -12,7 +13,7 @@ from safe_modules.cli.output import print_block, printable
 
 
 def main(arguments: argparse.Namespace) -> int:
-    root = Path(arguments.path).expanduser().absolute()
+    root = Path(os.path.expanduser(arguments.path)).absolute()
     try:
         verdicts = [survey.judge(folder) for folder in survey.find_checkpoints(root)]
         by_path = {verdict.path: verdict for verdict in verdicts}
