@@ -143,8 +143,12 @@ def test_what_deepspeeds_parser_refuses(check, config, words):
         (b'{\n"train_batch_size": 8,\n"prescale_gradients": False,\n}', "'False,', which counts as true"),
         (b'{"train_batch_size": "auto",}', "only strict JSON"),
         ('{"train_batch_size": "auto"}'.encode("utf-8-sig"), "only strict JSON"),
+        ({"optimizer": {"type": "DeepSpeedCPUAdam"}}, "Did you mean Adam?"),
+        ({"gradient_clipping": "Auto"}, "only 'auto' in small letters"),
+        ({"communication_data_type": AUTO}, "refuses it over communication_data_type"),
+        (b'{"elasticity": {"enabled": true}}', "lasticity"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_what_the_parser_lets_through(check, config, words):
     code, report = check(config)
@@ -159,8 +163,11 @@ def test_what_the_parser_lets_through(check, config, words):
         {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3},
         {"autotuning": {"enabled": True, "arg_mappings": {"train_micro_batch_size_per_gpu": "--size"}}},
         b'{"train_batch_size": 1e3, "pipeline": {"stages": "auto"}} // DeepSpeed reads this one itself',
+        {"zero_optimization": {"stage": AUTO, "offload_param": {"device": "nvme", "nvme_path": AUTO}}},
+        {"zero_optimization": {"stage": AUTO}, "fp16": {"enabled": True, "fp16_master_weights_and_grads": True}},
+        b'/* For:\ndistributed_type: DEEPSPEED */ {"train_batch_size": 4}',
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_unusual_configs_that_are_valid(check, config):
     code, report = check(config, "--world-size", "4")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -89,8 +90,11 @@ def unknown_names(config: Config) -> Iterator[str]:
     ):
         if (name := config.get(key)) is not None and name not in exact and str(name).lower() not in in_any_case:
             spellings = {known.lower(): known for known in (*in_any_case, *exact)}
-            nearest = difflib.get_close_matches(str(name).lower()[:200], spellings, 1, 0)[0]
-            yield f"{key} is {name!r}, which DeepSpeed does not know. Did you mean {spellings[nearest]}?"
+            # "Adam" picks among DeepSpeed's own classes by itself.
+            meant = re.sub(r"^(deepspeed|fused|cpu)+", "", str(name).lower()[:200])
+            nearest = difflib.get_close_matches(meant, spellings, 1, 0.8)
+            hint = f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
+            yield f"{key} is {name!r}, which DeepSpeed does not know.{hint}"
 
 
 def nvme_problems(config: Config) -> Iterator[str]:
@@ -98,7 +102,8 @@ def nvme_problems(config: Config) -> Iterator[str]:
     for section in sections:
         if config.number("zero_optimization.stage", 3) != 3 or "stage" not in config.get("zero_optimization"):
             yield f"{section}.device is nvme, which needs zero_optimization.stage 3."
-        if problem := _path_problem(config.get(f"{section}.nvme_path")):
+        is_filled_in = config.get(section).get("nvme_path") == "auto"
+        if not is_filled_in and (problem := _path_problem(config.get(f"{section}.nvme_path"))):
             yield f"{section}.nvme_path {problem}."
     block = config.number("aio.block_size", _SMALLEST_SWAPPED_BYTES)
     if sections and (block <= 0 or block % _SECTOR):

@@ -60,7 +60,10 @@ def parse(content: bytes) -> dict[str, Any]:
 
 def _refuse_accelerates_own(text: str) -> None:
     """Its YAML often passes for Hjson."""
-    if re.search(r"""(^|[{,])[ "']{0,9}(compute_environment|distributed_type|deepspeed_config)["']?:""", text, re.M):
+    has_comments = "/*" in text and text.lstrip().startswith(("{", "/"))
+    if not has_comments and re.search(
+        r"""(^|[{,])[ "']{0,9}(compute_environment|distributed_type|deepspeed_config)["']?:""", text, re.M
+    ):
         named = re.search(r"""deepspeed_config_file["']?: *["']?([^"'\r\n#,]{1,300})""", text)
         advice = (
             f"Give the file that its deepspeed_config_file names: {named[1].strip()}"

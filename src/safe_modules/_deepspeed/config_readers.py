@@ -8,11 +8,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from safe_modules._deepspeed import schema
-from safe_modules._deepspeed.config_checks import BATCH_KEYS
+from safe_modules._deepspeed.config_checks import BATCH_KEYS, Config
 from safe_modules._deepspeed.config_keys import COMMENT_MARKS
 
 # Elsewhere, "auto" is a value of DeepSpeed's own.
 _FILLED_IN = ("amp", "bf16", "bfloat16", "fp16", "optimizer", "scheduler", "zero_optimization")
+_FILLED_AT_THE_TOP = (*BATCH_KEYS, "gradient_clipping", "steps_per_print")
+_STAGE, _BF16 = ("zero_optimization", "stage"), ("bf16", "enabled")
 _MEANT_AS_OFF = re.compile(r"(false|None|null)\b[ ,]*(#.*|//.*)?", re.IGNORECASE)
 _MEANT_AS_NUMBER = re.compile(r"[-+]?\.?\d[\d._]*([eE][-+]?\d+)?[ ,]*(#.*|//.*)?")
 _DEEPEST = 8
@@ -48,42 +50,51 @@ def file_problems(content: bytes, config: Mapping[str, Any]) -> Iterator[str]:
 def misread_values(config: Mapping[str, Any]) -> Iterator[str]:
     """Hjson takes any bare word for text. A section with a pydantic model converts or refuses it; the others do not."""
     for path, value in _values(config):
-        if not isinstance(value, str) or schema.model_at(path[:-1]) or path[0] in (*BATCH_KEYS, "autotuning"):
+        if not isinstance(value, str) or schema.model_at(path[:-1]) or path[0] in (*BATCH_KEYS, "amp", "autotuning"):
             continue
         takes_numbers = len(path) == 1 or path[:-1] in (("optimizer", "params"), ("scheduler", "params"))
         if value != "none" and _MEANT_AS_OFF.fullmatch(value):
             yield f"{'.'.join(path)} is the text {value!r}, which counts as true. Write false or null, with no quotes."
+        elif takes_numbers and value != "auto" == value.lower():
+            yield f"{'.'.join(path)} is {value!r}, but only 'auto' in small letters is filled in."
         elif takes_numbers and _MEANT_AS_NUMBER.fullmatch(value):
             yield f"{'.'.join(path)} is the text {value!r}, not a number. Write it as JSON does, with no quotes."
 
 
 def parser_problems(config: Mapping[str, Any], reported: Collection[schema.Path]) -> Iterator[str]:
     """What DeepSpeed's parser refuses, besides `reported` and the batch sizes, for which it needs the job's ranks."""
+    to_fill = [path for path in _left_to_trainer(config) if len(path) > 1 or path[0] in _FILLED_AT_THE_TOP]
+    is_elastic = Config(config).get("elasticity.enabled")  # Then the parser chooses the batch sizes, and takes none.
+    batch = {} if is_elastic else {"train_batch_size": 1}
+    changes: dict[schema.Path, Any] = dict.fromkeys([*reported, *to_fill, *((key,) for key in BATCH_KEYS if batch)])
+    changes |= {path: False for path in to_fill if path[-1] == "enabled"}
+    # It is enough that some choice of Trainer's is accepted.
+    choices = [{_STAGE: stage, _BF16: bf16} for stage in (2, 3) for bf16 in (False, True)]
+    filled = [_changed(config, changes | {p: v for p, v in each.items() if p in to_fill}) for each in choices]
+    if all(reasons := [_refusal(each | batch) for each in filled]):
+        # Its errors often name no key, so look for one that fails alone.
+        culprits = (f" over {key}" for key, value in filled[0].items() if batch and _refusal({key: value} | batch))
+        yield f"DeepSpeed refuses it{next(culprits, '')}: {reasons[0]}"
+
+
+def _refusal(config: dict[str, Any]) -> str | None:
     from deepspeed.runtime.config import DeepSpeedConfig
 
-    left_out = {*reported, *_left_to_trainer(config), *((key,) for key in (*BATCH_KEYS, "elasticity"))}
     try:
-        DeepSpeedConfig(_without(config, left_out) | {"train_batch_size": 1})
+        DeepSpeedConfig(config)
     except Exception as error:  # It raises whatever a wrong value happens to cause.
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        yield f"DeepSpeed refuses it{_culprit(config, left_out)}: {reason}"
+        if (kind := type(error).__name__) != "ElasticityIncompatibleWorldSize":  # There is one process here.
+            return " ".join(f"{kind}: {error}".split())
+    return None
 
 
-def _culprit(config: Mapping[str, Any], left_out: set[schema.Path]) -> str:
-    """Its errors often name no key, so this looks for one that fails alone."""
-    from deepspeed.runtime.config import DeepSpeedConfig
-
-    for key, value in _without(config, left_out).items():
-        try:
-            DeepSpeedConfig({key: value, "train_batch_size": 1})
-        except Exception:
-            return f" over {key}"
-    return ""
-
-
-def _without(section: Mapping[str, Any], paths: Collection[schema.Path], path: schema.Path = ()) -> dict[str, Any]:
-    return {
-        key: _without(value, paths, (*path, key)) if isinstance(value, Mapping) and len(path) < _DEEPEST else value
-        for key, value in section.items()
-        if (*path, key) not in paths
-    }
+def _changed(section: Mapping[str, Any], changes: Mapping[schema.Path, Any], path: schema.Path = ()) -> dict[str, Any]:
+    """A copy, without the keys that are changed to `None`."""
+    copy = {}
+    for key, value in section.items():
+        if (*path, key) not in changes:
+            is_section = isinstance(value, Mapping) and len(path) < _DEEPEST
+            copy[key] = _changed(value, changes, (*path, key)) if is_section else value
+        elif changes[(*path, key)] is not None:
+            copy[key] = changes[(*path, key)]
+    return copy
