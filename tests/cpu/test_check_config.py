@@ -146,7 +146,7 @@ def test_what_deepspeeds_parser_refuses(check, config, words):
         ({"optimizer": {"type": "DeepSpeedCPUAdam"}}, "Did you mean Adam?"),
         ({"gradient_clipping": "Auto"}, "only 'auto' in small letters"),
         ({"communication_data_type": AUTO}, "refuses it over communication_data_type"),
-        (b'{"elasticity": {"enabled": true}}', "lasticity"),
+        ({"elasticity": {"enabled": True}}, "lasticity"),
     ],
     ids=range(10),
 )

@@ -132,15 +132,20 @@ class JobReport:
                 self._is_fork = False
 
     def _store(self, text: str, stem: str) -> None:
-        previous = self._path
-        with contextlib.suppress(FileNotFoundError):  # A script may clear its output folder as it starts.
-            if previous is not None and stem == _stem(self._written):
-                with open(f"{previous}.new", "w") as file:
+        if self._path is not None and _holds(self._path, self._written):
+            if stem == _stem(self._written):
+                with open(f"{self._path}.new", "w") as file:
                     file.write(text)
-                return os.replace(file.name, previous)
-            if previous is not None:
-                os.remove(previous)
+                return os.replace(file.name, self._path)
+            os.remove(self._path)
         self._path = _claim(self.folder, stem, text)
+
+
+def _holds(path: str, content: dict[str, Any]) -> bool:
+    """A script may clear its output folder as it starts, and another process may then take the name."""
+    with contextlib.suppress(FileNotFoundError, ValueError), open(path, "rb") as file:
+        return json.load(file) == content
+    return False
 
 
 def _stem(content: dict[str, Any]) -> str:
