@@ -34,6 +34,7 @@ class JobReport:
     def __init__(self, folder: str, describe: Callable[[], dict[str, Any]]) -> None:
         """`describe` gives the versions and the fixes' states."""
         self.folder, self.describe = folder, describe
+        self._description: dict[str, Any] = {}
         self._begin(os.environ.get(_PARENTS_RANK), is_fork=False)
         os.register_at_fork(after_in_child=lambda: self._begin(str(self._place.rank), is_fork=True))
         atexit.register(self._end)
@@ -72,22 +73,24 @@ class JobReport:
                 timer.start()
 
     def _on_time(self) -> None:
+        """It keeps off the engine's lock, which a fork made meanwhile would inherit locked."""
         self._timer = None
-        self.refresh()
+        self.refresh(with_states=False)
 
     def _end(self) -> None:
         self._has_ended = True
         self.refresh(patience=5)
 
-    def refresh(self, patience: float = 0) -> None:
+    def refresh(self, patience: float = 0, *, with_states: bool = True) -> None:
         if events.job_report is not self:
             return
         try:
-            description = self.describe()  # It takes the engine's lock, whose holder may be about to call this.
+            if with_states:  # Outside our lock: it takes the engine's, whose holder may be about to call this.
+                self._description = self.describe()
             if not self._lock.acquire(timeout=patience):
                 return self._refresh_later()
             try:
-                self._write(description)
+                self._write()
             finally:
                 self._lock.release()
         except (OSError, ValueError) as error:
@@ -97,7 +100,7 @@ class JobReport:
                 "that every rank can write to."
             )
 
-    def _write(self, description: dict[str, Any]) -> None:
+    def _write(self) -> None:
         if job.has_own_group() or not self._has_had_group:  # A rank stays what it was once its group is destroyed.
             self._place, self._has_had_group = job.place(), job.has_own_group()
         entries = self._fired.copy()
@@ -120,7 +123,7 @@ class JobReport:
             "pid": os.getpid(),
             "started": self._started,
             "ended": self._has_ended,
-            **description,
+            **self._description,
             "fired": fired,
         }
         if content != self._written:
