@@ -10,7 +10,8 @@ from _table import report
 import safe_modules
 
 PATCH = "import safe_modules; safe_modules.patch_all()"
-LIBRARIES = "import accelerate, deepspeed, transformers.trainer"
+# Those imports bring a full collection due, which takes 0.2 s and would fall on whatever code runs next.
+LIBRARIES = "import accelerate, deepspeed, gc, transformers.trainer; gc.collect()"
 
 
 def seconds(statement, setup=""):
