@@ -161,7 +161,19 @@ def _armed_by_hand(device):
     return model.module[0].weight.grad.tolist(), stamps[-1] != before
 
 
+def _freed_by_a_hook(device):
+    warnings, model = Warnings(), DistributedDataParallel(Stack().to(device))
+    weight = model.module[1].weight
+    accumulator = torch.autograd.graph.get_gradient_edge(weight).node
+    accumulator.register_hook(lambda *_: setattr(weight, "grad", None))
+    model(_batch(device, 0, 0)).backward()
+    return warnings.text
+
+
 class TestDdpRecovery:
+    def test_a_gradient_that_a_hook_frees_in_a_held_step_is_named(self, device):
+        assert "a hook freed the gradients of 1.weight during" in patched(_freed_by_a_hook, 2, device)[0]
+
     def test_a_reducer_that_is_armed_outside_any_forward_is_left_to_stock(self, device):
         assert patched(_armed_by_hand, 3, device) == stock(_armed_by_hand, 3, device)
 

@@ -46,7 +46,7 @@ class LateGradients:
             gradients = {index: self._parameters[index].grad for index in self._versions_at_arrival}
             self._gradients = {index: weakref.ref(each) for index, each in gradients.items() if each is not None}
 
-    def _on_arrival(self, index: int) -> None:
+    def _on_arrival(self, index: int, _: bool) -> None:
         self._versions_at_arrival[index] = self._parameters[index]._version
         _unused_so_far.add(self)
         _watch_optimizers()

@@ -52,6 +52,14 @@ class Report:
             topic="second backward",
         )
 
+    def gradients_were_freed(self, parameters: Sequence[Tensor]) -> None:
+        self._reporter.warn(
+            f"a hook freed the gradients of {self.names(parameters)} during a backward that is reduced at its end, so "
+            "this step has zeros for them. Build DDP with find_unused_parameters=True, or set "
+            "SAFE_MODULES_DISABLE=torch.ddp-unused-parameters.",
+            topic="freed",
+        )
+
     def went_on_after_an_error(self) -> None:
         self._reporter.repaired("finished the reduction of a backward that an error had interrupted on every rank")
 

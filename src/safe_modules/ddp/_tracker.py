@@ -49,7 +49,9 @@ class HeldBackward:
 
     continues_step: bool
     collectives_before: int
-    arrived: dict[int, None] = dataclasses.field(default_factory=dict)
+    arrived: dict[int, bool] = dataclasses.field(default_factory=dict)
+    """In their order, each with whether it was a tensor. An autograd function may give `None`."""
+
     arrived_twice: bool = False
 
 
@@ -146,7 +148,7 @@ class Tracker:
             self._arrivals.remove()
             self._arrivals = None
 
-    def _on_arrival(self, index: int) -> None:
+    def _on_arrival(self, index: int, is_defined: bool) -> None:
         if (backward := self._backward) is None:
             if self.mode == "held":  # A backward that we were not told of must still be synchronised.
                 self.mode = None
@@ -156,7 +158,7 @@ class Tracker:
             # What the loss communicated came before any gradient, on every rank alike.
             backward.collectives_before = self.collectives_so_far()
         backward.arrived_twice |= index in backward.arrived
-        backward.arrived[index] = None
+        backward.arrived[index] = is_defined
 
     def backward_begins(self, roots: Sequence[Any]) -> None:
         if self.mode != "live":
@@ -223,6 +225,8 @@ class Tracker:
                     "first backward skipped parameters on this rank but not on every rank, so the others take the "
                     "step to be over. Add the losses and call backward once."
                 )
+        if freed := [n for n, was_defined in arrived.items() if was_defined and self._parameters[n].grad is None]:
+            self._report.gradients_were_freed([self._parameters[index] for index in freed])
         if _reducer.has_comm_hook(self._ddp()):
             self._allow_for_comm_hook(arrived)
         missing = [n for n in (self._missing if self.mode == "reopened" else everything) if n not in arrived]
