@@ -73,12 +73,18 @@ def _scales_of_layouts(device):
     return [tp_block_scales.shard(device, *layout) for layout in layouts]
 
 
-def _quantized_generation(device, folder):
-    warnings, model = Warnings(), tp_torchao.load_quantized(device, folder, group_size=2)
+def _quantized_generation(device, folder, kind, granularity, *size):
+    from torchao import quantization
+
+    scheme = getattr(quantization, f"{kind}Config")(
+        **{"granularity": getattr(quantization, granularity)(*size)} if granularity else {}
+    )
+    warnings, model = Warnings(), tp_torchao.load_quantized(device, folder, scheme)
+    values = model.model.layers[0].mlp.down_proj.weight.qdata
+    assert values.untyped_storage().nbytes() == values.numel() == 24 * 20 // dist.get_world_size()
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     logits = torch.stack(model.generate(TOKENS[0].to(device), min_new_tokens=4, **options).logits).cpu()
-    assert "own chunk" not in warnings.text
-    return logits
+    return logits, "own chunk" in warnings.text
 
 
 def _saved_by_torchao(device, folder):
@@ -154,10 +160,25 @@ class TestUnusualLayers:
             assert all(result is True or "rank counts that would not: 1" in result for result in results)
 
     @NEEDS_TRANSFORMERS_5
-    def test_torchao_with_scales_by_group_generates_as_one_process_does(self, device, tmp_path):
+    @pytest.mark.parametrize(
+        "scheme",
+        [
+            ("Int8WeightOnly", "PerGroup", 2),
+            ("Int8WeightOnly", "PerRow"),
+            ("Int8WeightOnly", "PerTensor"),
+            ("Float8WeightOnly", None),
+        ],
+        ids=str,
+    )
+    def test_torchaos_weights_generate_as_in_one_process(self, device, tmp_path, scheme):
         save_tiny_model(tmp_path, num_attention_heads=3, num_key_value_heads=1)
-        expected = stock(_quantized_generation, 1, device, tmp_path)[0]
-        torch.testing.assert_close(patched(_quantized_generation, 2, device, tmp_path), [expected] * 2)
+        expected = stock(_quantized_generation, 1, device, tmp_path, *scheme)[0]
+        torch.testing.assert_close(patched(_quantized_generation, 2, device, tmp_path, *scheme), [expected] * 2)
+
+    @NEEDS_TRANSFORMERS_5
+    def test_torchaos_scales_for_activations_get_a_warning(self, device, tmp_path):
+        save_tiny_model(tmp_path)
+        assert patched(_quantized_generation, 2, device, tmp_path, "Int8DynamicActivationInt8Weight", None)[0][1]
 
     @NEEDS_TRANSFORMERS_5
     def test_a_checkpoint_that_torchao_has_quantized_is_refused(self, device, tmp_path):

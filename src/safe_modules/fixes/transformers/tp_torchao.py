@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,18 +9,22 @@ from safe_modules.engine.fix import Fix, Names
 
 FIX = Fix(
     id="transformers.tp-torchao",
-    kinds=("refuses", "warns"),
+    kinds=("repairs", "refuses", "warns"),
     added_in="0.2.0",
+    changes_results=True,
     symptom=(
         'With tp_plan="auto", a model that torchao quantizes as it loads has other logits than in one process, and a '
         "checkpoint that torchao has quantized fails inside a tensor subclass."
     ),
     cause="Each rank quantizes its own chunk of a row, with its own scale. A saved scale is cut like its weight.",
-    remedy="Say which layers are rounded differently, since that is no less accurate. Name the cause of the failure.",
+    remedy="Quantize the whole weight and keep this rank's chunk, or warn where that is not enough. Name the failure.",
     affected="transformers 5.27.1 with torchao 0.18.0",
-    relies_on=(Names("transformers.modeling_utils", "LoadStateDictConfig", "hf_quantizer", new_in="5.27.1"),),
+    relies_on=(
+        Names("transformers.modeling_utils", "LoadStateDictConfig", "hf_quantizer", new_in="5.27.1"),
+        Names("transformers.integrations.torchao", "TorchAoQuantize", "convert _is_hf_initialized", new_in="5.27.1"),
+    ),
     only_where_targets_exist=True,
-    no_diff_because="Sharding a quantized tensor takes new operators in torchao's subclasses.",
+    no_diff_because="Upstream shards before it quantizes, and turning that round is its own to design.",
 )
 
 
@@ -38,8 +43,9 @@ def _load(
     if type(quantizer).__name__ != "TorchAoHfQuantizer" or (getattr(model, "tp_size", None) or 1) == 1:
         return original(model, state_dict, load_config, *args, **kwargs)
     from safe_modules.nn import HeadSplitError
-    from safe_modules.nn._tp.scales import scaled_apart
+    from safe_modules.nn._tp.requantizing import planned_chunks
 
+    planned, saved = planned_chunks(model), {} if quantizer.pre_quantized else dict(state_dict)
     try:
         result = original(model, state_dict, load_config, *args, **kwargs)
     except RuntimeError as error:
@@ -50,10 +56,25 @@ def _load(
             f"with a quantization_config instead. It raised: {error}",
             HeadSplitError,
         ) from error
-    if name := next(scaled_apart(model), None):
-        FIX.warn(
-            f"each rank has quantized its own chunk of {name} and of the layers like it, with a scale of its own, so "
-            "the outputs depend on the number of ranks. Scales for groups that divide a chunk give one process's.",
-            topic="scales",
-        )
+    _requantize(model, quantizer, planned, saved)
     return result
+
+
+def _requantize(model: Any, quantizer: Any, planned: dict[str, Any], saved: dict[str, Any]) -> None:
+    from safe_modules.nn._tp.requantizing import is_scaled_apart, requantize, scales_its_input_apart
+
+    def quantize(key: str, weight: Any) -> None:
+        quantizer.get_quantize_ops().convert({key: weight}, model=model, full_layer_name=key, missing_keys=set())
+
+    for name, chunk in planned.items():
+        layer, key = model.get_submodule(name), f"{name}.weight"
+        is_apart = is_scaled_apart(layer.weight, chunk)
+        if is_apart and key in saved and requantize(layer, chunk, saved[key][...], functools.partial(quantize, key)):
+            is_apart = False
+            FIX.repaired("quantized each rank's chunk of a weight with the whole weight's scales, as one process does")
+        if is_apart or scales_its_input_apart(layer.weight, chunk):
+            FIX.warn(
+                f"each rank quantizes its own chunk of {name}, or of its input, with a scale of its own, so outputs "
+                "depend on the number of ranks. To avoid that, quantize only weights, in groups that divide a chunk.",
+                topic="scales",
+            )

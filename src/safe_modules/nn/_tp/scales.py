@@ -42,13 +42,3 @@ def misplaced_scales(model: nn.Module) -> Iterator[str]:
                         f"{prefix}.{name} has a scale for each {block} of {width} features, and {ranks} ranks would "
                         f"cut through those blocks (rank counts that would not: {fit})"
                     )
-
-
-def scaled_apart(model: nn.Module) -> Iterator[str]:
-    """The layers in which one of torchao's scales spans a chunk's whole width, and so would span more unsharded."""
-    for name, module in model.named_modules():
-        weight: Any = module._parameters.get("weight")
-        if isinstance(module, nn.Linear) and (blocks := getattr(weight, "block_size", None)):
-            widths = zip(blocks, weight.shape, (module.out_features, module.in_features), strict=False)
-            if any(block == local < whole for block, local, whole in widths):
-                yield name
