@@ -1,4 +1,4 @@
-"""Which rank this process is, and what the environment asks of it. Nothing here imports torch."""
+"""Which rank this process is, and what the environment asks of it. It needs no torch until there is a group."""
 
 from __future__ import annotations
 
