@@ -36,11 +36,11 @@ def main(arguments: argparse.Namespace) -> int:
         if name not in ("", "-") and path.is_dir():
             return _explain_report(path, arguments.json)
         findings = _read_log(name, path)
+    except BrokenPipeError:  # From printing, not from reading.
+        raise
     except (OSError, zlib.error) as error:
         nearest = difflib.get_close_matches(name.lower()[:200], _RECORDS, n=1)
         hint = f". Did you mean the fix {nearest[0]}?" if nearest else ""
-        if isinstance(error, BrokenPipeError):
-            raise
         raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}{hint}") from None
     return _explain_log(findings, arguments.json)
 

@@ -56,7 +56,8 @@ class Installation:
             self._is_needed = self.fix.is_needed()
 
     def _can_be_probed(self) -> bool:
-        return self._has_entry() and self.fix.probed_module in {None, *(each.module for each in self._found)}
+        module = self.fix.probed_module
+        return self._has_entry() and (module is None or any(each.module == module for each in self._found))
 
     def _has_entry(self) -> bool:
         return not self._found.isdisjoint(self.fix.entry)

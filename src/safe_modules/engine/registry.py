@@ -14,6 +14,7 @@ from safe_modules.engine.imports import ImportWatcher
 from safe_modules.engine.installation import Installation
 from safe_modules.engine.site import Link, Replacements, Site, rebind_aliases
 from safe_modules.engine.status import Entry, Status, remembered_release
+from safe_modules.engine.upstream import release_numbers
 
 
 class Registry:
@@ -43,10 +44,10 @@ class Registry:
         for library in tested_releases:
             self._ids_by_name[library] = {fix.id for fix in fixes if fix.library == library}
         self._ids_by_name.update({fix.id: {fix.id} for fix in fixes})
-        added = {fix.id: _numbers(fix.added_in) for fix in fixes}
-        for release in {version, *(fix.added_in for fix in fixes)}:
-            numbers = _numbers(release)
-            self._ids_by_name[release] = {fix_id for fix_id in added if added[fix_id] <= numbers}
+        numbers = {release: release_numbers(release) for release in {version, *(fix.added_in for fix in fixes)}}
+        self._releases = sorted(numbers, key=numbers.__getitem__)
+        for release in self._releases:
+            self._ids_by_name[release] = {fix.id for fix in fixes if numbers[fix.added_in] <= numbers[release]}
 
     def allowed(self) -> set[str]:
         """The ids that the environment lets be turned on."""
@@ -62,7 +63,7 @@ class Registry:
                 raise TypeError(f"{source} takes fix ids as strings, not {text!r}")
             for name in text.replace(",", " ").split():
                 if name.lower() not in self._ids_by_name and name[0].isdigit():
-                    releases = ", ".join(sorted(filter(_numbers, self._ids_by_name), key=_numbers))
+                    releases = ", ".join(self._releases)
                     raise ValueError(f"unknown release {name!r} in {source}; this safe_modules knows {releases}")
                 if name.lower() not in self._ids_by_name:
                     raise ValueError(f"unknown fix {name!r} in {source}; did you mean {self._nearest(name)!r}?")
@@ -177,7 +178,3 @@ class Registry:
             "states": {entry.id: entry.state for entry in entries},
             "details": {entry.id: entry.detail for entry in entries if entry.detail},
         }
-
-
-def _numbers(release: str) -> list[int]:
-    return [int(part) for part in release.split(".")[:3] if part.isdigit()]

@@ -29,11 +29,11 @@ def may_be_missing(wanted: Hook | Names) -> bool:
         from importlib import metadata
 
         release = metadata.version(package)
-    is_older = wanted.new_in is not None and _numbers(release) < _numbers(wanted.new_in)
-    return is_older or (wanted.gone_in is not None and _numbers(release) >= _numbers(wanted.gone_in))
+    is_older = wanted.new_in is not None and release_numbers(release) < release_numbers(wanted.new_in)
+    return is_older or (wanted.gone_in is not None and release_numbers(release) >= release_numbers(wanted.gone_in))
 
 
-def _numbers(release: str) -> tuple[int, ...]:
+def release_numbers(release: str) -> tuple[int, ...]:
     import re
 
     return tuple(map(int, re.findall(r"\d+", release.partition("+")[0])[:3]))

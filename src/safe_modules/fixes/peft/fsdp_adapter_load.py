@@ -6,6 +6,7 @@ from typing import Any
 
 from safe_modules._runtime.state import shadowed
 from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.upstream import release_numbers
 
 FIX = Fix(
     id="peft.fsdp-adapter-load",
@@ -59,4 +60,4 @@ def _set_peft_model_state_dict(
 @FIX.probe
 def _is_newer_than_the_last_sound_release() -> bool:
     """The fault came with a change of naming that cannot be tried without FSDP, and old releases do not change."""
-    return [int(part) for part in sys.modules["peft"].__version__.split(".")[:2]] > [0, 16]
+    return release_numbers(sys.modules["peft"].__version__)[:2] > (0, 16)
