@@ -71,6 +71,13 @@ class Moment(NamedTuple):
     relies_on: tuple[Names, ...] = ()
 
 
+class BugReport(NamedTuple):
+    """What a record lacks to make a report for upstream."""
+
+    title: str
+    proposal: str
+
+
 class Fix(Reporter):
     """A fault's record. Its file opens with one, attaches the wrappers to it, and reports through it."""
 
@@ -92,6 +99,7 @@ class Fix(Reporter):
         acts_together: bool = False,
         only_where_targets_exist: bool = False,
         no_diff_because: str | None = None,
+        bug_report: BugReport | None = None,
     ) -> None:
         """
         Args:
@@ -108,6 +116,7 @@ class Fix(Reporter):
             only_where_targets_exist: The fault came or went with its first target, so a release that may lack the
                 target is sound.
             no_diff_because: Why `patches/` has no diff for this fault.
+            bug_report: For a fault with no diff that the newest tested release has.
         """
         super().__init__(id)
         self.id, self.kinds, self.added_in = id, kinds, added_in
@@ -115,7 +124,8 @@ class Fix(Reporter):
         self.symptom, self.cause, self.remedy = symptom, cause, remedy
         self.affected, self.fixed_in, self.links, self.log_lines = affected, fixed_in, links, log_lines
         self.relies_on, self.changes_results, self.acts_together = relies_on, changes_results, acts_together
-        self.only_where_targets_exist, self.no_diff_because = only_where_targets_exist, no_diff_because
+        self.only_where_targets_exist = only_where_targets_exist
+        self.no_diff_because, self.bug_report = no_diff_because, bug_report
 
         self.hooks: tuple[Hook, ...] = ()
         self.entry: tuple[Hook, ...] = ()

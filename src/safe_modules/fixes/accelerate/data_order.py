@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names, arguments_of
+from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
 from safe_modules.fixes._shared import (
     LOADERS,
 )
@@ -26,6 +26,14 @@ FIX = Fix(
     ),
     relies_on=(*LOADERS, Names("torch.utils.data.dataloader", "DataLoader", "_iterator")),
     no_diff_because="It takes a new file in the checkpoint and some 300 lines, which upstream has to design first.",
+    bug_report=BugReport(
+        title="load_state does not restore a prepared loader's epoch or shuffle",
+        proposal=(
+            "Have save_state keep, for each prepared loader, its epoch and the state of its shuffle's generator from "
+            "the start of the current pass, and have load_state put both back. skip_first_batches should advance the "
+            "epoch of the loader that it copies."
+        ),
+    ),
 )
 
 

@@ -18,6 +18,10 @@ FIX = Fix(
     cause="prepare puts sharded parameters into the optimizer's groups, but leaves its state under the old ones.",
     remedy="Shard that state like the new parameters, and file it under them.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
+    links=(
+        "https://github.com/huggingface/accelerate/issues/3855",
+        "https://github.com/huggingface/accelerate/pull/4142",
+    ),
     log_lines=("param_mappings[id(k)]\nKeyError: ",),
 )
 

@@ -16,6 +16,7 @@ FIX = Fix(
     cause="The per-rank files hold ShardedTensors, which torch.load(weights_only=True) refuses.",
     remedy="Allow their classes during the load, and a stand-in for getattr that yields only their one nested class.",
     affected="accelerate 1.16.0",
+    links=("https://github.com/huggingface/accelerate/pull/4105",),
     log_lines=("Unsupported global: GLOBAL ...ShardedTensor",),
     relies_on=(
         Names(_MODULE, "load_fsdp_model", "use_dcp", new_in="1.16.0"),

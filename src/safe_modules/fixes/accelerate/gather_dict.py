@@ -18,6 +18,7 @@ FIX = Fix(
     cause="Anything but tensors goes through gather_object, which flattens each rank's object by iterating over it.",
     remedy="Return a dict, as for tensors and on one rank, with each value gathered and the padding dropped.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
+    links=("https://github.com/huggingface/accelerate/issues/2188",),
 )
 
 

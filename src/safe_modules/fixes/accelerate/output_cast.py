@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import no_way_back
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 
 FIX = Fix(
     id="accelerate.output-cast",
@@ -24,6 +24,18 @@ FIX = Fix(
         Names("accelerate.utils.operations", "ConvertOutputsToFp32", "model_forward"),
         Names("torch", "_C", "_is_any_autocast_enabled _current_graph_task_id _is_fwd_grad_enabled"),
         Names("torch.amp.autocast_mode", "autocast", "device"),
+    ),
+    no_diff_because=(
+        "Telling the caller's region from accelerate's takes thread-local state. Upstream would want an option."
+    ),
+    bug_report=BugReport(
+        title="A prepared model upcasts its outputs inside the caller's own autocast region",
+        proposal=(
+            "The upcast copies the logits, and makes a prepared model differ from the unprepared one. Add an option, "
+            "in AutocastKwargs for one, that leaves outputs in the dtype of autocast. Doing so by default inside the "
+            "caller's region takes more: telling that region from accelerate's own, also when activation "
+            "checkpointing reopens it in backward."
+        ),
     ),
 )
 

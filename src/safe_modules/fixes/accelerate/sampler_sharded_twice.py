@@ -16,6 +16,7 @@ FIX = Fix(
     cause="The sampler takes one rank's share, and accelerate then takes one rank's share of that.",
     remedy="Warn once. A repair would change the loader's length, on which the program's schedule may be built.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
+    links=("https://github.com/huggingface/accelerate/issues/3520",),
     relies_on=LOADERS,
 )
 

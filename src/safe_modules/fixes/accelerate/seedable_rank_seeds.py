@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.state import Slot
-from safe_modules.engine.fix import Fix, arguments_of
+from safe_modules.engine.fix import BugReport, Fix, arguments_of
 from safe_modules.fixes._shared import (
     LOADERS,
     RANKS,
@@ -24,6 +24,16 @@ FIX = Fix(
     remedy="Shuffle with rank 0's seed, as the default sampler does.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
     relies_on=(*RANKS, *LOADERS),
+    no_diff_because="A broadcast would hang scripts that read a loader on one rank, so upstream has to choose a way.",
+    bug_report=BugReport(
+        title="With use_seedable_sampler and a seed for each rank, an epoch misses examples",
+        proposal=(
+            "Give every rank's sampler the main process's seed. A broadcast when the loader is prepared or iterated "
+            "would do, but would hang scripts in which one rank looks at a loader alone, which work today. A way "
+            "with no collective is to require data_seed on several processes, or to have "
+            "set_seed(device_specific=True) keep its base seed for the sampler."
+        ),
+    ),
 )
 
 _seeds: Slot[Any] = Slot("seed")

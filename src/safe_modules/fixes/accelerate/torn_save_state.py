@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._checkpoints import (
     enclosing_save,
     is_a_path,
@@ -51,6 +51,14 @@ FIX = Fix(
     ),
     acts_together=True,
     no_diff_because="The commit protocol and the manifest take several hundred lines.",
+    bug_report=BugReport(
+        title="An interrupted save_state loads as a mixture of two steps",
+        proposal=(
+            "At least write a marker once every rank has finished, have load_state refuse a folder whose save did "
+            "not finish, and apply total_limit only after that. Keeping the old checkpoint whole needs more: write "
+            "beside it, and swap the folders."
+        ),
+    ),
 )
 
 

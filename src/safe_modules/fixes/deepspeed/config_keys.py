@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names, arguments_of
+from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
 
 FIX = Fix(
     id="deepspeed.config-keys",
@@ -13,8 +13,16 @@ FIX = Fix(
     cause="Most sections are read key by key, and nothing looks at the keys that are left.",
     remedy="Warn once at initialize, with the nearest valid key. safe-modules check-config does so before the job.",
     affected="deepspeed 0.17.2 to 0.20.3, at least",
+    links=("https://github.com/deepspeedai/DeepSpeed/issues/653",),
     relies_on=(Names("deepspeed.runtime.config", "DeepSpeedConfig", "_initialize_params"),),
     no_diff_because="Upstream would first need a schema for some twenty sections that have none.",
+    bug_report=BugReport(
+        title="A misspelled key in the config is silently ignored",
+        proposal=(
+            "Record which keys are read while the config is parsed, and warn about the rest at initialize, each with "
+            "its nearest valid key. The sections that are pydantic models already refuse unknown keys."
+        ),
+    ),
 )
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names, arguments_of
+from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
 from safe_modules.fixes._checkpoints import (
     enclosing_save,
     is_a_path,
@@ -38,6 +38,14 @@ FIX = Fix(
     ),
     acts_together=True,
     no_diff_because="The commit protocol and the manifest take several hundred lines.",
+    bug_report=BugReport(
+        title="An interrupted save_checkpoint over a tag loads as a mixture of two steps",
+        proposal=(
+            "At least put one random id for each save into the model states and every shard, and have "
+            "load_checkpoint refuse files whose ids differ. Keeping the old checkpoint whole needs more: write under "
+            "another tag, and swap the folders once all ranks have passed the barrier."
+        ),
+    ),
 )
 
 

@@ -17,7 +17,10 @@ FIX = Fix(
     cause="DeepSpeed builds its flat optimizer groups once, from the parameters that require a gradient at that time.",
     remedy="Warn, and name the parameter, when it holds a gradient at a step and no optimizer owns it.",
     affected="deepspeed 0.17.2 to 0.20.3, at least",
-    links=("https://github.com/deepspeedai/DeepSpeed/issues/6771",),
+    links=(
+        "https://github.com/deepspeedai/DeepSpeed/issues/1767",
+        "https://github.com/deepspeedai/DeepSpeed/issues/6771",
+    ),
     relies_on=(
         Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "bit16_groups"),
         Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "fp16_groups"),

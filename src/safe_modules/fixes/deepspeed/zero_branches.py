@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.state import Slot
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._shared import (
     RANKS,
 )
@@ -34,6 +34,14 @@ FIX = Fix(
     ),
     acts_together=True,
     no_diff_because="Keeping the overlap and the memory of a healthy run takes some 160 lines.",
+    bug_report=BugReport(
+        title="ZeRO-1 and ZeRO-2 sum unrelated gradients when ranks take different branches",
+        proposal=(
+            "Give every parameter a fixed place in the order of reduction, as DDP does: hold back a gradient that "
+            "arrives out of turn, and send zeros for those that a rank lacks when backward ends. Short of that, "
+            "compare a hash of each bucket's parameter ids across the ranks, and raise."
+        ),
+    ),
 )
 
 _orders: Slot[Any] = Slot("order")

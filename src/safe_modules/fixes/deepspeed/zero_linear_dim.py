@@ -23,6 +23,7 @@ FIX = Fix(
         "https://github.com/deepspeedai/DeepSpeed/pull/7449",
     ),
     log_lines=("cannot access local variable 'dim'", "local variable 'dim' referenced before assignment"),
+    no_diff_because="DeepSpeed has repaired it.",
 )
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 
 FIX = Fix(
     id="peft.checkpointed-switch",
@@ -22,6 +22,13 @@ FIX = Fix(
         Names("torch.utils.checkpoint", "CheckpointFunction.forward", "run_function"),
     ),
     no_diff_because="peft does not make the checkpoint call, and torch offers it no hook into one: that needs an API.",
+    bug_report=BugReport(
+        title="Switching adapters before backward gives wrong gradients under activation checkpointing",
+        proposal=(
+            "Raise when a layer is recomputed in backward with other adapters than its forward had, or restore those "
+            "adapters for the recomputation. Either needs each layer to note its selection in the forward."
+        ),
+    ),
 )
 
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 
 FIX = Fix(
     id="torch.dcp-fresh-optimizer",
@@ -30,6 +30,14 @@ FIX = Fix(
         Names("torch.distributed.fsdp._common_utils", "", "_is_fsdp_flattened"),
     ),
     no_diff_because="A state dict does not lead back to its parameters, so upstream needs a new API, not a repair.",
+    bug_report=BugReport(
+        title="dcp.load into a new optimizer's state_dict() silently restores no state",
+        proposal=(
+            "Warn when the checkpoint has entries below a key that the given state dict holds as an empty dict. To "
+            "restore them, DCP needs a call that is given the model and the optimizer, and builds the entries that "
+            "the metadata lists, sharded like their parameters."
+        ),
+    ),
 )
 
 

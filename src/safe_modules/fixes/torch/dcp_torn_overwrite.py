@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.state import Slot
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._checkpoints import leave_to_stock, warner
 from safe_modules.fixes._shared import (
     active_fixes,
@@ -35,6 +35,16 @@ FIX = Fix(
         Names(MODULE, "_StorageInfo", "relative_path offset length"),
     ),
     acts_together=True,
+    no_diff_because="It renames and deletes files for every writer, with cached plans and local disks to allow for.",
+    bug_report=BugReport(
+        title="An interrupted dcp.save over a checkpoint loads as a mixture of two steps",
+        proposal=(
+            "Give the shards of an overwriting save new names, replace .metadata in one step, and only then remove "
+            "the shards that it no longer lists. A cached plan keeps the names of the save that made it, and on "
+            "disks that are local to a node each rank has to remove its own. At least store the save's id in every "
+            "shard, and refuse a mixture."
+        ),
+    ),
 )
 
 _CHECKSUMS = "safe_modules_checksums"  # On a write's result, with which it travels to the coordinator.

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._shared import RANKS
 
 MODULE = "torch.nn.parallel.distributed"
@@ -54,6 +54,15 @@ FIX = Fix(
     ),
     acts_together=True,
     no_diff_because="It belongs in the C++ reducer, and would take well over 100 lines there.",
+    bug_report=BugReport(
+        title="DDP cannot finish a step in which a rank skips a parameter, unless every step pays for a search",
+        proposal=(
+            "find_unused_parameters=True walks the graph and all-reduces a bitmap in every step, and fails under "
+            "reentrant checkpointing. The reducer could instead queue a callback for the end of backward, mark what "
+            "is still missing as ready with zeros there, and exchange the bitmap only in such a step, so that a "
+            "parameter that no rank used keeps grad=None."
+        ),
+    ),
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import no_way_back
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 
 _MODULE = "torch.distributed.distributed_c10d"
 
@@ -20,6 +20,16 @@ FIX = Fix(
     affected="torch 2.13",
     links=("https://github.com/pytorch/pytorch/issues/192920",),
     relies_on=(Names(_MODULE, "ProcessGroup", "_get_backend"),),
+    no_diff_because=(
+        "It belongs in ProcessGroupGloo, in C++, where it would also cover callers that skip the Python functions."
+    ),
+    bug_report=BugReport(
+        title="gloo's broadcast and all_reduce corrupt the neighbours of a strided tensor",
+        proposal=(
+            "In ProcessGroupGloo, run these collectives on a contiguous copy of a tensor that has gaps, and copy the "
+            "result back before the work completes. Or refuse such a tensor, as NCCL does."
+        ),
+    ),
 )
 
 

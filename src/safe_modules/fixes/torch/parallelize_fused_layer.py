@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._tensor_parallel import Sharded, torch_shards
 
 FIX = Fix(
@@ -13,6 +13,13 @@ FIX = Fix(
     affected="torch 2.13",
     links=("https://github.com/pytorch/pytorch/issues/140069", "https://github.com/pytorch/pytorch/pull/149701"),
     no_diff_because="torch cannot know a layer's parts, so upstream needs a new style that is told them.",
+    bug_report=BugReport(
+        title="ColwiseParallel on a fused layer gives wrong outputs, with no error",
+        proposal=(
+            "Let ColwiseParallel be told the layer's parts, and shard each of them. Until then, its documentation "
+            "should say that it is wrong for a fused layer."
+        ),
+    ),
 )
 
 

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from safe_modules._runtime.state import CopiedSlot
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._tensor_parallel import (
     Sharded,
     align_attentions,
@@ -22,6 +22,14 @@ FIX = Fix(
     links=("https://github.com/pytorch/torchtitan/issues/932",),
     log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
     no_diff_because="The head plan and the exchange take several hundred lines.",
+    bug_report=BugReport(
+        title="ColwiseParallel cuts through an attention head unless the ranks divide the key heads",
+        proposal=(
+            "Let ColwiseParallel and RowwiseParallel be told the width of a head, so that they shard whole heads, "
+            "and replicate a key head for the ranks that share it. At least they could then refuse such a split when "
+            "the plan is applied, and say why."
+        ),
+    ),
 )
 
 _refusals: CopiedSlot[Any] = CopiedSlot("refusal")

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import functools
 
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._tensor_parallel import (
     sum_norm_gradients,
     torch_shards,
@@ -19,6 +19,13 @@ FIX = Fix(
     remedy="Sum each backward's contribution over the ranks, unless the plan or the script has already done so.",
     affected="torch 2.13.0, at least",
     no_diff_because="The gap is in the user's plan, and torch's styles know nothing of attention.",
+    bug_report=BugReport(
+        title="A per-head norm gets a partial gradient after parallelize_module, with no error",
+        proposal=(
+            "Add a style for a module whose parameters are replicated while its input is a local shard, which sums "
+            "their gradients over the mesh, and use it for q_norm and k_norm in the tensor-parallel documentation."
+        ),
+    ),
 )
 
 

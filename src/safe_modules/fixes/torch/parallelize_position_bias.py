@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import functools
 
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._tensor_parallel import Sharded, announce, torch_shards
 
 FIX = Fix(
@@ -19,6 +19,14 @@ FIX = Fix(
     ),
     links=("https://github.com/huggingface/transformers/issues/45109",),
     no_diff_because="T5 has no tensor-parallel plan, and giving it one is upstream's to design.",
+    bug_report=BugReport(
+        title="T5's position bias keeps all heads under tensor parallelism",
+        proposal=(
+            "This is for transformers. Give T5 a tensor-parallel plan that also shards relative_attention_bias along "
+            "its heads, and take the number of heads from the queries' shape wherever the attention now reads "
+            "n_heads."
+        ),
+    ),
 )
 
 

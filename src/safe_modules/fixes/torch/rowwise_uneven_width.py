@@ -16,6 +16,7 @@ FIX = Fix(
     cause="RowwiseParallel takes its input's full width to be the local width times the ranks.",
     remedy="Wrap the input as a DTensor of the layer's own width first.",
     affected="torch 2.7.1 to 2.16.0, at least",
+    links=("https://github.com/pytorch/pytorch/issues/150336",),
     log_lines=("a and b must have same reduction dim",),
 )
 

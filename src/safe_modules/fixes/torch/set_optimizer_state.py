@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._shared import (
     RANKS,
 )
@@ -23,7 +23,11 @@ FIX = Fix(
     cause="It expects state for exactly the parameters that require a gradient, and a tensor among that state.",
     remedy="Restore the state that was saved, for the parameters that it was saved for.",
     affected="torch 2.13",
-    links=("https://github.com/pytorch/pytorch/issues/192307", "https://github.com/pytorch/pytorch/issues/140898"),
+    links=(
+        "https://github.com/pytorch/pytorch/issues/192202",
+        "https://github.com/pytorch/pytorch/issues/192307",
+        "https://github.com/pytorch/pytorch/issues/140898",
+    ),
     log_lines=("Missing optimizer state for parameter", "Expected device to be set"),
     relies_on=(
         *RANKS,
@@ -34,6 +38,17 @@ FIX = Fix(
         Names("torch.distributed.distributed_c10d", "", "_get_object_coll_device"),
     ),
     acts_together=True,
+    no_diff_because="An open pull request upstream covers most of it, and keeps the strict error on purpose.",
+    bug_report=BugReport(
+        title=(
+            "set_optimizer_state_dict cannot load what get_optimizer_state_dict saved for idle or frozen parameters"
+        ),
+        proposal=(
+            "Pull request 192307 restores the state of frozen parameters, and gives idle ones state when it saves. "
+            "Checkpoints that are already written would still need a parameter that is listed in param_groups, and "
+            "has no state, to load as one that has had no gradient."
+        ),
+    ),
 )
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._checkpoints import SERIALIZATION, enclosing_save, is_a_path, is_claimed
 
 FIX = Fix(
@@ -25,6 +25,15 @@ FIX = Fix(
         "PytorchStreamReader failed reading zip archive: failed finding central directory",
     ),
     no_diff_because="It would change what torch.save does to a file for every caller, which needs an option first.",
+    bug_report=BugReport(
+        title="torch.save destroys the old file before the new one is written",
+        proposal=(
+            "Add an option, such as `torch.save(..., atomic=True)`, that writes beside the file and calls "
+            "os.replace. The temporary name must keep the stem, since the archive is named after it. It should not "
+            "be the default: a replacement needs room for both versions, breaks hard links, is not seen through a "
+            "descriptor that is already open, and fails on mounts with no rename."
+        ),
+    ),
 )
 
 

@@ -19,6 +19,7 @@ FIX = Fix(
     remedy="Leave the search off where a trainable layer is checkpointed in that way, unless the script asked for it.",
     affected="transformers 4.55.2 to 5.27.1, at least",
     links=(
+        "https://github.com/huggingface/peft/issues/301",
         "https://github.com/huggingface/peft/issues/313",
         "https://github.com/huggingface/transformers/issues/23728",
         "https://github.com/huggingface/accelerate/issues/3536",

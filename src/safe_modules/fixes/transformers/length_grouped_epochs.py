@@ -23,6 +23,7 @@ FIX = Fix(
     cause="The sampler shuffles with the global generator, which drifts apart between ranks and is not rewound.",
     remedy="Use rank 0's shuffle on every rank, and keep it in the checkpoint.",
     affected="transformers 4.55.2 to 5.27.1, at least",
+    links=("https://github.com/huggingface/transformers/pull/48025",),
     relies_on=(*RANKS, *LOADERS),
     acts_together=True,
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._shared import (
     ITEM_COUNT,
 )
@@ -21,6 +21,15 @@ FIX = Fix(
     affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/47688",),
     relies_on=ITEM_COUNT,
+    no_diff_because="Each head has to declare its scaling. Spying on the count suits a runtime fix, not the library.",
+    bug_report=BugReport(
+        title="Trainer scales the loss of heads that take **kwargs and ignore num_items_in_batch",
+        proposal=(
+            "Have each head say whether it divides by the count, with accepts_loss_kwargs, and take a model that "
+            "does not say so not to. A common test could hold every head to its word: the gradient of two "
+            "micro-batches must equal that of one batch of both."
+        ),
+    ),
 )
 
 

@@ -15,6 +15,7 @@ FIX = Fix(
     cause="The test loader uses the grouping sampler too, and nothing undoes its permutation.",
     remedy="Predict in the dataset's order.",
     affected="transformers 4.55.2 to 5.27.1, at least",
+    links=("https://github.com/huggingface/transformers/pull/33514",),
     relies_on=(Names("transformers.trainer", "Trainer", "_get_eval_sampler"),),
 )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from safe_modules._runtime.state import shadowed
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 
 FIX = Fix(
     id="transformers.renamed-weights",
@@ -52,6 +52,13 @@ FIX = Fix(
         Names("transformers.conversion_mapping", "", "get_model_conversion_mapping", new_in="5"),
     ),
     no_diff_because="Converting into a model that is already built, from sharded files too, takes some 160 lines.",
+    bug_report=BugReport(
+        title="Trainer resumes without the weights whose names on disk differ from those in memory",
+        proposal=(
+            "Load a checkpoint through the conversion mapping that from_pretrained uses, or save checkpoints under "
+            "the names in memory. Raise if a saved weight then finds no place, rather than logging it."
+        ),
+    ),
 )
 
 

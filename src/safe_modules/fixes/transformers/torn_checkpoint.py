@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from safe_modules._runtime.state import shadowed
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._checkpoints import (
     is_a_path,
     leave_to_stock,
@@ -54,6 +54,13 @@ FIX = Fix(
     ),
     acts_together=True,
     no_diff_because="The commit protocol and the manifest take several hundred lines.",
+    bug_report=BugReport(
+        title="After a kill during a save, resume_from_checkpoint=True takes the torn folder",
+        proposal=(
+            "Mark a checkpoint as incomplete until every rank has written, as the save on SIGTERM already does, have "
+            "get_last_checkpoint pass over marked folders, and rotate only once the mark is gone."
+        ),
+    ),
 )
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._tensor_parallel import (
     Sharded,
     align_attentions,
@@ -26,6 +26,14 @@ FIX = Fix(
     log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
     relies_on=(Names("transformers.core_model_loading", "", "Chunk", new_in="5.27.1"),),
     no_diff_because="The head plan and the exchange take several hundred lines.",
+    bug_report=BugReport(
+        title='tp_plan="auto" loads a model whose heads the ranks do not divide, and its first forward raises',
+        proposal=(
+            "At least refuse such a tp_size when the model is loaded, and name the sizes that fit. To support it, "
+            "give each rank whole query heads together with the key heads that they use, even if the shares are then "
+            "unequal."
+        ),
+    ),
 )
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names
 
 FIX = Fix(
     id="transformers.tp-torchao",
@@ -25,6 +25,14 @@ FIX = Fix(
     ),
     only_where_targets_exist=True,
     no_diff_because="Upstream shards before it quantizes, and turning that round is its own to design.",
+    bug_report=BugReport(
+        title='With tp_plan="auto", torchao\'s scales depend on the number of ranks',
+        proposal=(
+            "Quantize the whole weight and shard the result, slicing its scales with it. torchao's int8 and float8 "
+            "tensors can be sliced so; its packed formats need more. Until then, refuse a checkpoint that is already "
+            "quantized with a message that says so."
+        ),
+    ),
 )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.state import Slot, shadowed
-from safe_modules.engine.fix import Fix, arguments_of
+from safe_modules.engine.fix import BugReport, Fix, arguments_of
 from safe_modules.fixes._shared import (
     ITEM_COUNT,
     RANKS,
@@ -23,6 +23,18 @@ FIX = Fix(
     links=("https://github.com/huggingface/transformers/issues/39241",),
     relies_on=(*RANKS, *ITEM_COUNT),
     acts_together=True,
+    no_diff_because=(
+        "An exact figure takes each example's loss, which models do not return, and changes a published metric."
+    ),
+    bug_report=BugReport(
+        title="eval_loss depends on the batch size and the number of ranks",
+        proposal=(
+            "For a loss that is a mean over tokens, add up the tokens' losses and their number, and divide once at "
+            "the end. The examples that pad the last batches must be left out, which takes the loss of each example "
+            "rather than of each batch. Since it moves a figure that people compare between runs, it may want a name "
+            "of its own."
+        ),
+    ),
 )
 
 _means: Slot[Any] = Slot("token_mean")
