@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import safe_modules
 from safe_modules.ddp import allow_unused_parameters
-from safe_modules.repro._ddp import Detector
+from safe_modules.repro._ddp import Detector, _train
 from safe_modules.repro._ranks import random_tensor
 from scenarios import fired, patched, recorded_collectives, stock
 from scenarios.ddp_patterns import Mean
@@ -307,3 +307,7 @@ class TestDdpNoHarm:
     @pytest.mark.parametrize("program", [_unused_inside_join, _split_on_one_rank_only])
     def test_what_cannot_be_exact_is_named(self, device, program):
         patched(program, 2, device)
+
+    def test_a_static_graph_that_starts_without_accumulating_keeps_its_bits(self, device):
+        job = [[(True, True)], [(True, True)] * 3, [(True, True)] * 2], {"static_graph": True}
+        assert torch.equal(*(launch(_train, 2, device, *job)[0] for launch in (patched, stock)))

@@ -1,4 +1,4 @@
-"""A patched fork of the test process, from which patched ranks are forked in turn.
+"""A patched process, from which patched ranks are forked.
 
 `patch_all()` looks through every module. In a new fork that copies most of the heap, which takes longer than most
 scenarios do, so the launcher pays for it once on behalf of all ranks.
@@ -13,13 +13,19 @@ import safe_modules
 
 
 class Launcher:
+    """A fork of the test process."""
+
     current = None
     """The one that `patched` uses. Without one, ranks are forked from the test process."""
 
+    start_method = "fork"
+
     def __init__(self):
         self._pipe, far_end = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("fork").Process(target=self._serve, args=(far_end,))
-        self._process.start()
+        self._process = None
+        process = multiprocessing.get_context(self.start_method).Process(target=self._serve, args=(far_end,))
+        process.start()
+        self._process = process
         far_end.close()
 
     def close(self):
@@ -31,6 +37,9 @@ class Launcher:
             request = pickle.dumps((function, args, dict(os.environ), os.getcwd()))
         except (AttributeError, TypeError, pickle.PicklingError):  # Such as a lambda, which only a fork can pass on.
             return function(*args)
+        return self._ask(request)
+
+    def _ask(self, request):
         self._pipe.send_bytes(request)
         result, error = pickle.loads(self._pipe.recv_bytes())
         if error is not None:

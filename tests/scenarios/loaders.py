@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from safe_modules.repro._lengths import DATA, EXAMPLES, GROUPING, Recorder, pad
 from safe_modules.repro._loaders import prepared
@@ -47,6 +47,25 @@ def _mixed_batches(device):
     with pytest.raises(ValueError, match="same keys on every rank"):
         accelerator.gather_for_metrics({str(accelerator.process_index): ["text"]})
     return batch["id"].tolist(), batch["about"], accelerator.gather_for_metrics({"sentence": "one for each rank"})
+
+
+def _dicts_of_single_values(device):
+    accelerator = Accelerator(cpu=device == "cpu")
+    rank = accelerator.process_index
+    ragged = accelerator.gather_for_metrics({"tokens": torch.ones(1, rank + 1)}, use_gather_object=True)
+    tensors = accelerator.gather_for_metrics({"rank": torch.tensor([rank], device=accelerator.device)})
+    values = accelerator.gather_for_metrics({"task": "qa", "score": rank / 2, "note": None})
+    return [row.tolist() for row in ragged["tokens"]], tensors["rank"].tolist(), values
+
+
+class _Backwards(Trainer):
+    def _get_eval_sampler(self, dataset):
+        return range(len(dataset))[::-1]
+
+
+def _predicted_by_a_subclass(device, folder):
+    trainer = quiet_trainer(device, folder, Recorder(), None, _Backwards, {"data_collator": pad}, **GROUPING)
+    return trainer.predict(DATA[:4]).predictions.tolist()
 
 
 def _strided(device):
@@ -140,6 +159,13 @@ class TestLoaders:
     def test_gathering_dicts(self, device):
         expected = [0, 1, 2], {"name": ["0", "1", "2"]}, {"sentence": ["one for each rank"] * 2}
         assert patched(_mixed_batches, 2, device) == [expected] * 2
+
+    def test_gathering_dicts_of_single_values_and_ragged_tensors(self, device):
+        values = {"task": ["qa", "qa"], "score": [0, 0.5], "note": [None, None]}
+        assert patched(_dicts_of_single_values, 2, device) == [([[1], [1, 1]], [0, 1], values)] * 2
+
+    def test_predictions_keep_the_sampler_of_a_subclass(self, device, tmp_path):
+        assert patched(_predicted_by_a_subclass, 1, device, tmp_path) == [[3, 2, 1, 0]]
 
     def test_a_process_group_written_in_python_still_works(self, device):
         assert patched(_through_a_subclass, 2, device) == stock(_through_a_subclass, 2, device) == [(2, 0)] * 2

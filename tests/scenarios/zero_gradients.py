@@ -74,7 +74,7 @@ def _frozen_on_all_ranks(device, job):
 
 
 def _thaw(device, stage, how):
-    job, model, warnings = Job({"stage": stage}, [("a", "a")] * 2), Towers(), Warnings()
+    job, model, warnings = Job({"stage": stage}, [("a", "a")] * 2), Towers(), Warnings("DeepSpeed")
     model.towers.requires_grad_(False)
     engine = initialize(model, job)
     thawed = model.towers["b" if how == "unused" else "a"].requires_grad_()

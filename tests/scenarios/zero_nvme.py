@@ -49,7 +49,7 @@ def _resume_in_the_same_process(device, job, folder):
 
 
 def _load_and_warn(device, job, folder):
-    warnings, engine = Warnings(), initialize(job, folder)
+    warnings, engine = Warnings("DeepSpeed"), initialize(job, folder)
     engine.load_checkpoint(f"{folder}/checkpoint")
     return run(device, engine, job, range(0)), warnings.text
 

@@ -15,7 +15,7 @@ EXAMPLES: Any = range(16)
 
 
 def epoch(device: str, replicas: int) -> tuple[list[int], str]:
-    accelerator, warnings = Accelerator(cpu=device == "cpu"), Warnings("safe_modules", "accelerate")
+    accelerator, warnings = Accelerator(cpu=device == "cpu"), Warnings("accelerate")
     sampler: Any = DistributedSampler(EXAMPLES, replicas, accelerator.process_index % replicas)
     return torch.cat(list(prepared(accelerator, EXAMPLES, sampler=sampler))).tolist(), warnings.text
 

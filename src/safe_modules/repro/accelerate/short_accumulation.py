@@ -12,7 +12,7 @@ from safe_modules.repro._ranks import on_ranks
 def last_gradient(device: str, batches: int) -> tuple[float, str]:
     """The true one is 1."""
     accelerator = Accelerator(cpu=device == "cpu", gradient_accumulation_steps=4)
-    warnings, model = Warnings("safe_modules", "accelerate"), torch.nn.Linear(1, 1)
+    warnings, model = Warnings("accelerate"), torch.nn.Linear(1, 1)
     optimizer = accelerator.prepare(torch.optim.SGD(model.to(accelerator.device).parameters()))
     for batch in prepared(accelerator, torch.ones(2 * batches, 1)):
         with accelerator.accumulate(model):

@@ -7,7 +7,7 @@ from safe_modules.repro._towers import Job, Towers, initialize
 
 
 def _warnings(device: str) -> str:
-    warnings = Warnings("safe_modules", "DeepSpeed")
+    warnings = Warnings("DeepSpeed")
     initialize(Towers(), Job({"stage": 2}, [], config={"gradient_cliping": 1.0}))
     return warnings.text
 

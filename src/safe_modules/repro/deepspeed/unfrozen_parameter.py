@@ -9,7 +9,7 @@ from safe_modules.repro._towers import Job, Towers, initialize, run
 def _train(device: str) -> tuple[bool, bool]:
     job, model = Job({"stage": 2}, [("abc", "abc")] * 2), Towers()
     weight = model.stem.weight.requires_grad_(False)
-    engine, warnings = initialize(model, job), Warnings("safe_modules", "DeepSpeed")
+    engine, warnings = initialize(model, job), Warnings("DeepSpeed")
     before = weight.requires_grad_().detach().clone()
     run(engine, job)
     return not weight.equal(before), "stem.weight" in warnings.text
