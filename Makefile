@@ -5,8 +5,10 @@ VENV := $(if $(filter current,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+STAGING := PYTHONPATH=tools $(BIN)/python -m staging
 
 .PHONY: install older-stack simulated-device demo test test-simulated test-exhaustive test-latest test-upstream lint docs bench
+.PHONY: test-diffs patch-checkout patch-save patch-status
 
 install: $(READY)
 
@@ -34,8 +36,11 @@ test: $(VENV)/.async-io
 test-simulated: $(VENV)/.async-io
 	$(PYTEST) --simulated $(ARGS)
 
-test-exhaustive: $(READY)
-	$(PYTEST) tests/cpu/test_saving.py tests/cpu/test_no_harm.py --exhaustive $(ARGS)
+test-diffs: $(VENV)/.async-io
+	$(PYTEST) tests/cpu --diffs=own $(ARGS)
+
+test-exhaustive: $(VENV)/.async-io
+	$(PYTEST) tests/cpu/test_saving.py tests/cpu/test_no_harm.py tests/cpu/test_patches.py --exhaustive $(ARGS)
 
 # The environment is made anew each time, since what is newest changes.
 test-latest:
@@ -52,6 +57,23 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python tools/catalogue.py
+	$(STAGING) pages
+
+patch-checkout: $(VENV)/.async-io
+	@$(STAGING) checkout "$$ID"
+
+patch-save: $(VENV)/.async-io
+	@$(STAGING) save "$$ID"
+
+# On the newest releases, unless STACK is given.
+ifeq ($(origin STACK),file)
+patch-status:
+	rm -rf .venv-latest
+	$(MAKE) patch-status STACK=latest
+else
+patch-status: $(VENV)/.async-io
+	@$(STAGING) status $$ID
+endif
 
 bench: $(READY)
 	$(BIN)/python benchmarks/_table.py $(ARGS)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
 from safe_modules.fixes.repaired import REPAIRED
+from staging.pages import escaped
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 HEAD = """# Fixes
@@ -14,19 +15,17 @@ HEAD = """# Fixes
 """
 
 
-def escaped(text):
-    return text.replace("_", r"\_").replace("*", r"\*").replace("<", r"\<")
-
-
 def section(fix):
-    diff = f"[The diff](../patches/{fix.library}/{fix.fault}.patch)."
+    staged = f"../patches/{fix.library}/{fix.fault}"
+    upstream = [escaped(fix.no_diff_because or "") or f"[The diff]({staged}.patch)."]
+    upstream += [f"[The bug report]({staged}.md)."] if fix.bug_report else []
     facts = {
         "Cause": escaped(fix.cause),
         "Remedy": escaped(fix.remedy),
         "Kind": ", ".join(fix.kinds) and f"{', '.join(fix.kinds)}; added in {fix.added_in}",
         "Affects": fix.affected + (f"; fixed in {fix.fixed_in}" if fix.fixed_in else ""),
         "Wraps": ", ".join(dict.fromkeys(f"`{hook.target}`" for hook in fix.hooks)),
-        "Upstream": " ".join([*(f"<{link}>" for link in fix.links), escaped(fix.no_diff_because or "") or diff]),
+        "Upstream": " ".join([*(f"<{link}>" for link in fix.links), *upstream]),
     }
     lines = "".join(f"- **{name}:** {text}\n" for name, text in facts.items() if text)
     return f"\n### `{fix.id}`\n\n{escaped(fix.symptom)}\n\n{lines}"

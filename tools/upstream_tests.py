@@ -3,13 +3,11 @@
 `python tools/upstream_tests.py [scripts] [accelerate] [torch]` exits with 1 if any test's result differs.
 """
 
-import importlib.metadata
 import importlib.util
 import os
 import signal
 import subprocess
 import sys
-import tarfile
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +15,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from safe_modules.testing._ranks import _free_port
+from staging.release import source_distribution
 
 # Its other files test the command line, trackers and big-model loading, which no fix touches, or need the hub or a GPU.
 ACCELERATE_FILES = ("accelerator", "data_loader", "state_checkpointing", "optimizer", "scheduler", "kwargs_handlers")
@@ -51,7 +50,7 @@ def run_pytest(launcher, arguments, **variables):
     }
 
 
-def scripts(launcher, downloads):
+def scripts(launcher):
     folder = Path(importlib.util.find_spec("accelerate").origin).parent / "test_utils" / "scripts"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     return {
@@ -60,36 +59,26 @@ def scripts(launcher, downloads):
     }
 
 
-def accelerate(launcher, downloads):
-    files = [path for name in ACCELERATE_FILES for path in downloads.glob(f"accelerate-*/tests/test_{name}.py")]
-    return run_pytest(launcher, files, PYTHONPATH=str(downloads / "tools")) if files else {}
+def accelerate(launcher):
+    tests = source_distribution("accelerate") / "tests"
+    return run_pytest(launcher, [path for name in ACCELERATE_FILES for path in tests.glob(f"test_{name}.py")])
 
 
-def torch(launcher, downloads):
+def torch(launcher):
     arguments = [
         Path(__file__).with_name("torch_ddp_tests.py").absolute(),
         "-k",
         "_ddp or DataParallel or static_graph",
     ]
-    return run_pytest(launcher, arguments, BACKEND="gloo", WORLD_SIZE="2", PYTHONPATH=str(downloads / "tools"))
-
-
-def download(folder):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "install", "--target", folder / "tools", "expecttest", "parameterized"], check=True)
-    release = f"accelerate=={importlib.metadata.version('accelerate')}"
-    subprocess.run([*pip, "download", "--no-deps", "--no-binary=accelerate", "--dest", folder, release], check=True)
-    with tarfile.open(next(folder.glob("accelerate-*.tar.gz"))) as archive:
-        archive.extractall(folder, filter="data")
+    return run_pytest(launcher, arguments, BACKEND="gloo", WORLD_SIZE="2")
 
 
 def main(names):
     suites = {suite.__name__: suite for suite in (scripts, accelerate, torch)}
     launchers, differences = ([], [sys.executable, "-m", "safe_modules", "run", "--"]), 0
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
-        download(Path(folder))
+    with ThreadPoolExecutor(2) as pool:
         for name in names or suites:
-            stock, patched = pool.map(suites[name], launchers, [Path(folder)] * 2)
+            stock, patched = pool.map(suites[name], launchers)
             print(
                 f"{name}: stock {dict(Counter(stock.values()))}, patched {dict(Counter(patched.values()))}", flush=True
             )
