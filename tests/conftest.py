@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import diff_scenarios
 import subjects
 from warm_up import warm_up
 
@@ -28,6 +29,7 @@ pytest.register_assert_rewrite("scenarios")
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every accident and combination, not a seeded share")
     parser.addoption("--simulated", action="store_true", help="run tests/gpu on a simulated device")
+    parser.addoption("--diffs", choices=("own", "all"), help="run these scenarios on the diffs in patches/")
     parser.addoption("--half", type=int, choices=(1, 2), help="run this half of each sweep's settings")
 
 
@@ -58,26 +60,33 @@ def pytest_collection_modifyitems(config, items):
         from simulated.limits import can_run
 
         left_out |= {item for item in items if not can_run(item)}
+    if diffs := config.getoption("diffs"):
+        left_out |= set(items) - set(diff_scenarios.choose(items, everything=diffs == "all"))
+    else:
+        left_out |= {item for item in items if item.get_closest_marker("on_diffs")}
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")
-def _launcher():
+def _launcher(pytestconfig):
+    import with_diffs
     from scenarios.launcher import Launcher
 
     warm_up()
     # A collection in a fork writes to every object that it inherited, and so copies the heap.
     os.register_at_fork(after_in_child=gc.freeze)
-    with contextlib.closing(Launcher()) as launcher:
+    with with_diffs.launcher() if pytestconfig.getoption("diffs") else contextlib.closing(Launcher()) as launcher:
         yield launcher
 
 
 @pytest.fixture(autouse=True)
 def _patched_ranks_share_a_launcher(request, _launcher):
-    """Not in a test that changes this process or listens to it, since the launcher was forked before."""
-    is_usable = not {"monkeypatch", "capfd", "capfdbinary"} & set(request.fixturenames)
-    type(_launcher).current = _launcher if is_usable else None
+    from scenarios.launcher import Launcher
+
+    is_usable = diff_scenarios.can_use_a_launcher(request.node)
+    assert is_usable or not request.config.getoption("diffs"), "only the launcher has the diffs"
+    Launcher.current = _launcher if is_usable else None
 
 
 def pytest_terminal_summary(terminalreporter):

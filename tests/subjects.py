@@ -23,6 +23,7 @@ SUBJECTS = {
     ),
     "cli": Subject("the commands", "cli check_config explain report terminal verify", "config-keys"),
     "docs": Subject("the docs, the examples and the package", "docs examples fsdp_example packaging"),
+    "staging": Subject("the tools that keep patches/", "staging"),
     "ddp": Subject("DDP and gloo", "ddp_* compiled_collectives", "ddp-* gloo-*"),
     "tp": Subject("tensor parallelism", "tp_* plan_heads", "tp-* parallelize-* rowwise-* *-mixed-*"),
     "nvme": Subject("NVMe offload", "zero_nvme", "nvme-*"),
@@ -66,13 +67,14 @@ def register(config):
     for name, subject in SUBJECTS.items():
         config.addinivalue_line("markers", f"{name}: {subject.description}")
     config.addinivalue_line("markers", "torch_only: not a subject, but a test that uses no library other than torch")
+    config.addinivalue_line("markers", "on_diffs: not a subject, but a test that runs only with --diffs")
     config.addinivalue_line("markers", "sweep: not a subject, but one scenario on many models or settings")
 
 
 def mark(item):
     """The first subject that fits. A test that carries a subject's marker already keeps that one."""
     file = item.function.__module__.rpartition(".")[2].removeprefix("test_")
-    library, _, fault = _fix_id(item).partition(".") if file in ("repros", "patches") else ("", "", "")
+    library, _, fault = _fix_id(item).partition(".") if file in ("repros", "patches", "bug_reports") else ("", "", "")
     if _fits(file, TORCH_ONLY_FILES) or library == "torch":
         item.add_marker("torch_only")
     if _fits(file, SWEEP_FILES):

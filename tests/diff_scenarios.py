@@ -1,0 +1,74 @@
+"""Which of the runtime fixes' tests `pytest --diffs` runs, and in which of them a diff differs on purpose."""
+
+from fnmatch import fnmatch
+from typing import NamedTuple
+
+import pytest
+
+# Patterns for `Class.test[settings]`, or for `test[settings]` outside a class. `?` stands for a bracket or a space.
+SCENARIOS = {
+    "accelerate.fsdp-optimizer-resume": """
+        *.test_state_and_losses*fsdp1* *.test_trainer?1? *.test_drop_in_rollback*fsdp1* *.test_one_ranks_missing*
+        *.test_full_state_dict_is_left*
+    """,
+    "accelerate.fsdp-rank-files": "*.test_full_state_dict?*fsdp1?",
+    "accelerate.fsdp2-early-state": "*.test_state_from_before_prepare* *.test_adagrad_resumes* *steps_local_shards*",
+    "accelerate.gather-dict": "*.test_gathering_dicts*",
+    "accelerate.sampler-sharded-twice": "*.test_no_warning_for_full_windows*",
+    "accelerate.save-numbering": "*.test_a_full_disk*numbered* test_load_state_passes_over*",
+    "accelerate.short-accumulation": "*.test_no_warning_for_full_windows*",
+    "deepspeed.nvme-buffers": "TestZeroNvme.*buffers*",
+    "deepspeed.nvme-optimizer-resume": "TestZeroNvme.test_resume* *.test_a_missing_swap_file*",
+    "deepspeed.nvme-parameter-resume": "TestZeroNvme.test_resume_from*",
+    "deepspeed.nvme-save-twice": "*.test_the_founding_config*",
+    "deepspeed.nvme-skipped-layer": "*.test_the_founding_config*",
+    "deepspeed.nvme-stand-in": "*.test_frozen_weights_reach* *.test_stand_ins* *.test_setting_and_freezing*",
+    "deepspeed.unfrozen-parameter": "*.test_an_unfrozen_parameter* *.test_other_thawing*",
+    "deepspeed.zero-linear-replacement": """
+        TestZeroLinear.test_every_mix*patched? TestZeroLinear.test_healthy* *.test_views_of_zero_parameters*
+    """,
+    "peft.fsdp-adapter-load": "*.test_lora_with_dropout_under_fsdp1",
+    "torch.clip-mixed-gradients": "*.test_parallelize_module* *.test_with_fsdp2* *.test_experts_are_clipped*",
+    "torch.ddp-static-graph-no-sync": "*.test_a_static_graph*",
+    "torch.optimizer-dummy-step": "TestResumeOptimizer.*first?step* *.test_a_healthy_resume_is_unchanged",
+    "torch.rowwise-uneven-width": "*.test_parallelize_module* TestTensorParallelModels.test_healthy_run*",
+    "transformers.ddp-reentrant": "*.test_lora_under_reentrant* *search*stays_on*",
+    "transformers.iterable-position": "*.test_trainer_on_a_dataset_with_no_length*",
+    "transformers.length-grouped-epochs": "*.test_length_grouping* *.test_ranks_that_agree_keep_their_order*",
+    "transformers.predict-order": "*.test_a_grouped_evaluation* *.test_predictions_keep*",
+    "transformers.sigterm-save": "test_a_signal_to_one_rank*",
+    "transformers.tp-block-scales": "*.test_exactly_the_fp8_layouts*",
+    "transformers.tp-norm-gradients": "*.test_gradient_checkpointing* *watches_a_norm* *sums_norm_gradients*",
+    "transformers.tp-unit-heads": "*.test_unit_styles*",
+}
+
+
+class Difference(NamedTuple):
+    fix_id: str
+    tests: str
+    words: str
+    """With which the diff's message says so."""
+
+
+DIFFERENCES = []
+
+
+def fits(item, patterns):
+    name = f"{item.cls.__name__}.{item.name}" if item.cls else item.name
+    return any(fnmatch(name, pattern) for pattern in patterns.split())
+
+
+def choose(items, everything):
+    """`everything` adds the scenarios of all other fixes, which the diffs must not disturb either."""
+    own = " ".join(SCENARIOS.values())
+    for item in items:
+        for difference in (each for each in DIFFERENCES if fits(item, each.tests)):
+            item.add_marker(pytest.mark.xfail(strict=True, reason=f"{difference.fix_id}: {difference.words}"))
+        is_scenario = item.function.__module__.startswith("scenarios.") and can_use_a_launcher(item)
+        if fits(item, own) or item.get_closest_marker("on_diffs") or (everything and is_scenario):
+            yield item
+
+
+def can_use_a_launcher(item):
+    """Not a test that changes this process or listens to it, since the launcher was started before."""
+    return not {"monkeypatch", "capfd", "capfdbinary"} & set(item.fixturenames)
