@@ -30,7 +30,6 @@ FIX = Fix(
 @FIX.wraps(_MODULE, "load_fsdp_optimizer", "fsdp_plugin", "accelerator", "optimizer", "model", "input_dir")
 @FIX.wraps(_MODULE, "load_fsdp_model", "fsdp_plugin", "accelerator", "model", "input_dir")
 def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-
     call = arguments_of(original, *args, **kwargs)
     if call.get("use_dcp", True) or call["fsdp_plugin"].state_dict_type.name == "FULL_STATE_DICT":
         return original(*args, **kwargs)
@@ -45,7 +44,9 @@ def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 @FIX.probe
-def _has_the_option() -> bool:
+def _has_the_option_unrepaired() -> bool:
+    """`_load_rank_file` is the function that our diff adds."""
     import inspect
 
-    return "use_dcp" in inspect.signature(sys.modules[_MODULE].load_fsdp_model).parameters
+    module = sys.modules[_MODULE]
+    return "use_dcp" in inspect.signature(module.load_fsdp_model).parameters and "_load_rank_file" not in vars(module)

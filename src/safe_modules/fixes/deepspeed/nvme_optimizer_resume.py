@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -81,3 +82,12 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, /, *args: Any, *
         shadowed(optimizer, "reset_swap_buffers", restore_and_read),
     ):
         return original(engine, *args, **kwargs)
+
+
+@FIX.probe
+def _is_unrepaired() -> bool:
+    """The method is the one that our diff adds."""
+    return not hasattr(sys.modules[STAGE_3].DeepSpeedZeroOptimizer_Stage3, "load_nvme_optimizer_states")
+
+
+FIX.probed_module = STAGE_3
