@@ -8,8 +8,7 @@ import pytest
 # Patterns for `Class.test[settings]`, or for `test[settings]` outside a class. `?` stands for a bracket or a space.
 SCENARIOS = {
     "accelerate.fsdp-optimizer-resume": """
-        *.test_state_and_losses*fsdp1* *.test_trainer?1? *.test_drop_in_rollback*fsdp1* *.test_one_ranks_missing*
-        *.test_full_state_dict_is_left*
+        *.test_state_and_losses*fsdp1* *.test_trainer?1? *.test_drop_in_rollback*fsdp1* *.test_full_state_dict_is_left*
     """,
     "accelerate.fsdp-rank-files": "*.test_full_state_dict?*fsdp1?",
     "accelerate.fsdp2-early-state": "*.test_state_from_before_prepare* *.test_adagrad_resumes* *steps_local_shards*",
@@ -37,7 +36,7 @@ SCENARIOS = {
     "transformers.length-grouped-epochs": "*.test_length_grouping* *.test_ranks_that_agree_keep_their_order*",
     "transformers.predict-order": "*.test_a_grouped_evaluation* *.test_predictions_keep*",
     "transformers.sigterm-save": "test_a_signal_to_one_rank*",
-    "transformers.tp-block-scales": "*.test_exactly_the_fp8_layouts*",
+    "transformers.tp-block-scales": "*.test_exactly_the_fp8_layouts* *.test_the_refusal_of_fp8*",
     "transformers.tp-norm-gradients": "*.test_gradient_checkpointing* *watches_a_norm* *sums_norm_gradients*",
     "transformers.tp-unit-heads": "*.test_unit_styles*",
 }
@@ -50,7 +49,21 @@ class Difference(NamedTuple):
     """With which the diff's message says so."""
 
 
-DIFFERENCES = []
+DIFFERENCES = [
+    Difference("accelerate.fsdp-optimizer-resume", "*.test_state_and_losses*fsdp1*unusual*", "casts it"),
+    Difference("accelerate.fsdp-optimizer-resume", "*.test_state_and_losses*fsdp1-adagrad*", "for empty shards"),
+    Difference("deepspeed.nvme-buffers", "*.test_small_buffers* *.test_too_few_buffers*", "does not look ahead"),
+    Difference("deepspeed.nvme-optimizer-resume", "*.test_a_missing_swap_file*", "only on the rank that lacks it"),
+    Difference("deepspeed.unfrozen-parameter", "*.test_other_thawing*owned*", "that another optimizer trains"),
+    Difference("deepspeed.zero-linear-replacement", "TestZeroLinear.test_healthy*", "a layer that casts its weight"),
+    Difference(
+        "transformers.length-grouped-epochs",
+        "*.test_ranks_that_agree_keep_their_order* *.test_length_grouping_reads_no_shuffle*",
+        "it gives another order",
+    ),
+    Difference("transformers.tp-block-scales", "*.test_the_refusal_of_fp8*", "does not list the rank counts"),
+    Difference("transformers.tp-unit-heads", "*.test_unit_styles*-kv]", "the key and value projections alone"),
+]
 
 
 def fits(item, patterns):

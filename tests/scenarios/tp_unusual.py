@@ -157,7 +157,12 @@ class TestUnusualLayers:
         assert set(is_right) == {True, False}
         for results in patched(_scales_of_layouts, ranks, device):
             assert [result is True for result in results] == is_right
-            assert all(result is True or "rank counts that would not: 1" in result for result in results)
+
+    @NEEDS_TRANSFORMERS_5
+    def test_the_refusal_of_fp8_blocks_lists_rank_counts_that_work(self, device):
+        for results in patched(_scales_of_layouts, 3, device):
+            refusals = [result for result in results if result is not True]
+            assert refusals and all("rank counts that would not: 1" in refusal for refusal in refusals)
 
     @NEEDS_TRANSFORMERS_5
     @pytest.mark.parametrize(

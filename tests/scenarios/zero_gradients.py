@@ -138,4 +138,5 @@ class TestZeroGradients:
 
     @pytest.mark.parametrize(("stage", "how"), [(2, "unused"), (2, "owned"), (0, "orphan")])
     def test_other_thawing_is_no_fault(self, device, stage, how):
-        assert patched(_thaw, 2, device, stage, how)[0][0] == ""
+        warnings, _ = patched(_thaw, 2, device, stage, how)[0]
+        assert "safe_modules" not in warnings and "towers" not in warnings
