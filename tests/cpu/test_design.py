@@ -12,7 +12,7 @@ from safe_modules.fixes import CATALOGUE, COMPANIONS
 
 SOURCE = Path(safe_modules.__file__).parent
 DROP_INS = {"nn", "ddp", "checkpoint"}
-LOGIC = DROP_INS | {"_data", "_deepspeed", "_gloo", "_loss", "_peft", "_resume", "_saves"}
+LOGIC = DROP_INS | {"_data", "_deepspeed", "_fsdp", "_gloo", "_loss", "_peft", "_resume", "_saves"}
 # Besides `_runtime`, which all may import.
 MAY_IMPORT = {
     **{part: set() for part in (*sorted(LOGIC), "_runtime", "_lazy", "engine", "testing")},

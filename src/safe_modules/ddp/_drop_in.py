@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from safe_modules._runtime.events import Reporter
+from safe_modules._runtime.untraced import untraced_itself
 from safe_modules.ddp import _reducer, _steps
-from safe_modules.ddp._untraced import untraced_itself
 
 
 def allow_unused_parameters(model: DistributedDataParallel) -> DistributedDataParallel:

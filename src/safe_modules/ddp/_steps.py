@@ -16,11 +16,11 @@ from torch.autograd import Variable
 from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
+from safe_modules._runtime.untraced import untraced, untraced_itself
 from safe_modules.ddp import _reducer
 from safe_modules.ddp._census import FIX_ID
 from safe_modules.ddp._report import Report
 from safe_modules.ddp._tracker import Tracker
-from safe_modules.ddp._untraced import untraced, untraced_itself
 
 _trackers: Slot[Tracker] = Slot("tracker")
 _was_offered: Slot[bool] = Slot("was_offered")

@@ -71,6 +71,15 @@ class Moment(NamedTuple):
     relies_on: tuple[Names, ...] = ()
 
 
+class Callback(NamedTuple):
+    """A listener that the library calls by itself, where it has a public way to register one."""
+
+    register: Names
+    """The module's function that takes the listener, and returns a handle with `remove()`."""
+
+    listener: Callable[..., None]
+
+
 class BugReport(NamedTuple):
     """What a record lacks to make a report for upstream."""
 
@@ -130,6 +139,7 @@ class Fix(Reporter):
         self.hooks: tuple[Hook, ...] = ()
         self.entry: tuple[Hook, ...] = ()
         """The first hook, or those of the first moment. The fix is active once one of them is installed."""
+        self.callbacks: tuple[Callback, ...] = ()
         self.is_needed: Callable[[], bool] | None = None
         self.probed_module: str | None = None
         """Set it where the probe looks into another module than the first hook's. The record must rely on that one."""
@@ -149,6 +159,16 @@ class Fix(Reporter):
         def attach(listener: Function) -> Function:
             self._attach(*(hook._replace(wrapper=functools.partial(hook.wrapper, listener)) for hook in moment.hooks))
             self.relies_on += moment.relies_on
+            return listener
+
+        return attach
+
+    def hears(self, register: Names) -> Callable[[Function], Function]:
+        """Decorates a `Callback`'s listener. It is not called in code that dynamo traces."""
+
+        def attach(listener: Function) -> Function:
+            self.callbacks += (Callback(register, listener),)
+            self.relies_on += (register,)
             return listener
 
         return attach

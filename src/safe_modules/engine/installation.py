@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from safe_modules.engine import upstream
-from safe_modules.engine.fix import Fix, Hook, Names
+from safe_modules.engine.fix import Callback, Fix, Hook, Names
 from safe_modules.engine.imports import has_run, submodule_exists
+from safe_modules.engine.site import guarded_listener
 from safe_modules.engine.status import State
 
 
@@ -23,6 +25,7 @@ class Installation:
         self._absent: dict[Hook | Names, str] = {}
         self._is_needed = True
         self._problem: str | None = None
+        self._handles: dict[Callback, Any] = {}
 
     def select(self, is_selected: bool) -> None:
         """Whatever kept the fix off is looked at again."""
@@ -36,8 +39,19 @@ class Installation:
 
     def hooks(self) -> list[Hook]:
         """Those that should be installed now."""
-        is_on = self.is_selected and self._is_needed and self._problem is None
-        return [hook for hook in self.fix.hooks if hook in self._found] if is_on else []
+        return [hook for hook in self.fix.hooks if hook in self._found] if self._is_on() else []
+
+    def _is_on(self) -> bool:
+        return self.is_selected and self._is_needed and self._problem is None
+
+    def register_callbacks(self, stand_down: Callable[[Exception], None]) -> None:
+        """A fix that stands down only falls silent: the library may be in the middle of calling its listeners."""
+        while self._handles and not self.is_selected:
+            self._handles.popitem()[1].remove()
+        for callback in self.fix.callbacks if self._is_on() else ():
+            if callback.register in self._found and callback not in self._handles:
+                register = getattr(sys.modules[callback.register.module], callback.register.names)
+                self._handles[callback] = register(guarded_listener(callback.listener, self._is_on, stand_down))
 
     def advance(self, just_imported: str | None = None) -> None:
         """Check all that lies in the modules which have run. Raises if the fix cannot apply."""

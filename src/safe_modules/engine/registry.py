@@ -135,6 +135,7 @@ class Registry:
         """Make each site run the wrappers of the fixes that are on."""
         links: dict[str, list[Link]] = {path: [] for path in self._sites}
         for each in self._installations:
+            each.register_callbacks(self._stand_down[each])
             for hook in each.hooks():
                 links[hook.path].append(Link(hook, None if each.fix.acts_together else self._stand_down[each]))
         replacements: Replacements = {}

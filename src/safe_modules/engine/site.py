@@ -102,6 +102,22 @@ def _guarded(hook: Hook, inner: Callable[..., Any], stand_down: Callable[[Except
     return _with_own_code(guarded, f"guarded_{hook.target.rpartition('.')[2]}")
 
 
+def guarded_listener(
+    listener: Callable[..., None], is_on: Callable[[], bool], stand_down: Callable[[Exception], None]
+) -> Callable[..., None]:
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        if is_being_traced() or not is_on():
+            return
+        try:
+            listener(*args, **kwargs)
+        except Exception as error:
+            if is_deliberate(error) or _is_a_signal_handlers(error):
+                raise
+            stand_down(error)
+
+    return guarded
+
+
 def _is_a_signal_handlers(error: Exception) -> bool:
     """A handler that raises, as for preemption or a time limit, does so in whichever frame is running."""
     import signal

@@ -6,8 +6,8 @@ from typing import Any
 
 from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._shared import RANKS
+from safe_modules.fixes.torch import DDP, UNTRACED, untraced_itself
 
-MODULE = "torch.nn.parallel.distributed"
 _STEPS = "safe_modules.ddp._steps"  # Not imported unless there has been a DDP.
 
 FIX = Fix(
@@ -32,20 +32,20 @@ FIX = Fix(
     relies_on=(
         *RANKS,
         Names(
-            MODULE,
+            DDP,
             "DistributedDataParallel",
             "reducer process_group mixed_precision require_backward_grad_sync require_forward_param_sync _join_config "
             "gradient_as_bucket_view _comm_hooks _use_python_reducer _delay_all_reduce_params _has_rebuilt_buckets "
             "_build_params_for_reducer|_build_parameters_for_reducer",
         ),
         Names(
-            MODULE,
+            DDP,
             "dist.Reducer",
             "_autograd_hook _check_reducer_finalized _rebuild_buckets get_backward_stats prepare_for_backward",
         ),
-        Names(MODULE, "dist.ProcessGroupGloo", "_get_sequence_number_for_group"),
+        Names(DDP, "dist.ProcessGroupGloo", "_get_sequence_number_for_group"),
         Names("torch", "_C", "_current_graph_task_id _current_autograd_node _will_engine_execute_node"),
-        Names("torch", "_C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"),
+        UNTRACED,
         Names("torch", "Tensor", "_backward_hooks _version"),
         Names("torch", "autograd", "_get_sequence_nr"),
         Names("torch", "_C._functions.AccumulateGrad", "_sequence_nr"),
@@ -66,13 +66,7 @@ FIX = Fix(
 )
 
 
-def _untraced(function: Callable[..., Any]) -> None:
-    from safe_modules.ddp._untraced import untraced_itself
-
-    untraced_itself(function)
-
-
-@FIX.wraps(MODULE, "DistributedDataParallel._ddp_init_helper", "self", "parameters", "expect_sparse_gradient")
+@FIX.wraps(DDP, "DistributedDataParallel._ddp_init_helper", "self", "parameters", "expect_sparse_gradient")
 def _build_reducer(
     original: Callable[..., None], ddp: Any, /, parameters: Any, expect_sparse_gradient: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -82,7 +76,7 @@ def _build_reducer(
     _steps.track(ddp, parameters, expect_sparse_gradient, FIX)
 
 
-@FIX.wraps(MODULE, "_verify_param_shape_across_processes", "process_group")
+@FIX.wraps(DDP, "_verify_param_shape_across_processes", "process_group")
 def _verify_shapes(original: Callable[..., Any], /, process_group: Any, *args: Any, **kwargs: Any) -> Any:
     """The constructor's first collective, which no rank leaves before all have come. A copy makes none."""
     from safe_modules._runtime.ranks import Ranks
@@ -94,7 +88,7 @@ def _verify_shapes(original: Callable[..., Any], /, process_group: Any, *args: A
     return result
 
 
-@FIX.wraps(MODULE, "DistributedDataParallel._pre_forward", prepare=_untraced)
+@FIX.wraps(DDP, "DistributedDataParallel._pre_forward", prepare=untraced_itself)
 def _pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules.ddp import _steps
 
@@ -103,20 +97,20 @@ def _pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs
     return _steps.pre_forward(original, ddp, *args, **kwargs)
 
 
-@FIX.wraps(MODULE, "DistributedDataParallel._post_forward", "self", "output", prepare=_untraced)
+@FIX.wraps(DDP, "DistributedDataParallel._post_forward", "self", "output", prepare=untraced_itself)
 def _post_forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules.ddp import _steps
 
     return _steps.post_forward(original, *args, **kwargs)
 
 
-@FIX.wraps("torch.autograd.graph", "_engine_run_backward", "t_outputs", prepare=_untraced)
+@FIX.wraps("torch.autograd.graph", "_engine_run_backward", "t_outputs", prepare=untraced_itself)
 def _run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     run_backward = getattr(sys.modules.get(_STEPS), "run_backward", None)
     return original(*args, **kwargs) if run_backward is None else run_backward(original, *args, **kwargs)
 
 
-@FIX.wraps("torch.distributed", "Reducer.prepare_for_backward", prepare=_untraced)
+@FIX.wraps("torch.distributed", "Reducer.prepare_for_backward", prepare=untraced_itself)
 def _arm_reducer(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     from safe_modules.ddp import _steps
 
@@ -131,4 +125,4 @@ def _send_or_receive(original: Callable[..., Any], group: Any, /, *args: Any, **
 
 # Dynamo knows `dist.isend` and its like by their identity, so the hooks sit below them.
 for _name in ("send", "recv", "recv_anysource"):
-    FIX.wraps("torch.distributed.distributed_c10d", f"ProcessGroup.{_name}", prepare=_untraced)(_send_or_receive)
+    FIX.wraps("torch.distributed.distributed_c10d", f"ProcessGroup.{_name}", prepare=untraced_itself)(_send_or_receive)

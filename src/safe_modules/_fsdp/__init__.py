@@ -1,0 +1,1 @@
+"""What the fixes for training under FSDP1 and FSDP2 do."""
