@@ -7,8 +7,9 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from transformers import LlamaConfig
 
 from safe_modules import cli
+from safe_modules.repro._branching import Towers
 from safe_modules.repro._logs import Warnings
-from safe_modules.repro._towers import Job, Towers, initialize
+from safe_modules.repro._towers import Job, initialize
 from safe_modules.testing import run_ranks
 from scenarios import patched
 

@@ -12,8 +12,9 @@ from accelerate import Accelerator
 import safe_modules
 from safe_modules._runtime import events, job
 from safe_modules._runtime.ranks import Ranks
+from safe_modules.repro._branching import Towers
 from safe_modules.repro._logs import Warnings
-from safe_modules.repro._towers import Job, Towers, initialize
+from safe_modules.repro._towers import Job, initialize
 from safe_modules.testing import run_ranks
 
 

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 import safe_modules
+from safe_modules.repro._branching import Towers
 from safe_modules.repro._logs import Warnings
-from safe_modules.repro._towers import OFFLOAD, Job, Towers, initialize, run, train_plain, train_zero
+from safe_modules.repro._towers import OFFLOAD, Job, initialize, run, train_plain, train_zero
 from safe_modules.repro.deepspeed.zero_bucket_swap import early_writes
 from scenarios import fired, patched, recorded_collectives, stock
 

@@ -1,4 +1,4 @@
-"""A model whose batches choose its branches, trained by a real ZeRO engine and by one plain process."""
+"""The model with branches, trained by a real ZeRO engine and by one plain process."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from safe_modules.repro import Outcome
-from safe_modules.repro._ranks import on_ranks, random_tensor
+from safe_modules.repro._branching import Towers
+from safe_modules.repro._ranks import on_ranks
 from safe_modules.repro._zero import start_deepspeed
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
@@ -23,22 +24,6 @@ class Job(NamedTuple):
     """For each micro-batch and rank, the letters of the towers to run."""
     accumulation: int = 1
     config: Mapping[str, Any] = {}
-
-
-class Towers(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        torch.manual_seed(0)
-        self.stem = nn.Linear(8, 8)
-        self.towers = nn.ModuleDict({"a": nn.Linear(8, 8), "b": nn.Linear(8, 8), "c": nn.Linear(8, 8, bias=False)})
-        self.head = nn.Linear(8, 2)
-
-    def forward(self, batch: int, rank: int, route: str) -> Tensor:
-        bias = self.stem.bias
-        x = self.stem(random_tensor(4, 8, seed=10 * batch + rank).to(bias.device, bias.dtype)).tanh()
-        for letter in route:
-            x = x + self.towers[letter](x).tanh()
-        return self.head(x).square().mean()
 
 
 def train_plain(device: str, job: Job) -> Tensor:

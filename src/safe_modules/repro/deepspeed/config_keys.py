@@ -1,9 +1,10 @@
 """`initialize` says that it will ignore a misspelled key."""
 
 from safe_modules.repro import Outcome
+from safe_modules.repro._branching import Towers
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._ranks import on_ranks
-from safe_modules.repro._towers import Job, Towers, initialize
+from safe_modules.repro._towers import Job, initialize
 
 
 def _warnings(device: str) -> str:

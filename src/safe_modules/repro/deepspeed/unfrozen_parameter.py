@@ -1,9 +1,10 @@
 """A parameter that is unfrozen after `initialize` is either trained, or named in a warning."""
 
 from safe_modules.repro import Outcome
+from safe_modules.repro._branching import Towers
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._ranks import on_ranks
-from safe_modules.repro._towers import Job, Towers, initialize, run
+from safe_modules.repro._towers import Job, initialize, run
 
 
 def _train(device: str) -> tuple[bool, bool]:

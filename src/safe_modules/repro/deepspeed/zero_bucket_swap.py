@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safe_modules.repro import Outcome
+from safe_modules.repro._branching import Towers
 from safe_modules.repro._ranks import on_ranks
-from safe_modules.repro._towers import Job, Towers, initialize
+from safe_modules.repro._towers import Job, initialize
 
 
 class _EarlyWrites(TorchDispatchMode):
