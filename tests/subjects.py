@@ -25,9 +25,14 @@ SUBJECTS = {
     "docs": Subject("the docs, the examples and the package", "docs examples fsdp_example packaging"),
     "staging": Subject("the tools that keep patches/", "staging"),
     "ddp": Subject("DDP and gloo", "ddp_* compiled_collectives", "ddp-* gloo-*"),
+    "sharded": Subject(
+        "training under FSDP",
+        "sharded_*",
+        "fsdp2-branches fsdp2-mixed-dtypes fsdp-clip-* fsdp-scaler optimizer-before-sharding",
+    ),
     "tp": Subject("tensor parallelism", "tp_* plan_heads", "tp-* parallelize-* rowwise-* *-mixed-*"),
     "nvme": Subject("NVMe offload", "zero_nvme", "nvme-*"),
-    "zero": Subject("ZeRO", "zero_*", "zero-* unfrozen-parameter"),
+    "zero": Subject("ZeRO", "zero_*", "zero-* unfrozen-parameter deepspeed-clip empty-group-schedule"),
     "saves": Subject("crash-safe saves", "saving saving_* torch_save", "*torn-* save-numbering sigterm-save"),
     "fsdp": Subject("resuming under FSDP", "fsdp_optimizer_resume shard_boxes", "fsdp*"),
     "resume": Subject(
@@ -45,7 +50,7 @@ SUBJECTS = {
         "loss_* token_mean trainer_loss",
         "*loss* short-accumulation checkpointed-switch",
     ),
-    "cast": Subject("the output cast", "output_cast", "output-cast"),
+    "cast": Subject("autocast, and the output cast", "autocast output_cast", "*cast*"),
     "no_harm": Subject("healthy runs beside stock", "no_harm"),
     "nodes": Subject("two nodes through a restart", "two_nodes"),
     "device": Subject("the simulated device itself", "device"),
@@ -53,8 +58,8 @@ SUBJECTS = {
 
 # These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
 TORCH_ONLY_FILES = """
-    compiled_collectives ddp_circumstances ddp_no_harm ddp_patterns ddp_recovery packaging plan_heads ranks run_ranks
-    runtime shard_boxes torch_save
+    compiled_collectives ddp_circumstances ddp_no_harm ddp_patterns ddp_recovery ddp_warnings packaging plan_heads
+    ranks run_ranks runtime shard_boxes sharded_fsdp2 torch_save
 """
 # These try one scenario on many models or settings, and take the longest.
 SWEEP_FILES = """

@@ -29,6 +29,7 @@ EACH_FIX = pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
 
 # They do their target's work in its place, and cannot honour an argument that they do not know. Stock then runs.
 STEP_ASIDE = {
+    "accelerate.fsdp-clip-subset",
     "accelerate.fsdp-optimizer-resume",
     "accelerate.gather-dict",
     "deepspeed.zero-linear-dim",

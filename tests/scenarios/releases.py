@@ -3,6 +3,7 @@
 NOT_AFFECTED = {
     "4.55.2": {
         "accelerate.fsdp-rank-files",
+        "accelerate.pickled-autocast",
         "peft.fsdp-adapter-load",
         "transformers.sigterm-save",
         "transformers.tp-block-scales",
@@ -15,6 +16,7 @@ NOT_AFFECTED = {
         "deepspeed.zero-frozen-recompute",
         "deepspeed.zero-gather-handles",
         "deepspeed.zero-linear-dim",
+        "deepspeed.zero-module-only",
         "deepspeed.zero-offload-accumulation",
         "deepspeed.zero-stale-gradient",
         "peft.tp-lora",

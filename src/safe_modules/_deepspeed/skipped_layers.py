@@ -27,14 +27,18 @@ class Buffers:
         if is_complete:
             self._complete.add(id(parameter))
 
+    def discard(self) -> None:
+        """What the buffers hold no longer belongs to the current step."""
+        self._current.clear()
+        self._complete.clear()
+
     @contextlib.contextmanager
     def closing_step(self) -> Iterator[list[Any]]:
         """Yields the parameters for which the optimizer would see an older step's gradient, or none of this one's."""
         used = {key: parameter for key, parameter in self._holding.items() if key in self._current}
         yield [parameter for key, parameter in self._holding.items() if key not in self._complete]
         self._holding = used
-        self._current.clear()
-        self._complete.clear()
+        self.discard()
 
 
 _buffers: Slot[Buffers] = Slot("buffers")

@@ -22,26 +22,30 @@ TESTED_RELEASES = {
 # since the package may be in a zip, or frozen into a program.
 _FAULTS = {
     "accelerate": """
-        data_order fsdp2_early_state fsdp2_full_load fsdp_optimizer_resume fsdp_rank_files gather_dict output_cast
-        sampler_sharded_twice save_numbering seedable_rank_seeds short_accumulation torn_save_state
+        data_order deepspeed_clip fsdp2_early_state fsdp2_full_load fsdp_clip_subset fsdp_optimizer_resume
+        fsdp_rank_files gather_dict output_cast pickled_autocast sampler_sharded_twice save_numbering
+        seedable_rank_seeds short_accumulation torn_save_state
     """,
     "deepspeed": """
-        config_keys nvme_buffers nvme_optimizer_resume nvme_parameter_resume nvme_save_twice nvme_skipped_layer
-        nvme_stand_in unfrozen_parameter zero_bucket_swap zero_branches zero_frozen_recompute zero_gather_handles
-        zero_linear_dim zero_linear_replacement zero_offload_accumulation zero_stale_gradient torn_tag
+        config_keys empty_group_schedule nvme_buffers nvme_optimizer_resume nvme_parameter_resume nvme_save_twice
+        nvme_skipped_layer nvme_stand_in unfrozen_parameter zero_bucket_swap zero_branches zero_discarded_batch
+        zero_frozen_recompute zero_gather_handles zero_linear_dim zero_linear_replacement zero_loaded_weights
+        zero_module_only zero_offload_accumulation zero_stale_gradient zero_reused_block zero_world_size torn_tag
     """,
     "peft": """
-        checkpointed_switch fsdp_adapter_load tp_lora
+        checkpointed_switch fsdp_adapter_load tp_lora zero_empty_adapter
     """,
     "torch": """
-        clip_mixed_gradients dcp_fresh_optimizer dcp_torn_overwrite ddp_static_graph_no_sync ddp_unused_parameters
-        foreach_mixed_parameters gloo_strided optimizer_dummy_step parallelize_fused_layer parallelize_heads
-        parallelize_norm_gradients parallelize_position_bias rowwise_uneven_width set_optimizer_state torn_file
+        autocast_stale_weights clip_mixed_gradients dcp_fresh_optimizer dcp_torn_overwrite ddp_inner_forward
+        ddp_static_graph_no_sync ddp_unfrozen_parameter ddp_unused_parameters foreach_mixed_parameters fsdp2_branches
+        fsdp2_mixed_dtypes fsdp_clip_shards fsdp_scaler gloo_strided optimizer_before_sharding optimizer_dummy_step
+        parallelize_fused_layer parallelize_heads parallelize_norm_gradients parallelize_position_bias
+        rowwise_uneven_width set_optimizer_state torn_file
     """,
     "transformers": """
         ddp_reentrant iterable_position length_grouped_epochs loss_scale predict_order renamed_weights sigterm_save
         torn_checkpoint tp_block_scales tp_gather_gradients tp_head_split tp_lost_bias tp_norm_gradients
-        tp_tied_embeddings tp_torchao tp_trained_buffers tp_uneven_width tp_unit_heads uneven_eval_loss
+        tp_tied_embeddings tp_torchao tp_trained_buffers tp_uneven_width tp_unit_heads uneven_eval_loss zero_empty_save
     """,
 }
 

@@ -5,6 +5,7 @@ from safe_modules.engine.fix import Names
 ENGINE = "deepspeed.runtime.engine"
 STAGE_1_AND_2 = "deepspeed.runtime.zero.stage_1_and_2"
 STAGE_3 = "deepspeed.runtime.zero.stage3"
+BF16 = "deepspeed.runtime.bf16_optimizer"
 PARAMETERS = "deepspeed.runtime.zero.partition_parameters"
 SWAPPER = "deepspeed.runtime.swap_tensor.partitioned_param_swapper"
 

@@ -7,7 +7,7 @@ from typing import Any
 from safe_modules._runtime.events import listing
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes.deepspeed import ENGINE, STAGE_1_AND_2, STAGE_3
+from safe_modules.fixes.deepspeed import BF16, ENGINE, STAGE_1_AND_2, STAGE_3
 
 FIX = Fix(
     id="deepspeed.unfrozen-parameter",
@@ -24,7 +24,7 @@ FIX = Fix(
     relies_on=(
         Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "bit16_groups"),
         Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "fp16_groups"),
-        Names("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer", "bf16_groups"),
+        Names(BF16, "BF16_Optimizer", "bf16_groups"),
         Names("deepspeed.runtime.base_optimizer", "", "DeepSpeedOptimizer"),
     ),
 )

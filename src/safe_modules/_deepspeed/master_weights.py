@@ -1,0 +1,44 @@
+"""Carries weights that were loaded into a model over to ZeRO's master copy, which each step writes over the model.
+
+Only the values that differ from the rounded master are taken, and only when the master is next used. So a script
+that loads other weights to evaluate them, and then the old ones again, keeps the master's low bits.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def groups_of(optimizer: Any) -> list[list[Any]]:
+    """Those of ZeRO-1, ZeRO-2 and the bf16 optimizer. Other optimizers have none."""
+    return getattr(optimizer, "bit16_groups", None) or getattr(optimizer, "bf16_groups", [])
+
+
+def adopt(parameters: list[Any]) -> bool:
+    """Returns whether any of this rank's master weights has changed."""
+    mine = [each for each in parameters if each._hp_mapping is not None]
+    return sum(_merge(each, each._hp_mapping.hp_fragment) for each in mine) > 0
+
+
+def merged(optimizer: Any, loaded: dict[int, Any], partitions: list[Tensor]) -> list[Tensor]:
+    """For a checkpoint: copies of the master's partitions, as the next step would find them."""
+    copies = []
+    for group, partition in zip(groups_of(optimizer), partitions, strict=True):
+        mine = [each for each in group if id(each) in loaded and each._hp_mapping is not None]
+        copies.append(partition.detach().clone().requires_grad_(partition.requires_grad) if mine else partition)
+        for parameter in mine:
+            where = parameter._hp_mapping.hp_fragment_address
+            _merge(parameter, copies[-1].narrow(0, where.start, where.numel))
+    return copies
+
+
+@torch.no_grad()
+def _merge(parameter: Any, master: Tensor) -> bool:
+    where = parameter._hp_mapping.lp_fragment_address
+    values = parameter.flatten().narrow(0, where.start, where.numel).to(master.device)
+    differs = values != master.to(values.dtype)
+    master.data.copy_(torch.where(differs, values.to(master.dtype), master))
+    return bool(differs.any())

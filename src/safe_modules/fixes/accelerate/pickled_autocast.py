@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Names
+
+FIX = Fix(
+    id="accelerate.pickled-autocast",
+    kinds=("repairs",),
+    added_in="0.2.0",
+    changes_results=True,
+    symptom="A model that was prepared for mixed precision and then pickled runs in float32, even if prepared again.",
+    cause="Its wrapped forward is a bound method, which is pickled by name, while its mark as prepared survives.",
+    remedy="When such a copy is prepared, wrap its forward again.",
+    affected="accelerate 1.16.0; not 1.7.0",
+    relies_on=(Names("accelerate.accelerator", "Accelerator", "_original_forward _is_accelerate_prepared"),),
+)
+
+
+@FIX.wraps("accelerate.accelerator", "Accelerator.prepare_model", "self", "model")
+def _prepare_model(original: Callable[..., Any], accelerator: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = original(accelerator, model, *args, **kwargs)
+    if prepared is model and accelerator.native_amp:
+        for module in filter(_has_lost_its_wrapper, model.modules()):
+            from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
+
+            region = get_mixed_precision_context_manager(True, accelerator.autocast_handler)
+            module.forward = types.MethodType(convert_outputs_to_fp32(region(module.forward.__func__)), module)
+            FIX.repaired("gave a prepared model back the autocast that it lost when it was pickled")
+    return prepared
+
+
+def _has_lost_its_wrapper(module: Any) -> bool:
+    """Unpickling binds the class's method twice. A script that put the original back has one object in both places."""
+    forward, unwrapped = vars(module).get("forward"), vars(module).get("_original_forward")
+    return isinstance(forward, types.MethodType) and forward == unwrapped and forward is not unwrapped

@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules._runtime.events import is_being_traced, listing
+from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import BugReport, Fix, Names
+from safe_modules.fixes.deepspeed import ENGINE
+
+_SCHEDULERS = "torch.optim.lr_scheduler"
+
+FIX = Fix(
+    id="deepspeed.empty-group-schedule",
+    kinds=("repairs", "warns"),
+    added_in="0.2.0",
+    changes_results=True,
+    symptom=(
+        'With an empty optimizer group, as LoRA leaves, the scheduler raises "zip() argument 2 is longer than '
+        "argument 1\", or silently gives a group its neighbour's rate."
+    ),
+    cause="deepspeed.initialize drops the empty group, and the scheduler keeps its entry in each of its lists.",
+    remedy="Drop the same entries from those lists when the scheduler next steps.",
+    affected="deepspeed 0.17.2 to 0.20.3, at least",
+    links=(
+        "https://github.com/OpenRLHF/OpenRLHF/issues/1225",
+        "https://github.com/hiyouga/LlamaFactory/issues/10144",
+        "https://github.com/deepspeedai/DeepSpeedExamples/issues/756",
+    ),
+    log_lines=("lr_scheduler.py\nValueError: zip() argument 2 is longer than argument 1",),
+    relies_on=(
+        Names(_SCHEDULERS, "LRScheduler", "base_lrs _last_lr"),
+        Names(_SCHEDULERS, "SequentialLR", "_schedulers"),
+    ),
+    no_diff_because="The cure upstream is to keep empty groups, which each of DeepSpeed's optimizers must then allow.",
+    bug_report=BugReport(
+        title="deepspeed.initialize drops empty optimizer groups that the scheduler still counts",
+        proposal=(
+            "Leave the client optimizer's param_groups as they are, and pass over the empty ones when the flat "
+            "buffers are built, as ZeRO-3 does for a group that is frozen. Cutting the scheduler's lists short is no "
+            "cure, since it gives a group its neighbour's rate."
+        ),
+    ),
+)
+
+# What the schedulers of torch and DeepSpeed keep for each group.
+_LISTS = """
+    base_lrs _last_lr lr_lambdas max_lrs min_lrs base_momentums max_momentums delta_lrs org_lrs min_lr min_moms max_moms
+"""
+
+_is_kept: Slot[list[bool]] = Slot("is_kept")
+"""For an optimizer that has lost groups: one entry for each that it had."""
+
+
+@FIX.wraps(ENGINE, "DeepSpeedEngine._configure_optimizer", "self", "client_optimizer")
+def _configure(original: Callable[..., Any], engine: Any, /, client_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    before = list(getattr(client_optimizer, "param_groups", ()))
+    result = original(engine, client_optimizer, *args, **kwargs)
+    if len(after := getattr(client_optimizer, "param_groups", ())) < len(before):
+        _is_kept.set(client_optimizer, [any(group is kept for kept in after) for group in before])
+    return result
+
+
+@FIX.wraps(ENGINE, "DeepSpeedEngine._take_model_step")
+def _take_model_step(original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _drop_entries(engine.lr_scheduler)
+    return original(engine, *args, **kwargs)
+
+
+@FIX.wraps(_SCHEDULERS, "CosineAnnealingWarmRestarts.step")
+@FIX.wraps(_SCHEDULERS, "ReduceLROnPlateau.step")
+@FIX.wraps(_SCHEDULERS, "SequentialLR.step")
+@FIX.wraps(_SCHEDULERS, "LRScheduler.step")
+def _step(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Not at `initialize`: the engine may never see the scheduler, and the script may mend the lists itself."""
+    if not is_being_traced():
+        _drop_entries(scheduler)
+    return original(scheduler, *args, **kwargs)
+
+
+def _drop_entries(scheduler: Any) -> None:
+    optimizer: Any = getattr(scheduler, "optimizer", None)
+    if (is_kept := _is_kept.get(optimizer)) is None or len(optimizer.param_groups) != sum(is_kept):
+        return
+    for child in getattr(scheduler, "_schedulers", ()):
+        _drop_entries(child)
+    lists = {
+        name: each for name, each in vars(scheduler).items() if isinstance(each, list) and len(each) == len(is_kept)
+    }
+    if not (known := lists.keys() & _LISTS.split()):
+        return
+    vars(scheduler).update({name: list(itertools.compress(lists[name], is_kept)) for name in known})
+    FIX.repaired("dropped the scheduler's entries for an empty optimizer group, which DeepSpeed has dropped")
+    if not type(scheduler).__module__.startswith(("torch.", "deepspeed.")) and (others := sorted(lists.keys() - known)):
+        FIX.warn(
+            f"DeepSpeed has dropped an empty optimizer group. If {type(scheduler).__name__} has an entry for each "
+            f"group in {listing(others)}, they no longer match. Leave empty groups out of the optimizer."
+        )

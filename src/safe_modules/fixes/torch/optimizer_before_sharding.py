@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import BugReport, Fix, Names
+from safe_modules.fixes.torch import FSDP2_UNIT, OPTIMIZER_STEPS
+
+_FLAT = "torch.distributed.fsdp._flat_param"
+
+FIX = Fix(
+    id="torch.optimizer-before-sharding",
+    kinds=("refuses", "warns"),
+    added_in="0.2.0",
+    symptom="An optimizer that was built before the model was sharded trains nothing, with no error.",
+    cause="Sharding replaces the parameters. The optimizer keeps the old ones, which never get a gradient.",
+    remedy="Refuse a step in which the model has gradients and the optimizer only old parameters. Warn if it has some.",
+    affected="torch 2.13.0, at least",
+    links=("https://github.com/huggingface/accelerate/issues/3256", "https://github.com/pytorch/pytorch/issues/107843"),
+    relies_on=(Names(_FLAT, "FlatParamHandle", "_use_orig_params"),),
+    no_diff_because="torch.optim knows nothing of sharding, and how it may learn of it is upstream's to design.",
+    bug_report=BugReport(
+        title="An optimizer that is built before fully_shard silently trains nothing",
+        proposal=(
+            "Swap the sharded tensor into the existing Parameter, as Module.to can, so that the optimizer's reference "
+            "stays good. Short of that, mark a parameter when sharding replaces it, and let Optimizer.step warn about "
+            "a marked one that has no gradient."
+        ),
+    ),
+)
+
+
+@FIX.wraps(FSDP2_UNIT, "FSDPParamGroup.__init__", "self", "params", "modules")
+def _fsdp2(original: Callable[..., None], unit: Any, /, params: Any, modules: Any, *args: Any, **kwargs: Any) -> None:
+    from safe_modules._fsdp import replaced
+
+    original(unit, params, modules, *args, **kwargs)
+    replaced.note(params, modules[0])
+
+
+@FIX.wraps(_FLAT, "FlatParamHandle.__init__", "self", "params", "fully_sharded_module")
+def _fsdp1(
+    original: Callable[..., None], handle: Any, /, params: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any
+) -> None:
+    from safe_modules._fsdp import replaced
+
+    original(handle, params, fully_sharded_module, *args, **kwargs)
+    if not handle._use_orig_params:
+        replaced.note(params, fully_sharded_module)
+
+
+@FIX.wraps("torch.distributed.tensor._api", "distribute_module", "module")
+def _tensor_parallel(original: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules._fsdp import replaced
+
+    before = weakref.WeakValueDictionary({id(each): each for each in module.parameters()})
+    result = original(module, *args, **kwargs)
+    kept = set(map(id, module.parameters()))
+    replaced.note((each for key, each in before.items() if key not in kept), module)
+    return result
+
+
+@FIX.hears(OPTIMIZER_STEPS)
+def _has_stepped(optimizer: Any, *_: Any) -> None:
+    replaced = sys.modules.get("safe_modules._fsdp.replaced")
+    if replaced is None or not replaced.any_is_alive():
+        return
+    trainable = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+    if idle := replaced.idle_among(trainable):
+        kind, advice = type(optimizer).__name__, "Build the optimizer after the model is sharded."
+        if len(idle) == len(trainable):
+            raise FIX.refusal(
+                f"this {kind} optimizer trains nothing: its parameters are not the model's, since sharding has "
+                f"replaced them. {advice}"
+            )
+        FIX.warn(
+            f"this {kind} optimizer has {len(idle)} parameters that sharding has replaced, so it does not train the "
+            f"model's. {advice}",
+            topic=kind,
+        )
