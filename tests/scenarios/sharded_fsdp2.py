@@ -1,0 +1,124 @@
+"""FSDP2 when layers are skipped, and optimizers that sharding has left behind."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import safe_modules
+from safe_modules.repro._fsdp1 import loss_of, shard, two_layers
+from safe_modules.repro._fsdp2 import Job, train
+from safe_modules.repro._logs import Warnings
+from safe_modules.testing import RankFailure
+from scenarios import fired, patched, stock
+
+
+def _routes(world_size):
+    chance = random.Random(0)
+    return [chance.choices(["", "a", "b", "c", "ab", "cba"], k=world_size) for _ in range(12)]
+
+
+def _errors(device, jobs):
+    pairs = [(train(device, job, True), train(device, job, False)) for job in jobs]
+    return [float((got - expected).norm() / expected.norm()) for got, expected in pairs]
+
+
+def _updates(device, jobs):
+    return [train(device, job, True).tolist() for job in jobs], fired()
+
+
+def _with_rank_0_unpatched(device, job):
+    warnings = Warnings()
+    if dist.get_rank():
+        safe_modules.patch_all()
+    return train(device, job, True), warnings.text
+
+
+def _shard_by(how, model, device):
+    mesh = init_device_mesh(device, (2,))
+    if how == "fsdp2":
+        return fully_shard(model, mesh=mesh)
+    if how == "tensor parallelism":
+        styles = {name: ColwiseParallel(output_layouts=Replicate()) for name in "02"}
+        return parallelize_module(model, mesh, styles)
+    return shard(model, use_orig_params=how == "fsdp1 with the original parameters")
+
+
+def _step_early_optimizer(device, how):
+    model = two_layers(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loss_of(_shard_by(how, model, device), 0, device).backward()
+    optimizer.step()
+    return fired()
+
+
+def _train_partly_sharded(device, rebuild):
+    model, warnings = two_layers(device), Warnings()
+    optimizer = early = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    _shard_by("fsdp2", model[0], device)
+    if rebuild:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    for step in range(2):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+    return warnings.text, len(early.param_groups)
+
+
+def _step_before_any_backward(device):
+    model = nn.Linear(4, 4).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    _shard_by("fsdp2", model, device)
+    optimizer.step()
+    return fired()
+
+
+class TestFsdp2Branches:
+    @pytest.mark.parametrize(("world_size", "replicas"), [(2, 1), (3, 1), (4, 2), (2, 2)])
+    def test_ranks_on_different_branches(self, device, world_size, replicas):
+        job = Job(_routes(world_size), replicas=replicas)
+        jobs = [job, job._replace(accumulation=3), job._replace(units=("stem", "head"))]
+        for *exact, rounded in patched(_errors, world_size, device, [*jobs, job._replace(accumulation=3, bf16=True)]):
+            assert max(exact) < 1e-5 and rounded < 2e-2, (exact, rounded)
+
+    @pytest.mark.parametrize("units", [(), ("towers.b",)], ids=["in the root", "a unit of its own"])
+    def test_a_layer_that_only_the_last_micro_batch_uses(self, device, units):
+        job = Job([("a", "a"), ("ab", "ab"), ("ab", "ab"), ("a", "a")], 2, bf16=True, units=units)
+        assert patched(_errors, 2, device, [job])[0][0] < 2e-2
+
+    def test_fsdp2_runs_that_were_right_keep_their_bits(self, device):
+        """On three ranks, where a sum's rounding depends on its place in the buffer."""
+        jobs = [Job([[route] * 3] * 4, 2, bf16) for route in ("cab", "ca") for bf16 in (False, True)]
+        jobs.append(Job([[route] * 3 for route in ("a", "b", "", "abc")], units=("stem",)))
+        assert patched(_updates, 3, device, jobs) == stock(_updates, 3, device, jobs)
+
+    def test_a_rank_without_the_fix_turns_it_off_for_all(self, device):
+        job = Job([("abc", "abc")] * 2)
+        (update, _), (_, warnings) = stock(_with_rank_0_unpatched, 2, device, job)
+        assert torch.equal(update, stock(train, 2, device, job, True)[0]) and "not on in rank 0" in warnings
+
+
+class TestOptimizerBeforeSharding:
+    @pytest.mark.parametrize("how", ["fsdp1", "fsdp2", "tensor parallelism"])
+    def test_one_that_trains_nothing_is_refused_on_every_rank(self, device, how):
+        with pytest.raises(RankFailure) as failure:
+            patched(_step_early_optimizer, 2, device, how)
+        assert ["trains nothing" in error for error in failure.value.errors.values()] == [True, True]
+
+    def test_fsdp1_can_keep_its_parameters(self, device):
+        assert patched(_step_early_optimizer, 2, device, "fsdp1 with the original parameters") == [{}, {}]
+
+    def test_one_that_trains_a_part_gets_one_warning(self, device):
+        warnings, _ = patched(_train_partly_sharded, 2, device, False)[0]
+        assert warnings.count("has 2 parameters that sharding has replaced") == 1
+
+    def test_one_that_is_built_again_is_no_fault(self, device):
+        assert patched(_train_partly_sharded, 2, device, True)[0][0] == ""
+
+    def test_nor_is_a_step_with_no_gradient_anywhere(self, device):
+        assert patched(_step_before_any_backward, 2, device) == [{}, {}]
