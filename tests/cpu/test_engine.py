@@ -24,6 +24,12 @@ def checked(x):
     calls.append(x)
     return 1 / x
 
+listeners = []
+
+def listen(listener):
+    listeners.append(listener)
+    return type("Handle", (), {"remove": lambda self: listeners.remove(listener)})()
+
 class Scaler:
     def __init__(self):
         self._factor = 3
@@ -286,3 +292,18 @@ def test_a_fix_that_acts_together_with_other_ranks_does_not_stand_down_alone(pat
 def test_a_probe_can_keep_a_fix_off(patch, probe, expected):
     registry = patch(DOUBLE, *METHODS, is_needed=probe)
     assert (results(), state(registry)) == ((4, 4, 6, 1), expected)
+
+
+def test_a_listener_is_registered_once_falls_silent_in_trouble_and_leaves(patch, caplog):
+    fix, heard = record("toy.fault", DOUBLE), []
+    fix.hears(Names("toy.core", "", "listen"))(lambda x: heard.append(1 / x))
+    registry = Registry([fix], {"toy": ()})
+    registry.apply({"toy.fault"}, strict=False)
+    listeners = toy().core.listeners
+    registry.apply({"toy.fault"}, strict=False)
+    (listener,) = listeners
+    for x in (2, 0, 4):
+        listener(x)
+    assert heard == [0.5] and state(registry) == "incompatible" and len(caplog.records) == 1
+    registry.apply(set(), strict=False)
+    assert not listeners

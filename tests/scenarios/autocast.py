@@ -4,6 +4,8 @@ import contextlib
 import copy
 import io
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -33,21 +35,49 @@ def _train(device, spans):
     return outputs_of(model, device).tolist(), set(fired())
 
 
-def _compile_a_step(device):
-    model = two_layers(device)
-    optimizer, graphs = torch.optim.SGD(model.parameters()), []
+def _train_on_perturbed_inputs(device):
+    model, x = two_layers(device), torch.eye(8, device=device)
+    perturbation = torch.zeros_like(x, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        loss = loss_of(model, 0, device)
+        for _ in range(2):
+            (perturbation.grad,) = torch.autograd.grad(model(x + perturbation).sum(), perturbation)
+            torch.optim.SGD([perturbation], lr=0.1).step()
+        loss = loss + model(x + perturbation).square().mean()
+    loss.backward()
+    return [each.grad.tolist() for each in model.parameters()], fired()
 
-    @torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
+
+def _compile_a_step(device):
+    model, graphs = two_layers(device), []
+    compiled = torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
+
+    @compiled
     def forward(x):
         with torch.autocast(device, torch.bfloat16):
             return model(x).sum()
 
-    for _ in range(3):
-        forward(torch.ones(2, 8, device=device)).backward()
+    @compiled
+    def clip():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        model.zero_grad()
+
+    for step in range(3):
+        forward(torch.ones(2, 8, device=device)).backward()
+        clip()
+        sys.modules[f"imported_at_step_{step}"] = types.ModuleType("late")
     return graphs
+
+
+def _prepare_with_a_pickled_backbone(device):
+    accelerator = Accelerator(cpu=device == "cpu", mixed_precision="bf16")
+    backbone, dtypes = two_layers(device), []
+    accelerator.prepare_model(backbone, evaluation_mode=True)
+    with contextlib.suppress(pickle.PicklingError):
+        backbone = _saved_and_loaded(backbone)
+    model = accelerator.prepare_model(torch.nn.Sequential(backbone, torch.nn.Tanh()), evaluation_mode=True)
+    backbone.register_forward_hook(lambda module, inputs, output: dtypes.append(output.dtype))
+    model(torch.ones(2, 8, device=device))
+    return dtypes
 
 
 def _saved_and_loaded(model):
@@ -70,7 +100,8 @@ def _copy(device, how):
             model = accelerator.prepare(_saved_and_loaded(accelerator.prepare(_saved_and_loaded(model))))
         except pickle.PicklingError as error:
             return str(error)
-    getattr(model, "module", model)[0].register_forward_hook(lambda module, inputs, output: dtypes.append(output.dtype))
+    first = next(each for each in model.modules() if isinstance(each, torch.nn.Linear))
+    first.register_forward_hook(lambda module, inputs, output: dtypes.append(output.dtype))
     output = model(torch.ones(2, 8, device=device))
     return dtypes[0], output.dtype
 
@@ -89,9 +120,12 @@ class TestAutocast:
     def test_a_region_that_ends_with_its_step_is_no_fault(self, device, spans):
         assert patched(_train, 1, device, spans) == stock(_train, 1, device, spans)
 
-    def test_a_compiled_region_gives_the_same_graph_once(self, device):
+    def test_nor_is_a_step_on_an_input(self, device):
+        assert patched(_train_on_perturbed_inputs, 1, device) == stock(_train_on_perturbed_inputs, 1, device)
+
+    def test_a_region_and_a_clip_compile_as_before_and_once(self, device):
         (graphs,) = patched(_compile_a_step, 1, device)
-        assert len(graphs) == 1 and [graphs] == stock(_compile_a_step, 1, device)
+        assert len(graphs) == 2 and [graphs] == stock(_compile_a_step, 1, device)
 
     def test_a_pickled_model_keeps_its_precision_or_is_refused(self, device):
         (result,) = patched(_copy, 1, device, "pickled twice")
@@ -100,3 +134,7 @@ class TestAutocast:
     @pytest.mark.parametrize("how", ["unwrapped", "deep copy", "prepared twice"])
     def test_other_copies_are_as_before(self, device, how):
         assert patched(_copy, 1, device, how) == stock(_copy, 1, device, how)
+
+    def test_a_pickled_backbone_runs_in_its_new_owners_region(self, device):
+        job = _prepare_with_a_pickled_backbone, 1, device
+        assert patched(*job) == stock(*job)

@@ -13,6 +13,12 @@ from safe_modules.repro._logs import Warnings
 from scenarios import patched, stock
 
 
+class _LoggingSGD(torch.optim.SGD):
+    def step(self):
+        super().step()
+        self.weight_norm = self.param_groups[0]["params"][0].norm()
+
+
 def _train(device, habit):
     model, warnings = two_layers(device), Warnings()
     model[0].requires_grad_(habit not in ("unfreezes", "unfreezes, and wraps again", "keeps a layer frozen"))
@@ -22,6 +28,8 @@ def _train(device, habit):
         ddp = DistributedDataParallel(model) if habit.endswith("again") else ddp
     outside = nn.Parameter(torch.ones((), device=device))
     optimizer = torch.optim.SGD([*model.parameters(), outside], lr=0.1)
+    if habit == "has an optimizer that calls its base":
+        optimizer = _LoggingSGD(model.parameters(), lr=0.1)
     for step in range(4):
         is_inner = habit == "calls the inner module" or (habit == "turns to the inner module" and step > 1)
         if habit == "accumulates through the inner module":
@@ -63,6 +71,7 @@ class TestDdpWarnings:
             "averages by hand",
             "has a parameter outside the model",
             "steps twice",
+            "has an optimizer that calls its base",
         ],
     )
     def test_a_right_program_gets_none(self, device, habit):

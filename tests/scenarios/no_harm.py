@@ -71,6 +71,7 @@ def _zero_config(run):
     return {
         "train_micro_batch_size_per_gpu": 2,
         "gradient_accumulation_steps": 1,
+        "gradient_clipping": 1.0,  # Trainer's max_grad_norm, which older releases ignore without it.
         "bf16": {"enabled": "bf16" in run.extras},
         "zero_optimization": {"stage": int(run.strategy[-1]), "reduce_bucket_size": 2000},
     }
@@ -181,7 +182,7 @@ def _train(device, run, pretrained, folder, start):
     torch.manual_seed(0)
     model = LlamaForCausalLM.from_pretrained(pretrained, **{"tp_plan": "auto"} if run.strategy == "tp" else {}).train()
     if "lora" in run.extras:
-        # Without a bias, Trainer's second group is empty. Stock DeepSpeed 0.17 drops it, and the scheduler then raises.
+        # Without a bias, Trainer's second group is empty, which stock DeepSpeed gets wrong.
         has_bias = run.loop == "trainer" and run.strategy.startswith("zero")
         model = get_peft_model(
             model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_bias=has_bias)
@@ -232,14 +233,20 @@ class TestNoHarm:
             (folder := tmp_path / launch.__name__).mkdir(exist_ok=True)
             return launch(_train, 1 if run.strategy == "plain" else 2, device, run, pretrained, folder, start)
 
+        def with_flags(results):
+            """FSDP2's ranks first tell each other which gradients they have."""
+            before = {"c10d::_reduce_scatter_base_": ["c10d::allreduce_"]} if run.strategy == "fsdp2" else {}
+            names = ([each for name in r.collectives for each in (*before.get(name, ()), name)] for r in results)
+            return [result._replace(collectives=each) for result, each in zip(results, names, strict=True)]
+
         unbroken = train(stock, 0)
-        assert train(patched, 0) == unbroken
+        assert train(patched, 0) == with_flags(unbroken)
         assert all(result.collectives or run.strategy == "plain" for result in unbroken)
         assert any(result.weights[1] != result.weights[STEPS] for result in unbroken), "nothing was trained"
 
         resumed, expected = train(patched, SAVED_STEP), _after_the_save(unbroken)
         assert _after_the_save(resumed) == expected
-        stock_resumed = train(stock, SAVED_STEP)
+        stock_resumed = with_flags(train(stock, SAVED_STEP))
         assert [result.collectives for result in resumed] == [result.collectives for result in stock_resumed]
         interventions = set().union(*(result.fired for result in resumed))
         if _after_the_save(stock_resumed) == expected:

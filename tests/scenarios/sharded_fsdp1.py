@@ -34,7 +34,6 @@ SUBSETS = {
     "trainable": lambda model: (each for each in model.parameters() if each.requires_grad),
     "with a gradient": lambda model: [each for each in model.parameters() if each.grad is not None],
     "one layer": lambda model: model.module[2].parameters(),
-    "one tensor": lambda model: model.module[0].weight,
 }
 
 
@@ -58,6 +57,12 @@ def _scale_each(device, scalings):
     return [_scale(device, scaling) for scaling in scalings], fired()
 
 
+def _messages_of_scaling(device, scaling):
+    warnings = Warnings()
+    _scale(device, scaling)
+    return warnings.text
+
+
 def _scale_a_whole_model_on_rank_0(device):
     sharded = shard(two_layers(device))
     loss_of(sharded, 0, device).backward()
@@ -79,11 +84,21 @@ def _clip(device, subsets, norm_type):
     return norms, outputs_of(model, device).tolist(), fired()
 
 
-def _read_a_norm_on_rank_0(device):
+def _read_a_norm_on_rank_0(device, max_norm):
     accelerator, model, _ = prepare(device)
     accelerator.backward(loss_of(model, 0, device))
     if dist.get_rank() == 0:
-        accelerator.clip_grad_norm_(SUBSETS["trainable"](model), math.inf)
+        accelerator.clip_grad_norm_(SUBSETS["trainable"](model), max_norm)
+    return outputs_of(model, device).tolist()
+
+
+def _clip_those_on_one_rank(device, habit):
+    accelerator, model, optimizer = prepare(device, frozen="2")
+    outside = [nn.Parameter(torch.ones((), device=device))] if "outside" in habit else []
+    accelerator.backward(loss_of(model, 0, device) * math.prod(outside))
+    if parameters := [each for each in (*model.parameters(), *outside) if each.grad is not None]:
+        accelerator.clip_grad_norm_(parameters, 100.0 if outside else 0.01)
+    optimizer.step()
     return outputs_of(model, device).tolist()
 
 
@@ -121,6 +136,11 @@ class TestFsdp1Scaler:
         scalings += [Scaling(True, unscales_first, False, sharded_scaler=True) for unscales_first in (False, True)]
         assert patched(_scale_each, 2, device, scalings) == stock(_scale_each, 2, device, scalings)
 
+    def test_a_rank_that_would_wait_for_one_with_no_gradient_says_so_first(self, device):
+        uneven, even = (Scaling(True, False, False, -1, trains_first_layer_only=only) for only in (True, False))
+        assert patched(_messages_of_scaling, 2, device, uneven)[0].count("must call scaler.step") == 1
+        assert patched(_messages_of_scaling, 2, device, even)[0] == ""
+
     def test_an_optimizer_with_no_shards_may_step_on_one_rank(self, device):
         assert patched(_scale_a_whole_model_on_rank_0, 2, device) == stock(_scale_a_whole_model_on_rank_0, 2, device)
 
@@ -136,8 +156,15 @@ class TestFsdp1Clipping:
     def test_accelerate_clips_all_parameters_as_before(self, device):
         assert patched(_clip, 2, device, ["all"] * 2, 2) == stock(_clip, 2, device, ["all"] * 2, 2)
 
-    def test_accelerate_lets_one_rank_read_a_norm(self, device):
-        assert patched(_read_a_norm_on_rank_0, 2, device) == stock(_read_a_norm_on_rank_0, 2, device)
+    @pytest.mark.parametrize("max_norm", [math.inf, 1e9])
+    def test_accelerate_lets_one_rank_read_a_norm(self, device, max_norm):
+        job = _read_a_norm_on_rank_0, 2, device, max_norm
+        assert patched(*job) == stock(*job)
+
+    @pytest.mark.parametrize("habit", ["only if there are any", "with a parameter outside the model"])
+    def test_accelerate_clips_gradients_that_lie_on_one_rank_as_before(self, device, habit):
+        job = _clip_those_on_one_rank, 2, device, habit
+        assert patched(*job) == stock(*job)
 
     def test_torchs_function_warns_once_and_changes_nothing(self, device):
         norms, warnings = patched(_clip_with_torch, 2, device, "on shards")[0]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Replicate, distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import safe_modules
@@ -38,6 +38,26 @@ def _with_rank_0_unpatched(device, job):
     if dist.get_rank():
         safe_modules.patch_all()
     return train(device, job, True), warnings.text
+
+
+def _take_an_input_gradient_in_one_replica(device):
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("copy", "shard"))
+    model = fully_shard(two_layers(device), mesh=mesh)
+    for step in range(2):
+        loss_of(model, step, device).backward()
+        if mesh.get_local_rank("copy") == 0:
+            x = torch.ones(1, 8, device=device, requires_grad=True)
+            torch.autograd.grad(model(x).sum(), x)
+    return [each.grad.to_local().tolist() for each in model.parameters()], fired()
+
+
+def _convert_by_swapping(device):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    mesh, tied = init_device_mesh(device, (2,)), two_layers(device)
+    tied[2].weight = tied[0].weight
+    fully_shard(tied[2], mesh=mesh)
+    converted = distribute_module(nn.Linear(4, 4).to(device), mesh, lambda name, module, mesh: module.bfloat16())
+    return tied[0].bfloat16().weight.dtype, converted.weight.dtype
 
 
 def _shard_by(how, model, device):
@@ -97,6 +117,10 @@ class TestFsdp2Branches:
         jobs.append(Job([[route] * 3 for route in ("a", "b", "", "abc")], units=("stem",)))
         assert patched(_updates, 3, device, jobs) == stock(_updates, 3, device, jobs)
 
+    def test_one_replica_may_take_an_input_gradient(self, device):
+        job = _take_an_input_gradient_in_one_replica, 4, device
+        assert patched(*job) == stock(*job)
+
     def test_a_rank_without_the_fix_turns_it_off_for_all(self, device):
         job = Job([("abc", "abc")] * 2)
         (update, _), (_, warnings) = stock(_with_rank_0_unpatched, 2, device, job)
@@ -122,3 +146,6 @@ class TestOptimizerBeforeSharding:
 
     def test_nor_is_a_step_with_no_gradient_anywhere(self, device):
         assert patched(_step_before_any_backward, 2, device) == [{}, {}]
+
+    def test_replaced_parameters_can_still_be_swapped(self, device):
+        assert patched(_convert_by_swapping, 2, device)[0] == (torch.bfloat16, torch.bfloat16)

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 from safe_modules.repro._branching import Towers
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._towers import OFFLOAD, Job, initialize, run, train_plain
+from safe_modules.repro._zero import CONFIG, start_deepspeed
 from safe_modules.repro.accelerate.deepspeed_clip import step as clipped_step
 from safe_modules.repro.deepspeed.empty_group_schedule import rates
 from safe_modules.repro.deepspeed.zero_reused_block import train as train_checkpointed
@@ -71,6 +72,25 @@ def _swap_weights_to_evaluate(device, job):
     return run(engine, job)
 
 
+def _set_the_master_after_a_load(device, job):
+    engine, weights = initialize(model := Towers(), job), nn.Linear(8, 8).state_dict()
+    model.stem.load_state_dict({"weight": weights["weight"]}, strict=False)
+    deepspeed.utils.safe_set_full_fp32_param(model.stem.weight, torch.eye(8, device=device))
+    return run(engine, job)
+
+
+def _zero_grad_before_each_step(device):
+    warnings, weights = Warnings(), []
+    for job in (Job({"stage": stage}, ROUTES, accumulation) for stage in (2, 3) for accumulation in (1, 2)):
+        engine = initialize(Towers(), job)
+        for batch in range(4):
+            engine.backward(engine(batch, dist.get_rank(), "abc"))
+            engine.module.zero_grad()
+            engine.step()
+        weights.append(run(engine, job).tolist())
+    return weights, warnings.text
+
+
 def _discard(device, job, through):
     engine = initialize(Towers(), job)
     for _ in range(2):
@@ -103,6 +123,30 @@ def _zero_grad_while_accelerate_accumulates(device):
     return run(engine, job).tolist(), warnings.text
 
 
+class _Decay:
+    def __init__(self, base):
+        self.base = base
+
+    def __call__(self, step):
+        return self.base**step
+
+
+def _factors_after_a_resume(device):
+    def start():
+        model = nn.Linear(4, 4).to(device)
+        optimizer = torch.optim.SGD([{"params": []}, {"params": [model.weight]}, {"params": [model.bias]}], lr=1.0)
+        scheduler = lr_scheduler.LambdaLR(optimizer, [_Decay(0.0), _Decay(0.5), _Decay(0.25)])
+        deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)
+        return scheduler
+
+    start_deepspeed()
+    first, resumed = start(), start()
+    first.step()
+    resumed.load_state_dict(first.state_dict())
+    resumed.step()
+    return resumed.get_last_lr()[-2:]
+
+
 def _all_rates(device, stage):
     return {name: rates(device, stage, schedule) for name, schedule in SCHEDULES.items()}
 
@@ -117,12 +161,21 @@ class TestZeroLoadedWeights:
         job = _each, 2, device, _swap_weights_to_evaluate, WITH_A_MASTER_COPY
         assert patched(*job) == stock(*job)
 
+    def test_a_later_write_to_the_master_stands(self, device):
+        job = _each, 2, device, _set_the_master_after_a_load, WITH_A_MASTER_COPY[:2]
+        assert patched(*job) == stock(*job)
+
 
 class TestZeroDiscardedBatch:
     @pytest.mark.parametrize("through", ["engine", "model", "optimizer"])
     def test_it_leaves_no_trace(self, device, through):
         expected, _ = stock(_each, 2, device, _discard, WITH_OWN_GRADIENTS, None)[0]
         assert patched(_each, 2, device, _discard, WITH_OWN_GRADIENTS, through)[0][0] == expected
+
+    def test_a_step_that_follows_it_is_as_before_with_a_warning(self, device):
+        weights, warnings = patched(_zero_grad_before_each_step, 2, device)[0]
+        assert weights == stock(_zero_grad_before_each_step, 2, device)[0][0]
+        assert warnings.count("leave out its step") == 1
 
     def test_zero_grad_around_each_engine_step_discards_nothing(self, device):
         job = _each, 2, device, _zero_grad_as_a_habit, [Job({"stage": stage}, [], 2) for stage in (2, 3)]
@@ -153,6 +206,9 @@ class TestZeroSettings:
     @pytest.mark.parametrize("stage", [1, 3])
     def test_each_group_keeps_its_schedule_beside_an_empty_one(self, device, stage):
         assert patched(_all_rates, 2, device, stage)[0] == stock(_all_rates, 1, device, None)[0]
+
+    def test_and_after_a_resume(self, device):
+        assert patched(_factors_after_a_resume, 2, device)[0] == [0.5**2, 0.25**2]
 
     @pytest.mark.parametrize("configured", [0.0, 1.0])
     def test_a_clip_that_is_ignored_gets_a_warning_and_nothing_changes(self, device, configured):

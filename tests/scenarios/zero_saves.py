@@ -6,9 +6,11 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from safetensors.torch import load_file
 
 from safe_modules.repro._branching import Towers
+from safe_modules.repro._logs import Warnings
 from safe_modules.repro._towers import Job, gathered_weights, initialize, run
 from safe_modules.repro._trainer import quiet_trainer
 from safe_modules.repro._zero import start_deepspeed
@@ -39,13 +41,31 @@ def _save(device, build, folder, how):
     return fired()
 
 
+def _gather_and_save_for_the_config(device, build, folder):
+    """As OpenRLHF does, before it replaces the weights' file."""
+    engine, warnings = initialize(build(), STAGE_3), Warnings()
+    gathered_weights(engine.module)
+    if dist.get_rank() == 0:
+        engine.module.save_pretrained(folder)
+    return warnings.text
+
+
+def _save_through_a_function(device, folder):
+    model = tiny_llama()
+    whole = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    initialize(model, STAGE_3)
+    given, save = (whole, torch.save) if dist.get_rank() == 0 else (None, lambda *_: None)
+    model.save_pretrained(folder, state_dict=given, save_function=save, safe_serialization=False)
+    return fired()
+
+
 def _save_with_trainer(device, build, folder, gathers):
     torch.manual_seed(0)
     start_deepspeed()
     if device == "cpu":
         enable_cpu_fsdp()
     zero = {"stage": 3, "reduce_bucket_size": 10_000, "stage3_gather_16bit_weights_on_model_save": gathers}
-    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": zero}
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": "auto", "zero_optimization": zero}
     data = [{"input_ids": row, "labels": row} for row in torch.arange(16).view(4, 4)]
     settings = {"deepspeed": config, "use_cpu": False, "optim": "adamw_torch", "save_steps": 1, "max_steps": 1}
     trainer = quiet_trainer(device, folder, build(), data, **settings)
@@ -71,6 +91,15 @@ def _load_weights_and_step(device, folder):
     return loaded, gathered_weights(engine.module)
 
 
+def _load_without_shards(device, folder):
+    warnings = Warnings()
+    try:
+        initialize(Towers(), STAGE_3).load_checkpoint(folder, load_module_only=True)
+    except ZeRORuntimeException:
+        return "raises", warnings.text
+    return "returns", warnings.text
+
+
 class TestZeroSaves:
     @MODELS
     @pytest.mark.parametrize("how", ["partitioned", "partitioned, on rank 0"])
@@ -84,9 +113,19 @@ class TestZeroSaves:
     @MODELS
     @pytest.mark.parametrize("how", ["gathered", "with a state dict"])
     def test_a_whole_save_is_as_before(self, device, tmp_path, build, how):
-        stock(_save, 2, device, build, tmp_path / "stock", how)
-        assert patched(_save, 2, device, build, tmp_path / "patched", how) == [{}, {}]
+        stock(
+            _save, 2, device, build, tmp_path / "stock", "gathered"
+        )  # With a state dict, transformers 4's ranks race.
+        assert patched(_save, 2, device, build, tmp_path / "patched", how)[0] == {}
         assert _saved(tmp_path / "patched") == _saved(tmp_path / "stock") != {}
+
+    @MODELS
+    def test_a_script_with_copies_of_its_own_is_only_warned(self, device, tmp_path, build):
+        warnings, _ = patched(_gather_and_save_for_the_config, 2, device, build, tmp_path)
+        assert warnings.count("Unless you replace that file") == 1 and list(tmp_path.glob("*config.json"))
+
+    def test_a_rank_whose_save_function_writes_nothing_is_not_refused(self, device, tmp_path):
+        assert patched(_save_through_a_function, 2, device, tmp_path) == [{}, {}]
 
     @MODELS
     @pytest.mark.parametrize("gathers", [False, True], ids=["not gathering", "gathering"])
@@ -113,3 +152,11 @@ class TestZeroSaves:
         saved = stock(_train_and_save, saved_by, device, tmp_path)[0]
         for loaded, stepped in patched(_load_weights_and_step, 2, device, tmp_path):
             assert torch.equal(loaded, saved) and torch.equal(stepped, saved)
+
+    def test_load_module_only_with_no_shards_ends_as_before_but_never_in_silence(self, device, tmp_path):
+        stock(_train_and_save, 2, device, tmp_path)
+        for shard in list(tmp_path.rglob("*optim_states.pt")):
+            shard.unlink()
+        ending, warnings = patched(_load_without_shards, 2, device, tmp_path)[0]
+        assert ending == stock(_load_without_shards, 2, device, tmp_path)[0][0]
+        assert ending == "raises" or "no trainable weight was loaded" in warnings

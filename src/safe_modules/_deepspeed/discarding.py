@@ -1,4 +1,4 @@
-"""Clears the gradients that ZeRO has moved out of `.grad`. It zeroes their buffers, since a step may follow."""
+"""Clears the gradients that ZeRO has moved out of `.grad`."""
 
 from __future__ import annotations
 

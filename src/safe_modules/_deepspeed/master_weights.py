@@ -6,7 +6,7 @@ that loads other weights to evaluate them, and then the old ones again, keeps th
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,17 +17,30 @@ def groups_of(optimizer: Any) -> list[list[Any]]:
     return getattr(optimizer, "bit16_groups", None) or getattr(optimizer, "bf16_groups", [])
 
 
-def adopt(parameters: list[Any]) -> bool:
+class Load(NamedTuple):
+    parameter: Any
+    checksum: Tensor
+    """Of the master at the load. DeepSpeed's setters write through `.data`, so no version counter shows them."""
+
+    @classmethod
+    def of(cls, parameter: Any) -> Load:
+        return cls(parameter, parameter._hp_mapping.hp_fragment.detach().sum(dtype=torch.float64))
+
+    def is_the_last_write(self) -> bool:
+        return self.checksum.equal(self.of(self.parameter).checksum)
+
+
+def adopt(loads: list[Load]) -> bool:
     """Returns whether any of this rank's master weights has changed."""
-    mine = [each for each in parameters if each._hp_mapping is not None]
-    return sum(_merge(each, each._hp_mapping.hp_fragment) for each in mine) > 0
+    parameters = [each.parameter for each in loads if each.is_the_last_write()]
+    return sum(_merge(each, each._hp_mapping.hp_fragment) for each in parameters) > 0
 
 
-def merged(optimizer: Any, loaded: dict[int, Any], partitions: list[Tensor]) -> list[Tensor]:
+def merged(optimizer: Any, loads: dict[int, Load], partitions: list[Tensor]) -> list[Tensor]:
     """For a checkpoint: copies of the master's partitions, as the next step would find them."""
     copies = []
     for group, partition in zip(groups_of(optimizer), partitions, strict=True):
-        mine = [each for each in group if id(each) in loaded and each._hp_mapping is not None]
+        mine = [each for each in group if id(each) in loads and loads[id(each)].is_the_last_write()]
         copies.append(partition.detach().clone().requires_grad_(partition.requires_grad) if mine else partition)
         for parameter in mine:
             where = parameter._hp_mapping.hp_fragment_address

@@ -1,4 +1,7 @@
-"""Finds the empty tensors that stand for ZeRO-3's parameters among those that `save_pretrained` is about to write."""
+"""Finds the empty tensors that stand for ZeRO-3's parameters among those that `save_pretrained` is about to write.
+
+It cannot gather them instead, which would hang a save that one rank makes alone.
+"""
 
 from __future__ import annotations
 
@@ -11,31 +14,55 @@ from torch import Tensor
 
 from safe_modules._runtime.events import Reporter, listing
 
-_model: ContextVar[Any] = ContextVar("model", default=None)
+_save: ContextVar[tuple[Any, bool]] = ContextVar("save", default=(None, False))
+_has_engine = False
+_may_have_copies = False
+"""Whether parameters have been gathered since the engine last changed them. The script may then save its own copies."""
+
+
+def note_use(is_a_gather: bool) -> None:
+    global _has_engine, _may_have_copies
+    _has_engine |= not is_a_gather  # Before there is one, gathers are those that load the model.
+    _may_have_copies = is_a_gather and _has_engine
 
 
 @contextlib.contextmanager
-def saving(model: Any) -> Iterator[None]:
-    """For a rank that writes. The others are often given no state dict, and rightly so."""
-    token = _model.set(model)
+def saving(model: Any, is_main: bool = True) -> Iterator[None]:
+    """For a rank that writes."""
+    token = _save.set((model, is_main))
     try:
         yield
     finally:
-        _model.reset(token)
+        _save.reset(token)
 
 
-def refuse_stand_ins(state_dict: Mapping[str, Any], reporter: Reporter) -> None:
+def vetted(state_dict: Mapping[str, Any], reporter: Reporter) -> Mapping[str, Any]:
+    """What this rank is to write."""
+    model, is_main = _save.get()
+    if model is None or not (names := _stand_ins(model, state_dict)):
+        return state_dict
+    if not is_main:  # It is often given no state dict, and rightly so.
+        reporter.repaired("kept a rank that is not the main one from writing ZeRO-3's empty tensors over the model")
+        return {}
+    fault = f"empty tensors for {listing(names, 3)}, since ZeRO-3 has partitioned them"
+    cure = (
+        "on all ranks inside deepspeed.zero.GatheredParameters(list(model.parameters())), or pass "
+        "state_dict=accelerator.get_state_dict(model) with is_main_process."
+    )
+    if not _may_have_copies:
+        raise reporter.refusal(f"save_pretrained would write {fault}. Save {cure}")
+    # OpenRLHF calls it for the config, and then replaces the weights' file.
+    reporter.warn(f"save_pretrained is writing {fault}. Unless you replace that file, save {cure}", topic="empty")
+    return state_dict
+
+
+def _stand_ins(model: Any, state_dict: Mapping[str, Any]) -> list[str]:
     """The libraries rename what they save, so stand-ins are told by their number from tensors that are really empty."""
-    if (model := _model.get()) is None or not (names := _empty(state_dict.items())):
-        return
+    if not (names := _empty(state_dict.items())):
+        return []
     own = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     really_empty = _empty((name, each) for name, each in own if not getattr(each, "ds_numel", 0))
-    if len(_empty(own)) > len(really_empty) < len(names):
-        raise reporter.refusal(
-            f"save_pretrained would write empty tensors for {listing(names, 3)}, since ZeRO-3 has partitioned them. "
-            "Save on all ranks inside deepspeed.zero.GatheredParameters(list(model.parameters())), or pass "
-            "state_dict=accelerator.get_state_dict(model) with is_main_process."
-        )
+    return names if len(_empty(own)) > len(really_empty) < len(names) else []
 
 
 def _empty(named: Iterable[tuple[str, Any]]) -> list[str]:

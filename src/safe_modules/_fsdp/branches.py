@@ -25,21 +25,23 @@ def announce(fix_id: str, unit: Any) -> None:
 def fill_gaps(fix_id: str, unit: Any) -> list[Any]:
     """Give zeros to the parameters that only other ranks have used, and return those."""
     members = [each for each in unit.fsdp_params if hasattr(each, "_unsharded_param")]
-    if not any(each.sharded_param.requires_grad for each in members) or not (groups := _groups(fix_id, unit)):
+    if not any(each.sharded_param.requires_grad for each in members):
         return []
-    is_missing = [
-        each.unsharded_param.grad is None
-        and each.unsharded_accumulated_grad is None
-        and each.unsharded_param.requires_grad
-        for each in members
-    ]
+    shards, replicas = _shard_group(fix_id, unit), _replica_group(fix_id, unit)
+    if shards is None and replicas is None:
+        return []
+    is_here = [each.unsharded_param.grad is not None or each.unsharded_accumulated_grad is not None for each in members]
+    is_missing = [each.unsharded_param.requires_grad and not here for each, here in zip(members, is_here, strict=True)]
     with unit.device_handle.stream(unit.comm_ctx.reduce_scatter_stream):  # The backward pass does not wait for it.
         if any(is_missing):
-            flags = torch.tensor([not each for each in is_missing], dtype=torch.uint8, device=unit.device)
+            flags = torch.tensor(is_here, dtype=torch.uint8, device=unit.device)
         else:
             flags = torch.ones(len(members), dtype=torch.uint8, device=unit.device)
-        for group in groups:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+        if shards is not None:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, shards)
+        # A replica with no gradient, as after `autograd.grad`, reduces nothing, and the others may not be here.
+        if replicas is not None and (any(is_here) or flags.any()):
+            dist.all_reduce(flags, dist.ReduceOp.MAX, replicas)
         if not any(is_missing):
             return []
         gaps = [
@@ -53,15 +55,15 @@ def fill_gaps(fix_id: str, unit: Any) -> list[Any]:
     return gaps
 
 
-def _groups(fix_id: str, unit: Any) -> list[Any]:
-    """Those on which the unit is about to reduce."""
-    groups = []
-    shards = getattr(unit.mesh_info, "shard_process_group", None)
-    if shards is not None and peers.all_have(fix_id, Ranks.of(shards), unit.device):
-        groups.append(unit._reduce_scatter_process_group)
-    replicas = getattr(unit.mesh_info, "replicate_process_group", None)
-    if replicas is not None and unit.all_reduce_grads:
-        ranks = Ranks.of(replicas)
-        if ranks.has_peers and ranks.all_have(fix_id):  # Replicas do not meet in a forward.
-            groups.append(replicas)
-    return groups
+def _shard_group(fix_id: str, unit: Any) -> Any:
+    group = getattr(unit.mesh_info, "shard_process_group", None)
+    is_usable = group is not None and peers.all_have(fix_id, Ranks.of(group), unit.device)
+    return unit._reduce_scatter_process_group if is_usable else None
+
+
+def _replica_group(fix_id: str, unit: Any) -> Any:
+    group = getattr(unit.mesh_info, "replicate_process_group", None)
+    if group is None or not unit.all_reduce_grads:
+        return None
+    ranks = Ranks.of(group)
+    return group if ranks.has_peers and ranks.all_have(fix_id) else None  # Replicas do not meet in a forward.

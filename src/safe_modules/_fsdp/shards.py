@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,8 +12,10 @@ from torch import Tensor
 
 from safe_modules._fsdp import peers
 from safe_modules._runtime.ranks import Ranks
+from safe_modules._runtime.state import Slot
 
-_units: weakref.WeakSet[Any] = weakref.WeakSet()
+_holders: Slot[list[range]] = Slot("holders")
+"""For each unit with shards, and each of its parameters: the ranks that hold a part of it."""
 
 
 class Sharding(NamedTuple):
@@ -30,17 +31,45 @@ def watch(unit: Any) -> bool:
     handle = unit._handle
     if handle is None or not handle.uses_sharded_strategy or not Ranks.of(unit.process_group).has_peers:
         return False
-    _units.add(unit)
+    flat, size = handle.flat_param, handle.flat_param.numel()
+    offsets = zip(handle._get_flat_param_offsets(), flat._is_padding_mask, strict=True)
+    spans = [range(first // size, last // size + 1) for (first, last), is_padding in offsets if not is_padding]
+    _holders.set(unit, spans if flat._params else [range(unit.process_group.size())])
     return True
+
+
+def holders(parameters: Iterable[Tensor]) -> list[range]:
+    """For each that is sharded, the ranks that hold a part of it. Every rank knows this of the others."""
+    known: dict[int, range] = {}
+    for unit, spans in _holders.items():
+        known.update(zip(map(id, _members(unit)), spans, strict=True))
+    return [known[id(each)] for each in parameters if id(each) in known]
+
+
+def each_rank_holds_some(parameters: Iterable[Tensor], sharding: Sharding) -> bool:
+    """Of those that are trained. A rank that holds none has no gradient, and a script may leave it out of a call."""
+    reach = 0
+    for span in sorted(holders(each for each in parameters if each.requires_grad), key=lambda span: span.start):
+        reach = max(reach, span.stop) if span.start <= reach else reach
+    return reach >= sharding.group.size()
+
+
+def one_rank_holds_all(parameters: Iterable[Tensor]) -> bool:
+    """A part of each, as it does of those that have a gradient there."""
+    spans = holders(parameters)
+    return not spans or max(span.start for span in spans) < min(span.stop for span in spans)
+
+
+def _members(unit: Any) -> list[Tensor]:
+    return unit._handle.flat_param._params or [unit._handle.flat_param]
 
 
 def by_sharding(parameters: Iterable[Tensor]) -> dict[Sharding | None, list[Tensor]]:
     """In the order of `parameters`, and so alike on all ranks. Those that are whole come under `None`."""
     shardings: dict[int, Sharding] = {}
-    for unit in list(_units):
+    for unit, _ in _holders.items():
         if unit.training_state.name != "SUMMON_FULL_PARAMS":
-            flat, sharding = unit._handle.flat_param, Sharding(unit.process_group, unit.compute_device)
-            shardings.update(dict.fromkeys(map(id, flat._params or [flat]), sharding))
+            shardings.update(dict.fromkeys(map(id, _members(unit)), Sharding(unit.process_group, unit.compute_device)))
     found: dict[Sharding | None, list[Tensor]] = {}
     for parameter in parameters:
         found.setdefault(shardings.get(id(parameter)), []).append(parameter)

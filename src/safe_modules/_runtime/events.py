@@ -150,6 +150,14 @@ def no_way_back() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_being_traced() else _NoWayBack()
 
 
+def is_imported(module: str) -> bool:
+    """For code that may be traced. A look into `sys.modules` there would make it recompile after every import."""
+    return module in sys.modules
+
+
+is_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_being_traced() -> bool:
     """Dynamo cannot resume after a graph break inside a `try`, or inside a context manager of ours."""
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()

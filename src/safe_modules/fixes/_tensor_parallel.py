@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from safe_modules._runtime.events import is_being_traced, is_imported
 from safe_modules.engine.fix import Fix, Hook, Moment, Names
 from safe_modules.fixes._shared import RANKS
 
@@ -208,13 +209,13 @@ _SHARED_GRADIENTS = "safe_modules.nn._tp.shared_gradients"  # Not imported unles
 
 
 def _all_reduce(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if args and _SHARED_GRADIENTS in sys.modules:
+    if args and is_imported(_SHARED_GRADIENTS):
         sys.modules[_SHARED_GRADIENTS].before_all_reduce(group, *args[:2])
     return original(group, *args, **kwargs)
 
 
 def _clip(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _SHARED_GRADIENTS in sys.modules:
+    if not is_being_traced() and is_imported(_SHARED_GRADIENTS):
         sys.modules[_SHARED_GRADIENTS].before_gradients_are_used()
     return original(*args, **kwargs)
 

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +22,9 @@ FIX = Fix(
     acts_together=True,
 )
 
+_NO_LIMIT = 1e6
+"""With such a limit the call only reads a norm, which a script may do on one rank alone."""
+
 
 @FIX.wraps("accelerate.accelerator", "Accelerator.clip_grad_norm_", "self", "parameters", "max_norm", "norm_type")
 def _clip_grad_norm(
@@ -35,20 +37,22 @@ def _clip_grad_norm(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    # With no limit the call only reads a norm, which a script may do on one rank alone.
-    if accelerator.distributed_type != "FSDP" or accelerator.is_fsdp2 or max_norm == math.inf or args or kwargs:
+    if accelerator.distributed_type != "FSDP" or accelerator.is_fsdp2 or max_norm >= _NO_LIMIT or args or kwargs:
         return original(accelerator, parameters, max_norm, norm_type, *args, **kwargs)
     import torch
 
     from safe_modules._fsdp import shards
 
-    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    parameters = list(parameters)
     models = [list(model.parameters()) for model in accelerator._models]
     if any(list(map(id, each)) == list(map(id, parameters)) for each in models):
         return original(accelerator, parameters, max_norm, norm_type)
     members = shards.by_sharding(parameters)
-    if not parameters:  # Of those with a gradient, a rank may hold none. The others still count on it.
-        members = {each: [] for each in shards.by_sharding(itertools.chain(*models)) if each}
+    if shards.one_rank_holds_all(parameters):  # The script may have chosen them by their having a gradient here.
+        wholes = {each: own for each, own in shards.by_sharding(itertools.chain(*models)).items() if each}
+        if not all(shards.each_rank_holds_some(own, each) for each, own in wholes.items()):
+            return original(accelerator, parameters, max_norm, norm_type)  # So other ranks may not be in this call.
+        members = members or {each: [] for each in wholes}
     if not any(members) or not all(each.all_have(FIX.id) for each in members if each):
         return original(accelerator, parameters, max_norm, norm_type)
     accelerator.unscale_gradients()

@@ -22,13 +22,16 @@ FIX = Fix(
 @FIX.wraps("accelerate.accelerator", "Accelerator.prepare_model", "self", "model")
 def _prepare_model(original: Callable[..., Any], accelerator: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
     prepared = original(accelerator, model, *args, **kwargs)
-    if prepared is model and accelerator.native_amp:
-        for module in filter(_has_lost_its_wrapper, model.modules()):
-            from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
+    if prepared is not model or not accelerator.native_amp:
+        return prepared
+    # Only the outermost: a backbone that was once prepared by itself runs inside its new owner's region.
+    module = next((each for each in model.modules() if "_original_forward" in vars(each)), model)
+    if _has_lost_its_wrapper(module):
+        from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
 
-            region = get_mixed_precision_context_manager(True, accelerator.autocast_handler)
-            module.forward = types.MethodType(convert_outputs_to_fp32(region(module.forward.__func__)), module)
-            FIX.repaired("gave a prepared model back the autocast that it lost when it was pickled")
+        region = get_mixed_precision_context_manager(True, accelerator.autocast_handler)
+        module.forward = types.MethodType(convert_outputs_to_fp32(region(module.forward.__func__)), module)
+        FIX.repaired("gave a prepared model back the autocast that it lost when it was pickled")
     return prepared
 
 

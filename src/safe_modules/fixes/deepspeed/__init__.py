@@ -1,6 +1,11 @@
-"""The modules that DeepSpeed's fixes hook into, and the names that their shared logic relies on."""
+"""The modules that DeepSpeed's fixes hook into, the names that their shared logic relies on, and a moment."""
 
-from safe_modules.engine.fix import Names
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Hook, Moment, Names
 
 ENGINE = "deepspeed.runtime.engine"
 STAGE_1_AND_2 = "deepspeed.runtime.zero.stage_1_and_2"
@@ -17,3 +22,26 @@ PARTITIONS = (
         "swap_in synchronize_reads swap_out_and_release remove_partition_and_release_buffers",
     ),
 )
+
+
+def _gathers(listener: Callable[[bool], None], original: Any, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if block.enabled:
+        listener(True)
+    return original(block, *args, **kwargs)
+
+
+def _partitions(listener: Callable[[bool], None], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    listener(False)
+    return result
+
+
+zero3_uses_weights = Moment(
+    (
+        Hook(PARAMETERS, "GatheredParameters.__enter__", _gathers),
+        Hook(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.__init__", _partitions),
+        Hook(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.step", _partitions),
+    ),
+    (Names(PARAMETERS, "GatheredParameters", "enabled"),),
+)
+"""`listener(is_a_gather)`. Otherwise ZeRO-3 has partitioned the weights, or stepped them."""

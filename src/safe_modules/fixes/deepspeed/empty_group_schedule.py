@@ -79,6 +79,15 @@ def _step(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs:
     return original(scheduler, *args, **kwargs)
 
 
+@FIX.wraps(_SCHEDULERS, "MultiplicativeLR.load_state_dict", "self", "state_dict")
+@FIX.wraps(_SCHEDULERS, "LambdaLR.load_state_dict", "self", "state_dict")
+def _load(original: Callable[..., Any], scheduler: Any, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """These two keep their own list of functions, and load each one's state by its position."""
+    if len(state_dict.get("lr_lambdas", ())) < len(scheduler.lr_lambdas):
+        _drop_entries(scheduler)
+    return original(scheduler, state_dict, *args, **kwargs)
+
+
 def _drop_entries(scheduler: Any) -> None:
     optimizer: Any = getattr(scheduler, "optimizer", None)
     if (is_kept := _is_kept.get(optimizer)) is None or len(optimizer.param_groups) != sum(is_kept):

@@ -15,7 +15,7 @@ FIX = Fix(
     changes_results=True,
     symptom="Under ZeRO, a batch that the script discards with zero_grad() is trained on all the same.",
     cause="By then the gradient is in ZeRO's own buffers, and zero_grad() clears only the parameters' .grad.",
-    remedy="Clear those buffers too, if no engine.step() has followed the last backward.",
+    remedy="Clear those buffers too when the next backward begins. If a step comes first, warn.",
     affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/6554",
@@ -52,6 +52,20 @@ FIX = Fix(
 )
 
 _awaits_step: Slot[bool] = Slot("awaits_step")
+_is_repair: Slot[bool] = Slot("is_repair")
+"""For an optimizer whose gradients were discarded. Only a further backward shows that this was meant."""
+
+
+@FIX.wraps(ENGINE, "DeepSpeedEngine._backward_prologue")
+def _backward_prologue(original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_being_traced() and _is_repair.get(engine.optimizer) is not None:
+        from safe_modules._deepspeed.discarding import discard
+
+        is_repair = _is_repair.pop(engine.optimizer)
+        with no_way_back():
+            if discard(engine.optimizer) and is_repair:
+                FIX.repaired("cleared ZeRO's own copy of a gradient that zero_grad() discarded before any step")
+    return original(engine, *args, **kwargs)
 
 
 @FIX.wraps(ENGINE, "DeepSpeedEngine._backward_epilogue")
@@ -75,12 +89,29 @@ def _take_waiting(owner: Any) -> list[Any]:
 @FIX.wraps(BF16, "BF16_Optimizer.step")
 @FIX.wraps(STAGE_3, "DeepSpeedZeroOptimizer_Stage3.step")
 @FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.step")
-@FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.independent_gradient_partition_epilogue")
 @FIX.wraps(ENGINE, "DeepSpeedEngine.step")
-def _gradients_are_used(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """These call `zero_grad` themselves, and mean no more than `.grad`."""
+def _step(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A loop may train by grace of the fault, and a loss scale falls only if the step sees the overflow."""
     _take_waiting(owner)
-    return original(owner, *args, **kwargs)
+    discarded = () if is_being_traced() else _is_repair.items()
+    optimizers = [each for each, _ in discarded if each is owner or each is owner.optimizer]
+    for optimizer in optimizers:
+        _is_repair.pop(optimizer)
+    result = original(owner, *args, **kwargs)
+    if any(not getattr(each, "overflow", False) for each in optimizers):
+        FIX.warn(
+            "a step has followed zero_grad() with no backward between, and uses the gradient that ZeRO still holds. "
+            "To discard a batch, leave out its step as well.",
+            topic="step",
+        )
+    return result
+
+
+@FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.independent_gradient_partition_epilogue")
+def _epilogue(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Like the steps, it calls `zero_grad` itself, and means no more than `.grad`."""
+    _take_waiting(optimizer)
+    return original(optimizer, *args, **kwargs)
 
 
 @FIX.wraps("torch.nn.modules.module", "Module.zero_grad")
@@ -98,10 +129,6 @@ def _zero_grad(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs
                 "zero_grad() was called after a backward that is not the last of its step. Gradients that ZeRO has "
                 "partitioned are kept. To discard a batch there, skip its backward on all ranks."
             )
-            continue
-        from safe_modules._deepspeed.discarding import discard
-
-        with no_way_back():
-            if discard(engine.optimizer) and not is_stocks_own_way:
-                FIX.repaired("cleared ZeRO's own copy of a gradient that zero_grad() discarded before any step")
+        else:
+            _is_repair.set(engine.optimizer, not is_stocks_own_way)
     return result

@@ -40,8 +40,10 @@ FIX = Fix(
     ),
 )
 
+_members: Slot[set[int]] = Slot("members")
+"""For each optimizer with a master copy: its parameters' ids."""
 _loaded: Slot[dict[int, Any]] = Slot("loaded")
-"""For each optimizer with a master copy: by their ids, the parameters that were loaded since its last step."""
+"""The loads into this rank's part of that copy since the last step, by parameter id."""
 
 
 @FIX.wraps(ENGINE, "DeepSpeedEngine.__init__")
@@ -49,23 +51,23 @@ def _init(original: Callable[..., None], engine: Any, /, *args: Any, **kwargs: A
     from safe_modules._deepspeed.master_weights import groups_of
 
     original(engine, *args, **kwargs)
-    if groups_of(engine.optimizer):
-        _loaded.set(engine.optimizer, {})
+    if groups := groups_of(engine.optimizer):
+        _members.set(engine.optimizer, {id(each) for group in groups for each in group})
 
 
 @FIX.wraps("torch.nn.modules.module", "Module.load_state_dict")
-def _load_state_dict(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if is_being_traced() or not (optimizers := _loaded.items()):
-        return original(*args, **kwargs)
-    from safe_modules._deepspeed.master_weights import groups_of
+def _load_state_dict(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_being_traced() or not (optimizers := _members.items()):
+        return original(module, *args, **kwargs)
+    from safe_modules._deepspeed.master_weights import Load
 
-    before = [(p, p._version, loaded) for each, loaded in optimizers for group in groups_of(each) for p in group]
+    before = [(p, p._version, each) for p in module.parameters() for each, members in optimizers if id(p) in members]
     try:
-        return original(*args, **kwargs)
+        return original(module, *args, **kwargs)
     finally:  # A strict load raises only when it has written what fits.
-        for parameter, version, loaded in before:
-            if parameter._version != version:
-                loaded[id(parameter)] = parameter
+        for parameter, version, optimizer in before:
+            if parameter._version != version and parameter._hp_mapping is not None:
+                _loaded.ensure(optimizer, dict)[id(parameter)] = Load.of(parameter)
 
 
 @FIX.wraps(ENGINE, "DeepSpeedEngine.load_module_state_dict")

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import glob
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +12,7 @@ from safe_modules.fixes.deepspeed import ENGINE, STAGE_3
 
 FIX = Fix(
     id="deepspeed.zero-module-only",
-    kinds=("repairs",),
+    kinds=("repairs", "warns"),
     added_in="0.2.0",
     changes_results=True,
     symptom="Under ZeRO-3, load_checkpoint(load_module_only=True) silently loads no trainable weight.",
@@ -46,11 +48,11 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, /, *args: Any, *
     )
     if not (is_skipped and path and isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3)):
         return path, saved
-    if (
-        optimizer.swap_optimizer
-        or engine.load_universal_checkpoint()
-        or not Ranks.of(optimizer.dp_process_group).all_have(FIX.id)
-    ):
+    ranks = Ranks.of(optimizer.dp_process_group)
+    if optimizer.swap_optimizer or engine.load_universal_checkpoint() or not ranks.all_have(FIX.id):
+        return path, saved
+    if ranks.largest([not glob.glob("*optim_states.pt", root_dir=os.path.dirname(path))])[0]:
+        FIX.warn(f"no trainable weight was loaded from {call['load_dir']}: they are in the optimizer's missing shards.")
         return path, saved
     if saved["dp_world_size"] == engine.seq_dp_world_size and _is_laid_out_alike(engine, saved):
         scaling = {name: getattr(optimizer, name) for name in ("loss_scaler", "dynamic_loss_scale", "overflow")}

@@ -7,7 +7,7 @@ from typing import Any
 
 from safe_modules._runtime.events import is_being_traced
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes.torch import OPTIMIZER_STEPS
+from safe_modules.fixes.torch import at_steps
 
 FIX = Fix(
     id="torch.autocast-stale-weights",
@@ -40,11 +40,15 @@ def _enter(original: Callable[..., Any], region: Any, /, *args: Any, **kwargs: A
     return original(region, *args, **kwargs)
 
 
-@FIX.hears(OPTIMIZER_STEPS)
-def _has_stepped(*_: Any) -> None:
+@at_steps(FIX, "post")
+def _has_stepped(optimizer: Any, *_: Any) -> None:
     if not _is_inside_a_region():
         return
     torch, thread = sys.modules["torch"], _thread.get_ident()
+    # A weight that is cast anew sums its gradients in another order, so a step on an input alone leaves the copies.
+    stepped = (each for group in optimizer.param_groups for each in group["params"])
+    if not any(isinstance(each, torch.nn.Parameter) and each.dtype == torch.float32 for each in stepped):
+        return
     torch.clear_autocast_cache()
     # A region that ends after its step is harmless. The fault shows when a forward follows, and then another step.
     nodes = torch.autograd._get_sequence_nr()

@@ -1,11 +1,10 @@
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from safe_modules._runtime.events import no_way_back
+from safe_modules._runtime.events import is_imported, no_way_back
 from safe_modules.engine.fix import Fix, Names
 
 FIX = Fix(
@@ -29,7 +28,7 @@ _PARAMETERS = ("parameters", "max_norm", "norm_type", "error_if_nonfinite", "for
 def _clip_grad_norm(original: Callable[..., Any], /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    if isinstance(parameters, torch.Tensor) or "torch.distributed.tensor" not in sys.modules:
+    if isinstance(parameters, torch.Tensor) or not is_imported("torch.distributed.tensor"):
         return original(parameters, *args, **kwargs)
     with no_way_back():  # An iterator cannot be read again.
         listed = list(parameters)
@@ -43,7 +42,7 @@ def _clip_grad_norm(original: Callable[..., Any], /, parameters: Any, *args: Any
 
 
 def _unmixable(parameters: list[Any]) -> Any:
-    may_have_plain_shards = "safe_modules.nn._tp.gathered" in sys.modules
+    may_have_plain_shards = is_imported("safe_modules.nn._tp.gathered")
     if not may_have_plain_shards and not any(hasattr(parameter, "device_mesh") for parameter in parameters):
         return None
     from safe_modules.nn._tp.clipping import groups_that_stock_cannot_mix

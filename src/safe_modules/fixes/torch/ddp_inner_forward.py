@@ -6,7 +6,7 @@ from typing import Any
 
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import BugReport, Fix, Names
-from safe_modules.fixes.torch import DDP, OPTIMIZER_STEPS, UNTRACED, untraced
+from safe_modules.fixes.torch import DDP, UNTRACED, at_steps, untraced
 
 FIX = Fix(
     id="torch.ddp-inner-forward",
@@ -53,6 +53,8 @@ class _Watch:
 
 
 _watches: Slot[_Watch] = Slot("forwards")
+_stepping: set[int] = set()
+"""A subclass's step that calls its base's ends twice, and counts once."""
 
 
 @FIX.wraps(DDP, "DistributedDataParallel._ddp_init_helper", "self", "parameters")
@@ -78,8 +80,16 @@ def _arm_reducer(original: Callable[..., None], reducer: Any, /, *args: Any, **k
     original(reducer, *args, **kwargs)
 
 
-@FIX.hears(OPTIMIZER_STEPS)
+@at_steps(FIX, "pre")
+def _steps(optimizer: Any, *_: Any) -> None:
+    _stepping.add(id(optimizer))
+
+
+@at_steps(FIX, "post")
 def _has_stepped(optimizer: Any, *_: Any) -> None:
+    if id(optimizer) not in _stepping:
+        return
+    _stepping.discard(id(optimizer))
     watches, nodes = [watch for _, watch in _watches.items()], sys.modules["torch"].autograd._get_sequence_nr()
     bypassed = [watch for watch in watches if watch.was_bypassed(optimizer, nodes)]
     for watch in (each for each in bypassed if each.looks_left):

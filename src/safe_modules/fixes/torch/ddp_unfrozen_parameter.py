@@ -6,7 +6,7 @@ from typing import Any
 from safe_modules._runtime.events import listing
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import BugReport, Fix, Names
-from safe_modules.fixes.torch import DDP, OPTIMIZER_STEPS
+from safe_modules.fixes.torch import DDP, at_steps
 
 FIX = Fix(
     id="torch.ddp-unfrozen-parameter",
@@ -39,7 +39,7 @@ def _build_reducer(original: Callable[..., None], ddp: Any, /, parameters: Any, 
         _explained.set(ddp, set(map(id, parameters)))
 
 
-@FIX.hears(OPTIMIZER_STEPS)
+@at_steps(FIX, "post")
 def _has_stepped(optimizer: Any, *_: Any) -> None:
     if not (models := _explained.items()):
         return

@@ -33,7 +33,7 @@ FIX = Fix(
 @FIX.wraps("torch.optim.optimizer", "Optimizer._group_tensors_by_device_and_dtype", "tensorlistlist")
 def _group_tensors(original: Callable[..., Any], /, tensorlistlist: Any, *args: Any, **kwargs: Any) -> Any:
     groups = original(tensorlistlist, *args, **kwargs)
-    if "torch.distributed.tensor" in sys.modules and not is_being_traced():
+    if not is_being_traced() and "torch.distributed.tensor" in sys.modules:
         from safe_modules.nn._tp.optimizers import are_mixed, group_apart
 
         if any(are_mixed(lists[0]) for lists, _ in groups.values()):

@@ -48,10 +48,15 @@ def _step(original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: A
     is_unscaled = state["stage"].name == "UNSCALED"
     if _shares_in_unscale(scaler) and (is_unscaled or not is_fused):
         return original(scaler, optimizer, *args, **kwargs)
-    parameters = (each for group in getattr(optimizer, "param_groups", ()) for each in group["params"])
+    parameters = [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
     shardings = [each for each in shards.by_sharding(parameters) if each and each.all_have(FIX.id)]
     if not shardings:
         return original(scaler, optimizer, *args, **kwargs)
+    if not all(shards.each_rank_holds_some(parameters, each) for each in shardings):
+        FIX.tell(
+            "some ranks hold no part of what this optimizer trains. They too must call scaler.step and scaler.update, "
+            "to keep the same scale: this rank waits for them here."
+        )
 
     def share(found: Any) -> Any:
         only_elsewhere = shards.share_overflow(found, shardings)

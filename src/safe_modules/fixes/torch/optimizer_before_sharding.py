@@ -1,12 +1,11 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import BugReport, Fix, Names
-from safe_modules.fixes.torch import FSDP2_UNIT, OPTIMIZER_STEPS
+from safe_modules.fixes.torch import FSDP2_UNIT, at_steps
 
 _FLAT = "torch.distributed.fsdp._flat_param"
 
@@ -55,14 +54,14 @@ def _fsdp1(
 def _tensor_parallel(original: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._fsdp import replaced
 
-    before = weakref.WeakValueDictionary({id(each): each for each in module.parameters()})
+    before = list(module.parameters())
     result = original(module, *args, **kwargs)
     kept = set(map(id, module.parameters()))
-    replaced.note((each for key, each in before.items() if key not in kept), module)
+    replaced.note((each for each in before if id(each) not in kept), module)
     return result
 
 
-@FIX.hears(OPTIMIZER_STEPS)
+@at_steps(FIX, "post")
 def _has_stepped(optimizer: Any, *_: Any) -> None:
     replaced = sys.modules.get("safe_modules._fsdp.replaced")
     if replaced is None or not replaced.any_is_alive():

@@ -5,16 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, arguments_of
+from safe_modules.fixes.deepspeed import zero3_uses_weights
 
 _MODULE = "transformers.modeling_utils"
 
 FIX = Fix(
     id="transformers.zero-empty-save",
-    kinds=("refuses",),
+    kinds=("refuses", "warns", "repairs"),
     added_in="0.2.0",
     symptom="Under ZeRO-3, save_pretrained returns normally, and has written tensors with no elements.",
     cause="Between steps, a partitioned parameter is an empty stand-in, and that is what the state dict holds.",
-    remedy="Refuse before any weights are written or removed. Gathering would hang a save that one rank makes alone.",
+    remedy=(
+        "Refuse before any weights are written, or warn if the script has just gathered weights of its own. In "
+        "transformers 4, keep the other ranks from writing them over the main one's file."
+    ),
     affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7900", "https://github.com/huggingface/trl/issues/4416"),
 )
@@ -22,12 +26,15 @@ FIX = Fix(
 
 @FIX.wraps(_MODULE, "PreTrainedModel.save_pretrained", "self", "save_directory", "is_main_process")
 def _save_pretrained(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    is_main = arguments_of(original, model, *args, **kwargs).get("is_main_process", True)
-    if "deepspeed" not in sys.modules or not getattr(model, "should_save_on_this_rank", bool)(is_main):
+    call = arguments_of(original, model, *args, **kwargs)
+    is_main = getattr(model, "should_save_on_this_rank", bool)(call.get("is_main_process", True))
+    writes = is_main or not hasattr(model, "should_save_on_this_rank")  # In transformers 4, every rank does.
+    function_decides = "save_function" in call and not call.get("safe_serialization", True)  # As accelerate's does.
+    if "deepspeed" not in sys.modules or not writes or function_decides:
         return original(model, *args, **kwargs)
     from safe_modules._deepspeed.stand_ins import saving
 
-    with saving(model):
+    with saving(model, is_main):
         return original(model, *args, **kwargs)
 
 
@@ -35,5 +42,12 @@ def _save_pretrained(original: Callable[..., Any], model: Any, /, *args: Any, **
 def _split(original: Callable[..., Any], /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     """Only here is it settled what gets saved."""
     if stand_ins := sys.modules.get("safe_modules._deepspeed.stand_ins"):
-        stand_ins.refuse_stand_ins(state_dict, FIX)
+        state_dict = stand_ins.vetted(state_dict, FIX)
     return original(state_dict, *args, **kwargs)
+
+
+@FIX.on(zero3_uses_weights)
+def _note_use(is_a_gather: bool) -> None:
+    from safe_modules._deepspeed.stand_ins import note_use
+
+    note_use(is_a_gather)

@@ -13,8 +13,7 @@ from safe_modules.repro._ranks import on_ranks
 from safe_modules.testing import enable_cpu_fsdp
 
 
-def prepare(device: str) -> tuple[Any, Any, Any]:
-    """One bias is frozen."""
+def prepare(device: str, frozen: str = "0.bias") -> tuple[Any, Any, Any]:
     if dist.get_world_size() == 1:
         accelerator = Accelerator(cpu=device == "cpu")
     else:
@@ -22,7 +21,8 @@ def prepare(device: str) -> tuple[Any, Any, Any]:
             enable_cpu_fsdp()
         accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(1, use_orig_params=True))
     model = two_layers(device)
-    model[0].bias.requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not name.startswith(frozen))
     return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1.0))
 
 
