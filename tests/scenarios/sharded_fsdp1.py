@@ -33,7 +33,7 @@ SCALINGS = [Scaling(*settings) for settings in itertools.product((False, True), 
 SUBSETS = {
     "trainable": lambda model: (each for each in model.parameters() if each.requires_grad),
     "with a gradient": lambda model: [each for each in model.parameters() if each.grad is not None],
-    "one layer": lambda model: model.module[2].parameters(),
+    "one layer": lambda model: getattr(model, "module", model)[2].parameters(),
 }
 
 
