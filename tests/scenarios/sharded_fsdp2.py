@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import safe_modules
 from safe_modules.repro._fsdp1 import loss_of, shard, two_layers
 from safe_modules.repro._fsdp2 import Job, train
+from safe_modules.repro._fsdp2 import shard as shard_towers
 from safe_modules.repro._logs import Warnings
 from safe_modules.testing import RankFailure
 from scenarios import fired, patched, stock
@@ -38,6 +39,15 @@ def _with_rank_0_unpatched(device, job):
     if dist.get_rank():
         safe_modules.patch_all()
     return train(device, job, True), warnings.text
+
+
+def _accumulate_with_fsdp2s_own_zeros(device):
+    model = shard_towers(device, Job([], bf16=True))
+    model.set_reduce_scatter_unused_params(True)
+    for is_last in (False, True):
+        model.set_requires_gradient_sync(is_last)
+        model(0, 0, "a").backward()
+    return [bool(model.towers[letter].weight.grad.full_tensor().any()) for letter in "ab"]
 
 
 def _take_an_input_gradient_in_one_replica(device):
@@ -110,6 +120,9 @@ class TestFsdp2Branches:
     def test_a_layer_that_only_the_last_micro_batch_uses(self, device, units):
         job = Job([("a", "a"), ("ab", "ab"), ("ab", "ab"), ("a", "a")], 2, bf16=True, units=units)
         assert patched(_errors, 2, device, [job])[0][0] < 2e-2
+
+    def test_fsdp2s_own_zeros_get_the_reduce_dtype(self, device):
+        assert patched(_accumulate_with_fsdp2s_own_zeros, 2, device)[0] == [True, False]
 
     def test_fsdp2_runs_that_were_right_keep_their_bits(self, device):
         """On three ranks, where a sum's rounding depends on its place in the buffer."""

@@ -49,7 +49,8 @@ def vetted(state_dict: Mapping[str, Any], reporter: Reporter) -> Mapping[str, An
         "on all ranks inside deepspeed.zero.GatheredParameters(list(model.parameters())), or pass "
         "state_dict=accelerator.get_state_dict(model) with is_main_process."
     )
-    if not _may_have_copies:
+    # For a quantized model, transformers passes over the state dict that it is given, so Trainer has no other way.
+    if not _may_have_copies and not vars(model).get("hf_quantizer"):
         raise reporter.refusal(f"save_pretrained would write {fault}. Save {cure}")
     # OpenRLHF calls it for the config, and then replaces the weights' file.
     reporter.warn(f"save_pretrained is writing {fault}. Unless you replace that file, save {cure}", topic="empty")

@@ -14,11 +14,7 @@ FIX = Fix(
     cause="accelerator.backward has stepped already, with the gradient_clipping of DeepSpeed's config.",
     remedy="Warn if the call asks for other clipping than the config's.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
-    links=(
-        "https://github.com/huggingface/accelerate/issues/3807",
-        "https://github.com/huggingface/accelerate/issues/3509",
-        "https://github.com/deepspeedai/DeepSpeed/issues/7220",
-    ),
+    links=("https://github.com/huggingface/accelerate/issues/3807",),
     relies_on=(Names("accelerate.accelerator", "Accelerator", "deepspeed_engine_wrapped"),),
 )
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,8 +32,12 @@ FIX = Fix(
 @FIX.wraps(FSDP2_UNIT, "FSDPParamGroup.post_backward", prepare=untraced)
 def _post_backward(original: Callable[..., Any], unit: Any, /, *args: Any, **kwargs: Any) -> Any:
     if unit.reduce_grads and not is_being_traced():
+        fills_gaps = getattr(unit, "reduce_scatter_unused_params", False)
         fresh = [each for each in unit.fsdp_params if each.unsharded_accumulated_grad is None]
         for parameter in fresh if len(fresh) < len(unit.fsdp_params) else ():
+            whole = getattr(parameter, "_unsharded_param", None)
+            if fills_gaps and whole is not None and whole.requires_grad and whole.grad is None:
+                whole.grad = sys.modules["torch"].zeros_like(whole)  # FSDP2's own zeros would not be cast.
             parameter.to_accumulated_grad_if_needed()
             if parameter.unsharded_accumulated_grad is not None:
                 FIX.repaired("cast a gradient that only the last micro-batch produced to the reduce dtype")
