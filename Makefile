@@ -40,7 +40,7 @@ test-diffs: $(VENV)/.async-io
 	$(PYTEST) tests/cpu --diffs=own $(ARGS)
 
 test-exhaustive: $(VENV)/.async-io
-	$(PYTEST) tests/cpu/test_saving.py tests/cpu/test_no_harm.py tests/cpu/test_patches.py --exhaustive $(ARGS)
+	$(PYTEST) tests/cpu/test_saving.py tests/cpu/test_no_harm.py tests/cpu/test_patches.py tests/cpu/test_resume.py --exhaustive $(ARGS)
 
 # The environment is made anew each time, since what is newest changes.
 test-latest:

@@ -42,13 +42,14 @@ SUBJECTS = {
     ),
     "data": Subject(
         "loaders, and their order after a resume",
-        "loaders resume_data shared_seeds",
-        "data-order gather-dict iterable-position length-* predict-order sampler-* seedable-*",
+        "epochs loaders resume_data resume_anywhere resume_trainer shared_seeds streams",
+        "data-order gather-dict iterable-position length-* predict-order sampler-* seedable-* stream-* shuffle-buffer "
+        "dataset-epoch resumed-draws changed-global-batch",
     ),
     "loss": Subject(
-        "losses and their gradients",
-        "loss_* token_mean trainer_loss",
-        "*loss* short-accumulation checkpointed-switch",
+        "losses, their gradients, and schedules",
+        "loss_* schedules token_mean trainer_loss",
+        "*loss* short-accumulation checkpointed-switch disable-adapter early-stopping plateau-steps",
     ),
     "cast": Subject("autocast, and the output cast", "autocast output_cast", "*cast*"),
     "no_harm": Subject("healthy runs beside stock", "no_harm"),

@@ -136,7 +136,7 @@ def test_real_libraries_in_either_order(python, patch_first):
 def test_tested_releases_are_the_pinned_ones():
     pins = "".join((ROOT / "constraints" / name).read_text() for name in ("current.txt", "mid-2025.txt"))
     tested = {(library, release) for library, releases in TESTED_RELEASES.items() for release in releases}
-    only_for_tests = {"bitsandbytes", "lightning", "torchao"}
+    only_for_tests = {"bitsandbytes", "lightning", "torchao", "torchdata", "trl"}
     assert tested == {pin for pin in re.findall(r"(\S+)==(\S+)", pins) if pin[0] not in only_for_tests}
 
 

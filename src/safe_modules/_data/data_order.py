@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
+from accelerate.utils import load
 
 from safe_modules._data import randomness as randomness
 from safe_modules._data.passes import progress_of
@@ -32,6 +35,23 @@ def _dataset_length(loader: Any) -> int | None:
         return None
 
 
+def _own_state(loader: Any) -> torch.Tensor | None:
+    """accelerate has one file for the states of all ranks' stateful loaders, which the last to write it wins."""
+    if not loader.use_stateful_dataloader or PartialState().num_processes == 1:
+        return None
+    torch.save(loader.state_dict(), file := io.BytesIO())  # Packed, since it may hold objects of the user's own.
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def load_own_state(loader: Any, saved: dict[str, Any], options: dict[str, Any]) -> None:
+    if loader.use_stateful_dataloader and saved.get("state") is not None and has_same_ranks(saved):
+        loader.load_state_dict(load(io.BytesIO(saved["state"].numpy().tobytes()), **options))
+
+
+def has_same_ranks(saved: dict[str, Any]) -> bool:
+    return saved.get("ranks") == PartialState().num_processes
+
+
 def _describe(loader: Any) -> dict[str, Any]:
     progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
     if progress.if_skipped is not None:
@@ -49,6 +69,9 @@ def _describe(loader: Any) -> dict[str, Any]:
             epoch += 1
     return {
         "length": _dataset_length(loader),
+        "global_batch": randomness.global_batch(loader),
+        "ranks": PartialState().num_processes,
+        "state": _own_state(loader),
         "epoch": int(epoch),
         "passes": progress.passes,
         "seed": None if sampler is None else int(sampler.initial_seed),
@@ -92,7 +115,7 @@ def _shared_part(saved: dict[str, Any]) -> dict[str, Any]:
         "random_at_start": None,
         "random_at_last_batch": None,
     }
-    return {**saved, "generators": shared(saved["generators"]), "unfinished": unfinished}
+    return {**saved, "generators": shared(saved["generators"]), "unfinished": unfinished, "state": None}
 
 
 def read(folder: Folder, rank: int) -> list[Any] | None:

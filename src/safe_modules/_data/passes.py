@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safe_modules._data import randomness
+from safe_modules._data import randomness, replay
 from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.state import Slot
 
@@ -55,12 +53,17 @@ class _Skip:
     epoch: int
 
 
-def _origin(loader: Any) -> Any:
+def origin_of(loader: Any) -> Any:
     return skip.origin if (skip := _skips.get(loader)) else loader
 
 
 def progress_of(loader: Any) -> Progress:
-    return _progress.ensure(_origin(loader), Progress)
+    return _progress.ensure(origin_of(loader), Progress)
+
+
+def is_inside_a_pass(saved: dict[str, Any]) -> bool:
+    unfinished = saved["unfinished"]
+    return bool(unfinished) and not (unfinished["is_on_last_batch"] or unfinished["was_left"])
 
 
 def restore(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
@@ -70,30 +73,33 @@ def restore(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
     hand, or may want a new shuffle. The two look alike, so both get what they would get unpatched. So does a program
     that rolls a running job back, and would otherwise try the same epoch again for ever.
     """
-    unfinished = saved["unfinished"]
-    is_inside = unfinished and not (unfinished["is_on_last_batch"] or unfinished["was_left"])
-    if (is_inside or loader.iteration > saved["epoch"]) and not loader.use_stateful_dataloader:
+    if (is_inside_a_pass(saved) or loader.iteration > saved["epoch"]) and not loader.use_stateful_dataloader:
         progress_of(loader).if_skipped = saved, loader.iteration
     else:
         _take_place(loader, saved, report)
 
 
 def _take_place(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
-    progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
-    if _changes_the_order(loader, saved):
+    if changes_the_order(loader, saved):
         report.repaired(
             f"restored a data loader to epoch {saved['epoch']} and its shuffle. If the loop gets there by running "
             "through the earlier epochs itself, set SAFE_MODULES_DISABLE=accelerate.data-order."
         )
-    loader.iteration = progress.restored_epoch = saved["epoch"]
-    progress.passes, progress.was_restored, progress.if_skipped = saved["passes"], True, None
-    progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
-    randomness.set_states(randomness.generators(loader), saved["generators"])
+    go_to(loader, saved)
+    sampler = randomness.seedable_sampler(loader)
     if sampler is not None and saved["seed"] is not None and not has_given_seed.get(sampler):
         sampler.initial_seed = saved["seed"]
 
 
-def _changes_the_order(loader: Any, saved: dict[str, Any]) -> bool:
+def go_to(loader: Any, saved: dict[str, Any]) -> None:
+    progress = progress_of(loader)
+    loader.iteration = progress.restored_epoch = saved["epoch"]
+    progress.passes, progress.was_restored, progress.if_skipped = saved["passes"], True, None
+    progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
+    randomness.set_states(randomness.generators(loader), saved["generators"])
+
+
+def changes_the_order(loader: Any, saved: dict[str, Any]) -> bool:
     """Within its first epoch, a loader that the program has built in the same way is often in place already."""
     if not randomness.order_can_vary(loader):
         return False
@@ -115,17 +121,31 @@ def _skip_into_loaded_pass(loader: Any, report: Reporter) -> None:
             loader.iteration = epoch
 
 
+def _warn_of_another_batch(loader: Any, skipped: int, report: Reporter) -> None:
+    saved = (progress_of(loader).if_skipped or [None])[0]
+    if not saved or not is_inside_a_pass(saved):
+        return
+    then, now = saved.get("global_batch"), randomness.global_batch(loader)
+    if then and now and then != now and abs(gap := saved["unfinished"]["batches"] * then - skipped * now) >= now:
+        report.warn(
+            f"the global batch was {then} and is now {now}, so skipping {skipped} batches "
+            f"{'repeats' if gap > 0 else 'leaves out'} {abs(gap)} examples. Keep the batch size times the world size, "
+            f"or skip {skipped + gap // now}."
+        )
+
+
 def link(copy: Any, loader: Any, batches: int, report: Reporter) -> None:
     """Make the result of `skip_first_batches` run the loader's own pass."""
     earlier = skip.batches if (skip := _skips.get(loader)) else 0
     if batches:
-        _skip_into_loaded_pass(_origin(loader), report)
+        _warn_of_another_batch(origin_of(loader), earlier + batches, report)
+        _skip_into_loaded_pass(origin_of(loader), report)
     if copy.iteration != loader.iteration and randomness.order_can_vary(loader):
         report.repaired(
             f"skip_first_batches skipped within epoch {loader.iteration}, where the job stopped, not the first"
         )
     copy.iteration = loader.iteration
-    _skips.set(copy, _Skip(_origin(loader), earlier + batches, loader.iteration))
+    _skips.set(copy, _Skip(origin_of(loader), earlier + batches, loader.iteration))
 
 
 def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | None:
@@ -143,7 +163,7 @@ def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | Non
 def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]], report: Reporter) -> Iterator[Any]:
     """Yield what `iterate(loader)` does, which is accelerate's own pass."""
     # What looks into the user's objects comes before the generator, where trouble can still leave the pass to stock.
-    origin, progress, skip = _origin(loader), progress_of(loader), _skips.get(loader)
+    origin, progress, skip = origin_of(loader), progress_of(loader), _skips.get(loader)
     if skip and skip.batches:
         _skip_into_loaded_pass(origin, report)
     elif progress.if_skipped is not None:
@@ -156,33 +176,40 @@ def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]], report: Reporte
                 f"iterate over accelerator.skip_first_batches(loader, {batches}).",
                 topic="not skipped",
             )
-    return _run_pass(loader, iterate, progress, randomness.generators(origin))
+    return _run_pass(loader, iterate, progress, randomness.generators(origin), report)
 
 
 def _run_pass(
-    loader: Any, iterate: Callable[[Any], Iterator[Any]], progress: Progress, generators: dict[str, Any]
+    loader: Any,
+    iterate: Callable[[Any], Iterator[Any]],
+    progress: Progress,
+    generators: dict[str, Any],
+    report: Reporter,
 ) -> Iterator[Any]:
-    origin, skip, watch = _origin(loader), _skips.get(loader), progress.watch
+    origin, skip, watch = origin_of(loader), _skips.get(loader), progress.watch
     skipped = skip.batches if skip else 0
     if skip and loader.iteration == skip.epoch:  # Otherwise the program has set the copy's epoch itself.
         loader.iteration = origin.iteration
     repeated = _pass_to_repeat(loader, progress, skipped)
-    progress.restored_epoch = None
+    was_just_restored, progress.restored_epoch = progress.restored_epoch is not None, None
     if repeated is not None:
         loader.iteration = repeated.epoch
         progress.passes -= 1
     if progress.was_restored and progress.passes:
-        _start_persistent_workers(loader, generators)
+        replay.start_persistent_workers(loader, generators, report)
+    if was_just_restored and repeated is None:
+        replay.start_stateful_loader(loader, generators)
     if skip:
         origin.set_epoch(loader.iteration)  # The copy's own call does not reach a sampler behind its extra wrapper.
     before = randomness.global_state()
     if repeated is None:
         current = Pass(loader.iteration, randomness.states_of(generators), before)
-        batches = iterate(loader)
+        before = dict(before)
+        batches = replay.noting_the_read_ahead(loader, iterate(loader), before)
     else:
         current = dataclasses.replace(repeated, is_on_last_batch=False, was_left=False)
         randomness.set_states(generators, repeated.generators)
-        batches = _repeat(loader, iterate, repeated, skipped)
+        batches = replay.repeat(loader, iterate, repeated, skipped, not progress.passes, report)
     current.batches = skipped
     progress.current, progress.passes, watch.is_checking = current, progress.passes + 1, False
     try:
@@ -199,55 +226,3 @@ def _run_pass(
         progress.current = None
     if skip:
         origin.iteration = skip.epoch = loader.iteration = current.epoch + 1
-
-
-def _repeat(loader: Any, iterate: Callable[[Any], Iterator[Any]], saved: Pass, skipped: int) -> Iterator[Any]:
-    """The global generators are wound back for what the first run had drawn before the save, and only for that.
-
-    The loader reads one batch ahead. So the first batch to train on was read while the one before it was handed
-    out, and gets the same random augmentation only if that is done again.
-    """
-    now: dict[str, Any] | None = randomness.global_state()
-    randomness.set_global_state(saved.random_at_start)
-    try:
-        with _skipping_less(loader, skipped) as to_discard:
-            batches = iterate(loader)
-            first = [] if skipped else list(itertools.islice(batches, 1))
-            for remaining in range(to_discard, 0, -1):
-                if remaining == 1 and skipped == saved.batches and skipped > 1:
-                    randomness.set_global_state(saved.random_at_last_batch)
-                next(batches, None)
-            randomness.set_global_state(now)
-            now = None
-            yield from itertools.chain(first, batches)
-    finally:
-        randomness.set_global_state(now)
-
-
-@contextlib.contextmanager
-def _skipping_less(loader: Any, skipped: int) -> Iterator[int]:
-    """Yields how many of the skipped batches the loader will now hand out after all."""
-    owners = (loader, *randomness.samplers(loader))
-    owner = next((owner for owner in owners if getattr(owner, "__dict__", {}).get("skip_batches")), None)
-    if owner is None:
-        yield 0
-        return
-    planned = owner.skip_batches
-    # A dispatcher counts every rank's batches in its sampler, and pads the last batch from the first that it saw.
-    is_dispatcher = owner is not loader and randomness.is_dispatcher(loader)
-    count = skipped if is_dispatcher else min(planned, 2)
-    owner.skip_batches = 0 if is_dispatcher else planned - count
-    try:
-        yield count
-    finally:
-        owner.skip_batches = planned
-
-
-def _start_persistent_workers(loader: Any, generators: dict[str, Any]) -> None:
-    """Starting them draws a seed, which the first run did in its first pass only."""
-    base = loader.base_dataloader
-    if base.persistent_workers and base._iterator is None and not loader.use_stateful_dataloader:
-        state, own_states = randomness.global_state(), randomness.states_of(generators)
-        iter(base)
-        randomness.set_global_state(state)
-        randomness.set_states(generators, own_states)

@@ -5,12 +5,14 @@ A dataset is the user's own object, whatever its attributes are called. So parts
 
 from __future__ import annotations
 
+import contextlib
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
 import torch
+from accelerate import PartialState
 from accelerate.data_loader import (
     BatchSamplerShard,
     DataLoaderDispatcher,
@@ -50,6 +52,21 @@ def set_global_state(state: State | None) -> None:
     setters: dict[str, Any] = {"torch": torch.set_rng_state, "python": random.setstate, "numpy": numpy.random.set_state}
     for name, value in (state or {}).items():
         setters[name](value)
+
+
+def are_equal(a: State, b: State) -> bool:
+    return a["torch"].equal(b["torch"]) and all(_with_lists(a[name]) == _with_lists(b[name]) for name in _SLOW_TO_COPY)
+
+
+@contextlib.contextmanager
+def kept(generators: dict[str, torch.Generator]) -> Iterator[None]:
+    """What the block draws from these, and from the global ones, is put back."""
+    state, own_states = global_state(), states_of(generators)
+    try:
+        yield
+    finally:
+        set_global_state(state)
+        set_states(generators, own_states)
 
 
 class FetchWatch:
@@ -135,3 +152,18 @@ def order_can_vary(loader: Any) -> bool:
 def shard_count(loader: Any) -> int:
     """Into how many parts accelerate splits what a prepared loader's sampler yields."""
     return next((each.num_processes for each in samplers(loader) if isinstance(each, BatchSamplerShard)), 1)
+
+
+def batch_sampler(loader: Any) -> Any:
+    """The outermost that has a size."""
+    return next((each for each in samplers(loader) if type(getattr(each, "batch_size", None)) is int), None)
+
+
+def global_batch(loader: Any) -> int | None:
+    """How many examples all ranks together take from a prepared loader at a time."""
+    if (sampler := batch_sampler(loader)) is None:
+        return None
+    if isinstance(sampler, BatchSamplerShard):
+        return sampler.batch_size * (1 if sampler.split_batches else sampler.num_processes)
+    is_split = is_dispatcher(loader) and loader.split_batches
+    return sampler.batch_size * (1 if is_split else PartialState().num_processes)

@@ -16,6 +16,7 @@ Error = TypeVar("Error", bound=BaseException)
 _counts: dict[str | None, int] = {}
 _kinds: dict[str | None, set[Kind]] = {}
 _logged: set[tuple[str | None, str]] = set()
+_gaps: dict[str | None, str] = {}
 
 job_report: Any = None
 """The `JobReport` of this process, if one is kept."""
@@ -46,6 +47,14 @@ class Reporter:
         if job_report is not None and (self._id, message) not in _logged:
             job_report.note(self._id, "notes", 1, message)
         _log(self._id, message, message)
+
+    def is_off_for(self, message: str) -> None:
+        """Show, in `status()` and the report, where the fix leaves this job to stock. Nothing is logged."""
+        if _gaps.get(self._id) != message:
+            _gaps[self._id] = message
+            if job_report is not None:
+                job_report.note(self._id, "notes", 1, message)
+                job_report.refresh()
 
     def tally(self, repairs: int) -> None:
         """For a repair that is counted before it is known to be one, and may be taken back."""
@@ -115,6 +124,10 @@ def refresh_report(*, trains: bool = False) -> None:
 
 def count(fix_id: str) -> int:
     return _counts.get(fix_id, 0)
+
+
+def gap(fix_id: str) -> str:
+    return _gaps.get(fix_id, "")
 
 
 def kinds_made(fix_id: str) -> set[Kind]:

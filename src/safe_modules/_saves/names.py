@@ -20,7 +20,7 @@ _PATTERNS: dict[Kind, str] = {
     "scheduler": r"scheduler(_\d+)?\.(bin|pt)",
     "scaler": r"scaler\.pt",
     "random": r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth",
-    "data order": r"(sampler|dl_state_dict)(_\d+)?\.bin|data_order_\d+\.pt|length_grouping\.pt",
+    "data order": r"(sampler|dl_state_dict)(_\d+)?\.bin|data_order_\d+\.pt|(length_grouping|global_batch)\.pt",
     "custom": r"custom_checkpoint_\d+\.pkl",
     "progress": r"trainer_state\.json|latest",
 }

@@ -167,6 +167,7 @@ class Registry:
                 state, detail = each.state(
                     lambda hook: hook.path not in self._sites or self._sites[hook.path].is_live()
                 )
+                detail = events.gap(each.fix.id) if state == "active" else detail
                 entries.append(Entry(each.fix.id, state, events.count(each.fix.id), detail))
         return Status(entries, self._tested_releases)
 

@@ -17,7 +17,7 @@ class Entry(NamedTuple):
     """How often the fix has intervened in this process. Compiled code counts once per compilation."""
 
     detail: str
-    """Why the fix is incompatible or displaced; otherwise empty."""
+    """Why the fix is incompatible or displaced, or where an active one leaves this job alone; otherwise empty."""
 
 
 class Status:

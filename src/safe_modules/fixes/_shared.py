@@ -21,6 +21,11 @@ LOADERS = (
     Names(_LOADERS, "IterableDatasetShard", "dataset"),
     Names(_LOADERS, "SeedableRandomSampler", "initial_seed"),
 )
+PASSES = (
+    *LOADERS,
+    Names("torch.utils.data.dataloader", "DataLoader", "_iterator"),
+    Names("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter", "_dataset_fetcher"),
+)
 ITEM_COUNT = (
     Names(TRAINER, "Trainer", "model_accepts_loss_kwargs compute_loss_func"),
     Names(TRAINER, "Trainer", "_get_num_items_in_batch current_gradient_accumulation_steps", new_in="5.27.1"),

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
-from safe_modules.fixes._shared import (
-    LOADERS,
-)
+from safe_modules.fixes._shared import PASSES
 
 FIX = Fix(
     id="accelerate.data-order",
@@ -24,7 +22,7 @@ FIX = Fix(
         "https://github.com/huggingface/accelerate/issues/3996",
         "https://github.com/huggingface/accelerate/issues/2823",
     ),
-    relies_on=(*LOADERS, Names("torch.utils.data.dataloader", "DataLoader", "_iterator")),
+    relies_on=(*PASSES, Names("accelerate.data_loader", "DataLoaderAdapter", "dl_state_dict")),
     no_diff_because="It takes a new file in the checkpoint and some 300 lines, which upstream has to design first.",
     bug_report=BugReport(
         title="load_state does not restore a prepared loader's epoch or shuffle",
@@ -43,6 +41,23 @@ def _iter(original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: An
     from safe_modules._data.passes import follow
 
     return follow(loader, lambda loader: original(loader, *args, **kwargs), FIX)
+
+
+@FIX.wraps("accelerate.data_loader", "DataLoaderAdapter.adjust_state_dict_for_prefetch")
+def _adjust_for_prefetch(original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It winds the counters back by a guess, and cannot wind back a stream. The state is taken in time instead."""
+    return original(loader, *args, **kwargs) if args or kwargs else None
+
+
+@FIX.wraps("accelerate.data_loader", "DataLoaderDispatcher._fetch_batches")
+def _fetch_batches(original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A dispatcher reads a batch for each rank, and would keep the state from before the last of them."""
+    if not loader.use_stateful_dataloader or loader.state.process_index:
+        return original(loader, *args, **kwargs)
+    state = loader.base_dataloader.state_dict() | {"_iterator_finished": False}
+    result = original(loader, *args, **kwargs)
+    loader.dl_state_dict = state
+    return result
 
 
 @FIX.wraps("accelerate.data_loader", "skip_first_batches", "dataloader", "num_batches")
@@ -105,6 +120,7 @@ def _load_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwarg
         if saved is None or not is_prepared(loader):
             continue
         if data_order.fits(loader, saved):
+            data_order.load_own_state(loader, saved, call.get("load_kwargs") or {})
             restore(loader, saved, FIX)
         elif order_can_vary(loader):
             FIX.warn(

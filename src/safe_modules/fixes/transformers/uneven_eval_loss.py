@@ -9,6 +9,7 @@ from safe_modules.fixes._shared import (
     ITEM_COUNT,
     RANKS,
     ranks_of_accelerator,
+    trainer_is_created,
 )
 
 FIX = Fix(
@@ -40,16 +41,26 @@ FIX = Fix(
 _means: Slot[Any] = Slot("token_mean")
 
 
+@FIX.on(trainer_is_created)
+def _is_left_alone(trainer: Any) -> bool:
+    from safe_modules._loss.item_count import scales_by_itself
+
+    if is_own := scales_by_itself(trainer):
+        FIX.is_off_for(
+            f"off for {type(trainer).__name__}, which computes its own loss, so eval_loss may depend on the batch size"
+        )
+    return is_own
+
+
 @FIX.wraps("transformers.trainer", "Trainer.evaluation_loop", "self", "dataloader")
 def _evaluation_loop(original: Callable[..., Any], trainer: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     import math
 
     from safe_modules._loss.eval_loss import TokenMean
     from safe_modules._loss.history import history_of
-    from safe_modules._loss.item_count import scales_by_itself
 
     ranks = ranks_of_accelerator(trainer.accelerator)
-    if scales_by_itself(trainer) or (ranks.size > 1 and not ranks.has_peers):
+    if _is_left_alone(trainer) or (ranks.size > 1 and not ranks.has_peers):
         return original(trainer, dataloader, *args, **kwargs)
     ranks.announce(FIX.id)
     outer, mean = _means.get(trainer), TokenMean(trainer.accelerator, dataloader)  # A callback may evaluate too.

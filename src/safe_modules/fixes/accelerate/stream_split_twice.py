@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Names
+
+FIX = Fix(
+    id="accelerate.stream-split-twice",
+    kinds=("warns",),
+    added_in="0.2.0",
+    symptom="Of a stream that split_dataset_by_node has divided, only one rank's worth is trained on, with no error.",
+    cause="A prepared loader reads a stream on rank 0 alone and deals its batches out, or divides each share again.",
+    remedy="Warn when such a loader is prepared. Shares may differ in length, so reading each could hang.",
+    affected="accelerate 1.7.0 to 1.16.0, at least",
+    links=("https://github.com/huggingface/datasets/issues/5360",),
+    relies_on=(Names("datasets.iterable_dataset", "IterableDataset", "_distributed"),),
+)
+
+
+@FIX.wraps("accelerate.accelerator", "Accelerator.prepare_data_loader", "self", "data_loader")
+def _prepare(original: Callable[..., Any], accelerator: Any, /, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = original(accelerator, data_loader, *args, **kwargs)
+    streams = sys.modules.get("datasets.iterable_dataset")
+    dataset: Any = getattr(data_loader, "dataset", None)
+    if prepared is not data_loader and accelerator.num_processes > 1 and streams:
+        split = dataset._distributed if isinstance(dataset, streams.IterableDataset) else None
+        if split is not None and split.world_size > 1:
+            FIX.warn(
+                f"split_dataset_by_node has divided this stream into {split.world_size} shares, and accelerate divides "
+                f"it again, so only 1/{split.world_size} of it is seen. Unless that is meant, leave the split to "
+                "accelerate or Trainer, or do not prepare this loader."
+            )
+    return prepared

@@ -1,0 +1,48 @@
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import Fix
+
+_MODULE = "torch.utils.data.distributed"
+
+FIX = Fix(
+    id="torch.sampler-epoch",
+    kinds=("warns",),
+    added_in="0.2.0",
+    symptom="Without set_epoch, DistributedSampler silently gives each rank the same share, in one order, every epoch.",
+    cause="It seeds its shuffle with an epoch that only the script can advance.",
+    remedy="Warn when a whole pass comes again. Advancing the epoch would part the ranks after one rank's peek.",
+    affected="torch 2.13.0, at least",
+    links=("https://github.com/pytorch/pytorch/issues/31771", "https://github.com/pytorch/pytorch/issues/11324"),
+)
+
+_is_told: Slot[bool] = Slot("is_told")
+_last_pass: Slot[tuple[Any, Any]] = Slot("last_pass")
+"""What seeded it, and its iterator."""
+
+
+@FIX.wraps(_MODULE, "DistributedSampler.set_epoch")
+def _set_epoch(original: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+    _is_told.set(sampler, True)
+    _last_pass.pop(sampler)
+    original(sampler, *args, **kwargs)
+
+
+@FIX.wraps(_MODULE, "DistributedSampler.__iter__")
+def _iter(original: Callable[..., Any], sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    indices = original(sampler, *args, **kwargs)
+    # An evaluation rightly keeps its order.
+    if sampler.shuffle and not _is_told.get(sampler) and sys.modules["torch"].is_grad_enabled():
+        seeds, last = (sampler.seed, sampler.epoch), _last_pass.get(sampler)
+        if last is not None and last[0] == seeds and not operator.length_hint(last[1], 1) and len(sampler) > 1:
+            FIX.warn(
+                "this DistributedSampler is repeating its last pass, so each rank sees the same examples in the same "
+                "order. For training, call sampler.set_epoch(epoch) before each epoch. Otherwise, pass shuffle=False."
+            )
+        _last_pass.set(sampler, (seeds, indices))
+    return indices

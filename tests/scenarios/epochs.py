@@ -1,0 +1,82 @@
+"""Epochs that a sampler or a dataset never hears of, and streams that are padded or divided twice."""
+
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader, DistributedSampler
+
+from safe_modules.repro._loaders import prepared
+from safe_modules.repro._logs import Warnings
+from safe_modules.repro.accelerate.dataset_epoch import Epochs
+from safe_modules.repro.accelerate.stream_padding import gathered
+from safe_modules.repro.accelerate.stream_split_twice import read
+from scenarios import fired, patched, stock
+
+
+def _sample(device, habit):
+    sampler, warnings, orders = DistributedSampler(range(16), shuffle=habit != "does not shuffle"), Warnings(), []
+    loader = DataLoader(range(16), sampler=sampler)
+    if habit == "peeks, and makes one pass":
+        next(iter(loader))
+    for epoch in range(1 if habit.startswith("peeks") else 3):
+        if habit == "calls set_epoch":
+            sampler.set_epoch(epoch // 2)
+        sampler.epoch += habit == "sets the attribute"
+        with torch.set_grad_enabled(habit != "evaluates"):
+            orders.append([int(batch) for batch in loader])
+    return orders, warnings.text
+
+
+def _dataset_epochs(device, dispatches, own_offset):
+    config, dataset, seen = DataLoaderConfiguration(False, dispatches, use_seedable_sampler=True), Epochs(), []
+    accelerator = Accelerator(cpu=device == "cpu", dataloader_config=config)
+    loader = prepared(accelerator, dataset, shuffle=True)
+    for epoch in range(3):
+        if own_offset:
+            dataset.set_epoch(epoch + own_offset)
+        seen.append({int(batch.max()) for batch in loader})
+    return seen, set(fired())
+
+
+def _gather_each(device, counts, workers, split_batches):
+    warnings = Warnings()
+    return [gathered(device, count, workers, split_batches) for count in counts], warnings.text
+
+
+class TestEpochs:
+    def test_a_sampler_that_repeats_itself_gets_one_warning_and_nothing_changes(self, device):
+        orders, warnings = patched(_sample, 2, device, "forgets")[0]
+        assert orders == stock(_sample, 2, device, "forgets")[0][0] and warnings.count("set_epoch") == 1
+
+    @pytest.mark.parametrize(
+        "habit", ["calls set_epoch", "sets the attribute", "evaluates", "does not shuffle", "peeks, and makes one pass"]
+    )
+    def test_other_samplers_get_none(self, device, habit):
+        assert patched(_sample, 2, device, habit)[0][1] == ""
+
+    @pytest.mark.parametrize("dispatches", [False, True])
+    def test_a_dataset_is_told_its_epoch(self, device, dispatches):
+        assert patched(_dataset_epochs, 2, device, dispatches, 0)[0] == ([{0}, {1}, {2}], {"accelerate.dataset-epoch"})
+
+    def test_a_script_that_tells_it_keeps_its_own_numbers(self, device):
+        assert patched(_dataset_epochs, 2, device, False, 5)[0] == ([{5}, {6}, {7}], set())
+
+    @pytest.mark.parametrize(("world_size", "workers", "split_batches"), [(2, 0, False), (3, 1, False), (2, 0, True)])
+    def test_a_streams_padding_stays_out_of_the_metrics(self, device, world_size, workers, split_batches):
+        counts = [1, 5, 7, 12]
+        for rows, _ in patched(_gather_each, world_size, device, counts, workers, split_batches):
+            assert rows == [list(range(count)) for count in counts]
+
+    @pytest.mark.parametrize(("count", "warned"), [(5, 1), (8, 0)])
+    def test_several_workers_padding_gets_a_warning(self, device, count, warned):
+        rows, warnings = patched(_gather_each, 2, device, [count], 2, False)[0]
+        assert rows == stock(_gather_each, 2, device, [count], 2, False)[0][0]
+        assert warnings.count("at most one worker") == warned
+
+    @pytest.mark.parametrize("dispatches", [False, True])
+    def test_a_stream_that_is_divided_twice_gets_a_warning(self, device, dispatches):
+        rows, warnings = patched(read, 2, device, 2, dispatches)[0]
+        assert len(rows) == 4 and warnings.count("split_dataset_by_node") == 1
+
+    def test_a_stream_that_is_divided_once_gets_none(self, device):
+        assert [(len(rows), warnings) for rows, warnings in patched(read, 2, device, 1)] == [(8, ""), (8, "")]

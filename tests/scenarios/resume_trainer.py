@@ -1,0 +1,140 @@
+"""What a resume cannot make exact, what it costs, and checkpoints that others wrote."""
+
+import shutil
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from accelerate import Accelerator
+from torch.utils.data import Dataset
+
+from safe_modules._data import data_order, replay
+from safe_modules.repro._loaders import prepared
+from safe_modules.repro._logs import Warnings
+from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data, weights
+from safe_modules.repro.transformers import changed_global_batch, resumed_draws
+from scenarios import fired, patched, stock
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1" / "trainer"
+
+
+def _resume_with_masks(device, folder):
+    warnings = Warnings()
+    return resumed_draws.train(device, folder, True).tolist(), warnings.text
+
+
+def _train_with_dropout(device, folder, step, settings):
+    warnings = Warnings()
+    trainer = quiet_trainer(device, folder, Regression(), regression_data(), max_steps=20, save_steps=4, **settings)
+    trainer.train(resume_from_checkpoint=step and f"{folder}/checkpoint-{step}")
+    return weights(trainer.model).tolist(), set(fired()), warnings.text
+
+
+class _Logged(Dataset):
+    """Notes in a file each example that is read."""
+
+    def __init__(self, log, draws):
+        self.log, self.draws, self.generator_of_its_own = log, draws, numpy.random.default_rng(0)
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, number):
+        with self.log.open("a") as file:
+            file.write(".")
+        draws = {"torch": lambda: torch.rand(()).item(), "its own": self.generator_of_its_own.random}
+        return number + draws.get(self.draws, float)()
+
+
+def _read_with_workers(device, folder, draws, start, options):
+    replay._SECONDS_BETWEEN_LINES = 0
+    torch.manual_seed(0)
+    accelerator, warnings, seen = Accelerator(cpu=device == "cpu"), Warnings(), []
+    loader = prepared(accelerator, _Logged(folder / f"read-{start}", draws), num_workers=2, **options)
+    if start:
+        accelerator.load_state(folder)
+    for batch in accelerator.skip_first_batches(loader, start) if start else loader:
+        seen.append(batch.tolist())
+        if not start and len(seen) == 90:
+            accelerator.save_state(folder)
+    if options.get("persistent_workers"):
+        next(iter(loader))
+    return seen, len((folder / f"read-{start}").read_text()), warnings.text
+
+
+def _skip_with_another_batch(device, folder, skipped):
+    accelerator, warnings = Accelerator(cpu=device == "cpu"), Warnings()
+    loader = prepared(accelerator, range(64))
+    if skipped:
+        accelerator.load_state(folder)
+        accelerator.skip_first_batches(loader, skipped)
+    else:
+        for _ in zip(range(3), batches := iter(loader), strict=False):
+            accelerator.save_state(folder)
+        batches.close()
+    return warnings.text
+
+
+class TestResumeTrainer:
+    def test_a_checkpoint_that_stock_wrote_resumes_as_on_stock_with_one_warning(self, device, tmp_path):
+        stock(resumed_draws.train, 1, device, tmp_path, False)
+        got, warnings = patched(_resume_with_masks, 1, device, tmp_path)[0]
+        assert got == stock(_resume_with_masks, 1, device, tmp_path)[0][0]
+        assert warnings.count("does not hold its epoch's random numbers") == 1 == len(warnings.splitlines())
+
+    def test_stock_resumes_from_ours(self, device, tmp_path):
+        unbroken = patched(_train_with_dropout, 2, device, tmp_path, None, {})
+        assert stock(_train_with_dropout, 2, device, tmp_path, 4, {}) == unbroken
+
+    @pytest.mark.parametrize("workers", [0, 1])
+    def test_a_resume_that_draws_nothing_needs_no_repair(self, device, tmp_path, workers):
+        settings = {"dataloader_num_workers": workers, "dataloader_pin_memory": False}
+        unbroken = patched(_train_with_dropout, 2, device, tmp_path, None, settings)
+        for step in (4, 8):  # Inside an epoch, and at its end.
+            assert patched(_train_with_dropout, 2, device, tmp_path, step, settings) == unbroken
+
+    @pytest.mark.parametrize("draws", ["torch", "its own", None])
+    def test_skipped_batches_are_read_again_only_if_workers_draw(self, device, tmp_path, draws):
+        unbroken = patched(_read_with_workers, 1, device, tmp_path, draws, 0, {})[0][0]
+        seen, read, messages = patched(_read_with_workers, 1, device, tmp_path, draws, 90, {})[0]
+        assert seen == unbroken[90:]
+        assert (read >= 200, "45 of 90" in messages) == (bool(draws), bool(draws))
+
+    @pytest.mark.parametrize("draws", ["torch", None])
+    def test_persistent_workers_that_draw_get_a_warning(self, device, tmp_path, draws):
+        for start in (0, 90):
+            warnings = patched(_read_with_workers, 1, device, tmp_path, draws, start, {"persistent_workers": True})[0][
+                2
+            ]
+        assert warnings.count("turn persistent workers off") == bool(draws)
+
+    @pytest.mark.parametrize("saved_by", [patched, stock])
+    @pytest.mark.parametrize(
+        ("world_size", "settings", "words"),
+        [
+            (1, {}, ["repeats about 6 examples", "gradient_accumulation_steps 4"]),
+            (2, {"gradient_accumulation_steps": 2}, ["skips about 12 examples", "gradient_accumulation_steps 2"]),
+        ],
+    )
+    def test_another_global_batch_gets_a_warning(self, device, tmp_path, saved_by, world_size, settings, words):
+        saved_by(changed_global_batch.train, 2, device, tmp_path, False, {})
+        _, warnings = patched(changed_global_batch.train, world_size, device, tmp_path, True, settings)[0]
+        assert [warnings.count(each) for each in words] == [1, 1], warnings
+
+    @pytest.mark.parametrize("settings", [{"gradient_accumulation_steps": 2}, {"ignore_data_skip": True}], ids=str)
+    def test_the_same_global_batch_on_fewer_ranks_gets_none(self, device, tmp_path, settings):
+        patched(changed_global_batch.train, 2, device, tmp_path, False, {})
+        assert "global batch" not in patched(changed_global_batch.train, 1, device, tmp_path, True, settings)[0][1]
+
+    @pytest.mark.parametrize(("skipped", "warned"), [(3, 1), (6, 0)])
+    def test_a_loop_that_skips_by_the_old_global_batch_gets_a_warning(self, device, tmp_path, skipped, warned):
+        patched(_skip_with_another_batch, 2, device, tmp_path, 0)
+        assert patched(_skip_with_another_batch, 1, device, tmp_path, skipped)[0].count("repeats 6 examples") == warned
+
+    def test_stored_files_of_format_1_open(self, device, tmp_path):
+        stock(changed_global_batch.train, 1, device, tmp_path, False, {})
+        shutil.copytree(FIXTURES, tmp_path / "checkpoint-3", dirs_exist_ok=True)
+        (saved,) = data_order.read(FIXTURES, 0)
+        assert (saved["global_batch"], saved["ranks"], saved["unfinished"]["batches"]) == (4, 2, 3)
+        assert "the global batch was 4" in patched(changed_global_batch.train, 1, device, tmp_path, True, {})[0][1]

@@ -1,0 +1,93 @@
+"""Early stopping, plateau schedules, frozen adapters, and a Trainer with a loss of its own."""
+
+import contextlib
+
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from peft import LoraConfig, get_peft_model
+from transformers import Trainer
+
+import safe_modules
+from safe_modules.repro._fsdp1 import two_layers
+from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data
+from safe_modules.repro.accelerate.plateau_steps import rates
+from safe_modules.repro.transformers.early_stopping import last_step
+from scenarios import fired, patched, stock
+
+
+def _step_a_linear_schedule(device):
+    optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=1.0)
+    _, scheduler = Accelerator(cpu=device == "cpu").prepare(optimizer, torch.optim.lr_scheduler.LinearLR(optimizer))
+    scheduler.step()
+    return scheduler.get_last_lr(), fired()
+
+
+def _trainable_around_a_block(device, habit):
+    model = get_peft_model(two_layers(device), LoraConfig(r=2, target_modules=["0", "2"]))
+    model.add_adapter("other", LoraConfig(r=2, target_modules=["0"]))
+    for name, parameter in model.named_parameters():
+        if habit in ("freezes", "raises", "nests") and "lora_A" in name:
+            parameter.requires_grad_(False)
+        if habit == "trains both" and "lora" in name:
+            parameter.requires_grad_()
+
+    def trainable():
+        return [name for name, each in model.named_parameters() if each.requires_grad]
+
+    before = trainable()
+    inner = model.disable_adapter if habit == "nests" else contextlib.nullcontext
+    with contextlib.suppress(KeyError), model.disable_adapter(), inner():
+        if habit == "switches inside":
+            model.set_adapter("other")
+        if habit == "raises":
+            raise KeyError
+    return before, trainable(), set(fired())
+
+
+class _WithItsOwnLoss(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs)
+
+
+def _status_of_eval_loss(device, folder, kind):
+    quiet_trainer(device, folder, Regression(), None, kind).evaluate(regression_data()[:3])
+    return next(each[1:] for each in safe_modules.status() if each.id == "transformers.uneven-eval-loss")
+
+
+class TestSchedules:
+    @pytest.mark.parametrize("patiences", [(3,), (5, 3)], ids=["one callback", "two callbacks"])
+    @pytest.mark.parametrize("step", [2, 4], ids=["while it counts", "after it has stopped"])
+    def test_early_stopping_stops_where_it_would_have(self, device, tmp_path, step, patiences):
+        assert stock(last_step, 2, device, tmp_path, None, patiences) == [4, 4]
+        assert patched(last_step, 2, device, tmp_path, step, patiences) == [4, 4]
+
+    def test_early_stopping_takes_a_new_patience(self, device, tmp_path):
+        stock(last_step, 1, device, tmp_path, None)
+        assert patched(last_step, 1, device, tmp_path, 4, (5,)) == [6]
+
+    @pytest.mark.parametrize(
+        "options",
+        [{}, {"step_scheduler_with_optimizer": False}, {"dataloader_config": DataLoaderConfiguration(True)}],
+        ids=["default", "stepped by hand", "split batches"],
+    )
+    def test_a_plateau_schedule_is_that_of_one_process(self, device, options):
+        assert patched(rates, 3, device, options) == [[1.0] * 5 + [0.5]] * 3
+
+    def test_other_schedules_step_as_before(self, device):
+        assert patched(_step_a_linear_schedule, 2, device) == stock(_step_a_linear_schedule, 2, device)
+
+    @pytest.mark.parametrize("habit", ["freezes", "trains both", "raises", "nests"])
+    def test_disable_adapter_leaves_trainable_what_was(self, device, habit):
+        before, after, _ = patched(_trainable_around_a_block, 1, device, habit)[0]
+        assert after == before
+
+    @pytest.mark.parametrize("habit", ["plain", "switches inside"])
+    def test_disable_adapter_is_otherwise_as_before(self, device, habit):
+        job = _trainable_around_a_block, 1, device, habit
+        assert patched(*job) == stock(*job)
+
+    def test_status_says_where_eval_loss_is_left_alone(self, device, tmp_path):
+        state, count, detail = patched(_status_of_eval_loss, 1, device, tmp_path, _WithItsOwnLoss)[0]
+        assert (state, count) == ("active", 0) and detail.startswith("off for _WithItsOwnLoss")
+        assert patched(_status_of_eval_loss, 1, device, tmp_path, Trainer)[0][2] == ""
