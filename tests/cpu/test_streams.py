@@ -8,6 +8,7 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
+from numpy.random import MT19937, Generator
 
 import safe_modules
 from safe_modules.repro._logs import Warnings
@@ -32,6 +33,7 @@ def _generated():
 STREAMS = {
     "a table": lambda: _table().shuffle(0, buffer_size=20),
     "a generator": lambda: _generated().shuffle(0, buffer_size=20),
+    "another bit generator": lambda: _table().shuffle(generator=Generator(MT19937(0)), buffer_size=20),
     "a buffer of one": lambda: _table().shuffle(0, buffer_size=1),
     "a buffer larger than the stream": lambda: _table().shuffle(0, buffer_size=5000),
     "mapped in batches before": lambda: _table().map(dict, batched=True, batch_size=7).shuffle(0, buffer_size=20),
@@ -44,6 +46,8 @@ STREAMS = {
         [_table(1500).shuffle(seed, buffer_size=20) for seed in (0, 1)]
     ),
 }
+if datasets.__version__ == "4.0.0":  # Its own state loses the rest of a table in these, even with no shuffle.
+    del STREAMS["mapped in batches before"], STREAMS["filtered and formatted"]
 
 
 def _read(name, is_patched, state=None, count=None, epoch=0):
@@ -92,7 +96,8 @@ def test_unpatched_jobs_load_our_state_and_we_theirs_with_one_warning():
 def _examples_read_to_resume(stop):
     safe_modules.patch_all(only="datasets")
     read = []
-    stopped, resumed = (_table(20_000).map(lambda row: read.append(row) or row).shuffle(0, buffer_size=20) for _ in range(2))
+    noting = _table(20_000).map(lambda row: read.append(row) or row)
+    stopped, resumed = (noting.shuffle(0, buffer_size=20) for _ in range(2))
     examples = iter(stopped)
     list(itertools.islice(examples, stop))
     resumed.load_state_dict(stopped.state_dict())

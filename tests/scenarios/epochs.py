@@ -1,5 +1,8 @@
 """Epochs that a sampler or a dataset never hears of, and streams that are padded or divided twice."""
 
+import os
+import pickle
+
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -8,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from safe_modules.repro._loaders import prepared
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro.accelerate.dataset_epoch import Epochs
-from safe_modules.repro.accelerate.stream_padding import gathered
+from safe_modules.repro.accelerate.stream_padding import Numbers, gathered
 from safe_modules.repro.accelerate.stream_split_twice import read
 from scenarios import fired, patched, stock
 
@@ -38,6 +41,43 @@ def _dataset_epochs(device, dispatches, own_offset):
     return seen, set(fired())
 
 
+class _Resampled(Epochs):
+    def __init__(self):
+        self.calls = []
+
+    def set_epoch(self, epoch):
+        self.calls.append(epoch)
+
+
+class _WithATotal(_Resampled):
+    def set_epoch(self, epoch, total):
+        super().set_epoch(epoch / total)
+
+
+def _calls_by_the_script(device, kind, arguments):
+    config, dataset = DataLoaderConfiguration(use_seedable_sampler=True), kind()
+    loader = prepared(Accelerator(cpu=device == "cpu", dataloader_config=config), dataset, shuffle=True)
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        dataset.set_epoch(epoch, *arguments)
+        list(loader)
+    return dataset.calls, fired()
+
+
+def _gather_several_rows_each(device):
+    accelerator = Accelerator(cpu=device == "cpu", dataloader_config=DataLoaderConfiguration(dispatch_batches=False))
+    with torch.inference_mode():
+        loader = prepared(accelerator, Numbers(7))
+    return [accelerator.gather_for_metrics(batch.repeat_interleave(3)).tolist() for batch in loader]
+
+
+def _descriptors_of_many_loaders(device):
+    accelerator = Accelerator(cpu=device == "cpu", dataloader_config=DataLoaderConfiguration(dispatch_batches=False))
+    before = len(os.listdir("/proc/self/fd"))
+    loaders = [prepared(accelerator, Numbers(7), num_workers=1) for _ in range(20)]
+    return len(os.listdir("/proc/self/fd")) - before, list(pickle.loads(pickle.dumps(loaders[0].dataset)))
+
+
 def _gather_each(device, counts, workers, split_batches):
     warnings = Warnings()
     return [gathered(device, count, workers, split_batches) for count in counts], warnings.text
@@ -60,6 +100,18 @@ class TestEpochs:
 
     def test_a_script_that_tells_it_keeps_its_own_numbers(self, device):
         assert patched(_dataset_epochs, 2, device, False, 5)[0] == ([{5}, {6}, {7}], set())
+
+    @pytest.mark.parametrize(("kind", "arguments"), [(_Resampled, ()), (_WithATotal, (3,))])
+    def test_and_gets_no_further_calls(self, device, kind, arguments):
+        job = _calls_by_the_script, 2, device, kind, arguments
+        assert patched(*job) == stock(*job)
+
+    def test_several_rows_for_each_example_are_gathered_as_before(self, device):
+        assert patched(_gather_several_rows_each, 2, device) == stock(_gather_several_rows_each, 2, device)
+
+    def test_counting_rows_leaks_no_file_and_lets_a_stream_be_pickled(self, device):
+        opened, rows = patched(_descriptors_of_many_loaders, 2, device)[0]
+        assert opened <= 2 and rows == [0, 1, 4, 5]
 
     @pytest.mark.parametrize(("world_size", "workers", "split_batches"), [(2, 0, False), (3, 1, False), (2, 0, True)])
     def test_a_streams_padding_stays_out_of_the_metrics(self, device, world_size, workers, split_batches):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from peft import LoraConfig, get_peft_model
-from transformers import Trainer
+from transformers import EarlyStoppingCallback, Trainer
 
 import safe_modules
 from safe_modules.repro._fsdp1 import two_layers
@@ -14,6 +14,25 @@ from safe_modules.repro._trainer import Regression, quiet_trainer, regression_da
 from safe_modules.repro.accelerate.plateau_steps import rates
 from safe_modules.repro.transformers.early_stopping import last_step
 from scenarios import fired, patched, stock
+
+
+class _PatientAtFirst(EarlyStoppingCallback):
+    def on_evaluate(self, args, state, control, **kwargs):
+        super().on_evaluate(args, state, control, **kwargs)
+        control.should_training_stop &= state.global_step >= 6
+
+
+def _stop_with(device, folder, step, callback, settings):
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "loss", **settings}
+    extras = {"eval_dataset": regression_data()[:2], "callbacks": [callback]}
+    trainer = quiet_trainer(device, folder, Regression(), regression_data(), extras=extras, learning_rate=0, **settings)
+    return trainer.train(resume_from_checkpoint=step and f"{folder}/checkpoint-{step}").global_step
+
+
+def _decorate_with_disable_adapter(device):
+    model = get_peft_model(two_layers(device), LoraConfig(r=2, target_modules=["0"]))
+    is_enabled = model.disable_adapter()(lambda: model.get_model_status().enabled)
+    return [is_enabled(), is_enabled(), model.get_model_status().enabled]
 
 
 def _step_a_linear_schedule(device):
@@ -62,6 +81,15 @@ class TestSchedules:
         assert stock(last_step, 2, device, tmp_path, None, patiences) == [4, 4]
         assert patched(last_step, 2, device, tmp_path, step, patiences) == [4, 4]
 
+    @pytest.mark.parametrize(
+        ("callback", "settings"),
+        [(EarlyStoppingCallback(5), {"eval_on_start": True}), (_PatientAtFirst(1), {})],
+        ids=["evaluated at the start", "a subclass that waits"],
+    )
+    def test_early_stopping_does_not_end_a_resumed_run_too_soon(self, device, tmp_path, callback, settings):
+        unbroken = stock(_stop_with, 1, device, tmp_path, None, callback, settings)
+        assert patched(_stop_with, 1, device, tmp_path, 3, callback, settings) == unbroken
+
     def test_early_stopping_takes_a_new_patience(self, device, tmp_path):
         stock(last_step, 1, device, tmp_path, None)
         assert patched(last_step, 1, device, tmp_path, 4, (5,)) == [6]
@@ -86,6 +114,9 @@ class TestSchedules:
     def test_disable_adapter_is_otherwise_as_before(self, device, habit):
         job = _trainable_around_a_block, 1, device, habit
         assert patched(*job) == stock(*job)
+
+    def test_disable_adapter_works_as_a_decorator(self, device):
+        assert patched(_decorate_with_disable_adapter, 1, device) == [[False, False, True]]
 
     def test_status_says_where_eval_loss_is_left_alone(self, device, tmp_path):
         state, count, detail = patched(_status_of_eval_loss, 1, device, tmp_path, _WithItsOwnLoss)[0]

@@ -14,7 +14,7 @@ import collections
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -26,6 +26,24 @@ _BLANK = -1
 
 _starts: Slot[tuple[str, dict[str, Any]]] = Slot("shuffle_start")
 """A shuffle's own key, and its source's state before anything is read."""
+
+
+class _Record(NamedTuple):
+    settings: list[Any]
+    mark: dict[str, Any]
+    yielded: int
+
+    def __deepcopy__(self, memo: Any) -> _Record:
+        return self  # An interleave copies its sources' states at every example.
+
+
+def _plain(value: Any) -> Any:
+    """A copy that `weights_only` loads."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value.tolist() if isinstance(value, numpy.ndarray) else value
 
 
 def add_record(shuffle: Any, state: dict[str, Any]) -> None:
@@ -41,8 +59,9 @@ def loses_nothing(shuffle: Any, state: dict[str, Any]) -> bool:
 
 
 def with_records_on_top(state: dict[str, Any]) -> dict[str, Any]:
-    records = [[path, record] for path, record in _take_records(state, []) if record is not None]
-    return state | {KEY: {"version": VERSION, "records": records}} if records else state
+    # Empty ones too, since a stage may load an older state over a newer one.
+    records = _plain(list(_take_records(state, [])))
+    return state | {KEY: {"version": VERSION, "records": records}} if any(each for _, each in records) else state
 
 
 def _take_records(state: Any, path: list[Any]) -> Iterator[tuple[list[Any], Any]]:
@@ -62,7 +81,7 @@ def with_records_in_place(state: dict[str, Any]) -> dict[str, Any]:
         owner = state
         for step in path:
             owner = owner[step]
-        owner[key] = tuple(record)
+        owner[key] = record and _Record(*record)
     return state
 
 
@@ -122,7 +141,7 @@ class _Run:
                 self._marks.popleft()
                 self._first += 1
             if self._yielded > to_pass_over and output is not None:
-                state[key] = settings, self._marks[0], self._yielded
+                state[key] = _Record(settings, self._marks[0], self._yielded)
                 yield output
 
     def _before_a_draw(self) -> None:

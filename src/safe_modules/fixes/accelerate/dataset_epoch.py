@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import no_way_back
-from safe_modules._runtime.state import Slot, shadowed
-from safe_modules.engine.fix import Fix
+from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import Fix, Names
 
 FIX = Fix(
     id="accelerate.dataset-epoch",
@@ -14,46 +16,84 @@ FIX = Fix(
     changes_results=True,
     symptom="With the seedable sampler on several ranks, as under Trainer, a dataset's set_epoch is never called.",
     cause="The loader tells the dataset its epoch only if it has found no sampler to tell.",
-    remedy="Tell the dataset too, unless the script has moved its epoch itself.",
+    remedy="Tell the dataset too, as each pass begins, unless the script is seen to do so.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
+    relies_on=(Names("accelerate.data_loader", "DataLoaderAdapter", "base_dataloader"),),
 )
 
-_epochs: Slot[dict[str, int]] = Slot("epochs")
-"""A dataset's epoch when its loader was prepared, or last told it."""
+
+class _Calls:
+    """Of one dataset's `set_epoch`."""
+
+    def __init__(self) -> None:
+        self.is_the_scripts = self.is_in_the_loader = self.is_pass_beginning = False
+        self.epoch: int | None = None
+        """The last that the loader has given it."""
 
 
-def _epoch_of(dataset: Any) -> dict[str, int]:
-    return {name: int(value) for name, value in vars(dataset).items() if "epoch" in name and _is_a_number(value)}
+_calls: Slot[_Calls] = Slot("epoch_calls")
+_is_watched: Slot[bool] = Slot("is_watched")
 
 
-def _is_a_number(value: Any) -> bool:
-    return hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
+def _watch(kind: Any) -> None:
+    """On the class, since a copy of the dataset would share a wrapper that lay on the instance."""
+    method = kind.set_epoch
 
+    @functools.wraps(method)
+    def set_epoch(dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (calls := _calls.get(dataset)) is not None:
+            calls.is_the_scripts |= not calls.is_in_the_loader
+            calls.epoch = args[0] if args else None
+        return method(dataset, *args, **kwargs)
 
-def _takes_an_epoch(dataset: Any) -> bool:
-    from torch.utils.data import IterableDataset
-
-    return hasattr(dataset, "set_epoch") and hasattr(dataset, "__dict__") and not isinstance(dataset, IterableDataset)
+    if not _is_watched.get(method):
+        _is_watched.set(set_epoch, True)
+        kind.set_epoch = set_epoch
 
 
 @FIX.wraps("accelerate.data_loader", "DataLoaderAdapter.__init__", "self", "dataset")
 def _init(original: Callable[..., None], loader: Any, /, dataset: Any, *args: Any, **kwargs: Any) -> None:
+    import inspect
+
     original(loader, dataset, *args, **kwargs)
-    if _takes_an_epoch(dataset):
-        _epochs.ensure(dataset, lambda: _epoch_of(dataset))
+    method = inspect.getattr_static(dataset, "set_epoch", None)
+    is_plain = inspect.isfunction(method) and "set_epoch" not in getattr(dataset, "__dict__", ["set_epoch"])
+    if is_plain and not isinstance(dataset, sys.modules["torch"].utils.data.IterableDataset):
+        try:
+            inspect.signature(dataset.set_epoch).bind(0)
+        except TypeError:
+            return
+        _watch(type(dataset))
+        _calls.ensure(dataset, _Calls)
+
+
+@FIX.wraps("accelerate.data_loader", "DataLoaderStateMixin.begin")
+def _begin(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Not at the script's own `loader.set_epoch`, which may come before its call to the dataset."""
+    if (calls := _calls.get(getattr(loader, "dataset", None))) is not None:
+        calls.is_pass_beginning = True
+    original(loader, *args, **kwargs)
 
 
 @FIX.wraps("accelerate.data_loader", "DataLoaderDispatcher.set_epoch", "self", "epoch")
 @FIX.wraps("accelerate.data_loader", "DataLoaderShard.set_epoch", "self", "epoch")
 def _set_epoch(original: Callable[..., None], loader: Any, /, epoch: int, *args: Any, **kwargs: Any) -> None:
-    dataset = loader.dataset
-    if not _takes_an_epoch(dataset) or _epochs.get(dataset) != _epoch_of(dataset):
+    if (calls := _calls.get(dataset := loader.base_dataloader.dataset)) is None:
         return original(loader, epoch, *args, **kwargs)
-    told: list[int] = []
-    with shadowed(dataset, "set_epoch", told.append):
+    calls.is_in_the_loader = True
+    try:
         original(loader, epoch, *args, **kwargs)
-    with no_way_back():
-        dataset.set_epoch(told[-1] if told else epoch)
-    _epochs.set(dataset, _epoch_of(dataset))
-    if epoch and not told:
-        FIX.repaired("told the dataset its epoch, as a loader on one process does")
+        if calls.is_pass_beginning and calls.epoch is None and _has_an_epoch(dataset):
+            calls.is_the_scripts = True  # It was given one before its loader was prepared.
+        if calls.is_pass_beginning and calls.epoch != epoch and not calls.is_the_scripts:
+            with no_way_back():
+                dataset.set_epoch(epoch)
+            if epoch:
+                FIX.repaired("told the dataset its epoch, as a loader on one process does")
+    finally:
+        calls.is_in_the_loader = calls.is_pass_beginning = False
+
+
+def _has_an_epoch(dataset: Any) -> bool:
+    epoch = vars(dataset).get("epoch", vars(dataset).get("_epoch"))
+    return type(epoch) is int and epoch > 0

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safe_modules._runtime.state import CopiedSlot
+from safe_modules._runtime.state import CopiedSlot, Slot
 from safe_modules.engine.fix import Fix, Names
 
 _LOADERS = "accelerate.data_loader"
@@ -26,26 +26,40 @@ FIX = Fix(
     ),
 )
 
-_real_rows: CopiedSlot[Any] = CopiedSlot("real_rows")
-"""For each worker, in memory that they share: the real rows of its last batch, or 0 if that is not padded."""
+
+class _RealRows(list[Any]):
+    """Holds one array, with the real rows of each worker's last batch, or 0 if that is not padded."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        from multiprocessing.context import get_spawning_popen
+
+        return list, (list(self) if get_spawning_popen() else [],)  # Shared memory goes only to a new process.
 
 
-def _padded_stream(loader: Any) -> Any:
+_real_rows: CopiedSlot[list[Any]] = CopiedSlot("real_rows")
+_stocks_remainder: Slot[int] = Slot("remainder")
+
+
+def _rows_of(loader: Any) -> Any:
     stream = getattr(loader, "dataset", None)
-    return stream if isinstance(stream, sys.modules[_LOADERS].IterableDatasetShard) and not stream.drop_last else None
+    is_padded = isinstance(stream, sys.modules[_LOADERS].IterableDatasetShard)
+    return (_real_rows.get(stream) or [[]])[0] if is_padded else []
 
 
-@FIX.wraps(_LOADERS, "DataLoaderAdapter.__init__")
-def _init(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
-    original(loader, *args, **kwargs)
-    if (stream := _padded_stream(loader)) is not None and _real_rows.get(stream) is None:
-        rows = sys.modules["torch"].zeros(max(1, loader.num_workers), dtype=int, device="cpu")
-        _real_rows.set(stream, rows.share_memory_() if loader.num_workers else rows)
+@FIX.wraps(_LOADERS, "DataLoaderAdapter.__init__", "self", "dataset")
+def _init(original: Callable[..., None], loader: Any, /, dataset: Any, *args: Any, **kwargs: Any) -> None:
+    is_padded = isinstance(dataset, sys.modules[_LOADERS].IterableDatasetShard) and not dataset.drop_last
+    if is_padded and not _real_rows.get(dataset):
+        from multiprocessing.sharedctypes import RawArray
+
+        workers = kwargs.get("num_workers")
+        _real_rows.set(dataset, _RealRows([RawArray("q", workers) if workers else [0]]))
+    original(loader, dataset, *args, **kwargs)
 
 
 class _Counted:
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, rows: Any) -> None:
+        self._stream, self._rows = stream, rows
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream.dataset, name)
@@ -55,31 +69,55 @@ class _Counted:
         for example in stream.dataset:
             count += 1
             yield example
-        rows, worker = _real_rows.get(stream), sys.modules["torch"].utils.data.get_worker_info()
-        if rows is not None and (slot := worker.id if worker else 0) < len(rows):
-            rows[slot] = count % (stream.batch_size * (1 if stream.split_batches else stream.num_processes))
+        worker = sys.modules["torch"].utils.data.get_worker_info()
+        if (slot := worker.id if worker else 0) < len(self._rows):
+            self._rows[slot] = count % (stream.batch_size * (1 if stream.split_batches else stream.num_processes))
 
 
 @FIX.wraps(_LOADERS, "IterableDatasetShard.__iter__")
 def _iter(original: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _real_rows.get(stream) is None:
+    if not (rows := _real_rows.get(stream)):
         return original(stream, *args, **kwargs)
     counting = copy.copy(stream)
-    counting.dataset = _Counted(stream)
+    counting.dataset = _Counted(stream, rows[0])
     return original(counting, *args, **kwargs)
 
 
-@FIX.wraps("accelerate.accelerator", "Accelerator.gather_for_metrics", outermost=True)
-def _gather_for_metrics(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+@FIX.wraps(_LOADERS, "DataLoaderAdapter._update_state_dict")
+def _before_a_batch(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    """It is the one call between the loader's finding its end, and handing out its last batch."""
+    if loader.end_of_dataloader and len(rows := _rows_of(loader)) == 1 and rows[0]:
+        _stocks_remainder.set(loader, loader.remainder)
+        loader.remainder = rows[0]
+    original(loader, *args, **kwargs)
+
+
+@FIX.wraps("accelerate.accelerator", "Accelerator.gather_for_metrics", "self", "input_data", outermost=True)
+def _gather(original: Callable[..., Any], accelerator: Any, /, input_data: Any, *args: Any, **kwargs: Any) -> Any:
     loader = accelerator.gradient_state.active_dataloader
-    stream = _padded_stream(loader)
-    if stream is not None and loader.end_of_dataloader and (rows := _real_rows.get(stream)) is not None and rows.any():
-        if len(rows) > 1:
-            FIX.warn(
-                "each worker has padded its last batch of this stream, and those rows reach the metrics. Evaluate with "
-                "at most one worker, or with dispatch_batches=True."
-            )
-        elif loader.remainder != int(rows):
-            loader.remainder = int(rows)
-            FIX.repaired("left the rows that pad a stream's last batch out of the metrics")
-    return original(accelerator, *args, **kwargs)
+    if loader is None or not loader.end_of_dataloader or not any(rows := _rows_of(loader)):
+        return original(accelerator, input_data, *args, **kwargs)
+    if len(rows) == 1 and _has_a_row_each(input_data, loader.batch_size):
+        FIX.repaired("left the rows that pad a stream's last batch out of the metrics")
+        return original(accelerator, input_data, *args, **kwargs)
+    if len(rows) > 1:
+        FIX.warn(
+            "each worker has padded its last batch of this stream, and those rows reach the metrics. Evaluate with at "
+            "most one worker, or with dispatch_batches=True."
+        )
+    ours, loader.remainder = loader.remainder, _stocks_remainder.get(loader) or -1
+    try:
+        return original(accelerator, input_data, *args, **kwargs)
+    finally:
+        loader.remainder = ours
+
+
+def _has_a_row_each(data: Any, examples: int) -> bool:
+    """Of anything else, such as several samples for each example, the first rows are not the real ones."""
+    from accelerate.utils import recursively_apply
+
+    shapes: list[Any] = []
+    recursively_apply(lambda tensor: shapes.append(tensor.shape[:1]), data)
+    if shapes:
+        return all(shape == (examples,) for shape in shapes)
+    return isinstance(data, list | tuple) and len(data) == examples

@@ -22,18 +22,21 @@ FIX = Fix(
 
 @FIX.wraps("peft.peft_model", "PeftModel.disable_adapter")
 def _disable_adapter(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    block = original(model, *args, **kwargs)
-    return block if is_being_traced() else _restoring(model, block, dict(model.named_parameters()))
+    if is_being_traced():
+        return original(model, *args, **kwargs)
+    return _restoring(model, lambda: original(model, *args, **kwargs))  # A decorator needs a block for each call.
 
 
 @contextlib.contextmanager
-def _restoring(model: Any, block: Any, parameters: dict[str, Any]) -> Iterator[Any]:
+def _restoring(model: Any, block: Callable[[], Any]) -> Iterator[Any]:
+    parameters = dict(model.named_parameters())
+
     def flags() -> list[bool]:
         return [each.requires_grad for each in parameters.values()]
 
     before, is_untouched = flags(), False
     try:
-        with block as value:
+        with block() as value:
             inside = flags(), model.active_adapter
             try:
                 yield value

@@ -15,42 +15,50 @@ FIX = Fix(
     changes_results=True,
     symptom="At a resume, early stopping silently forgets its count, and a run that had stopped trains on.",
     cause="The count is saved, but restored only by an option that also overrides a changed patience.",
-    remedy="Restore the count alone. If it has reached the patience, take no step.",
+    remedy="Restore the count alone. If it had stopped the run, take no step.",
     affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/28544",),
 )
 
+_counts: Slot[list[tuple[Any, int]]] = Slot("counts")
+"""For a callback handler until its first epoch begins: each callback, and its saved count."""
 _has_stopped: Slot[bool] = Slot("has_stopped")
 
 
 @FIX.wraps(TRAINER, "Trainer._inner_training_loop", "self", "batch_size", "args", "resume_from_checkpoint")
 def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from transformers import EarlyStoppingCallback, TrainerState
+
     checkpoint = arguments_of(original, trainer, *args, **kwargs).get("resume_from_checkpoint")
-    is_ours = checkpoint and not trainer.args.restore_callback_states_from_checkpoint
-    _has_stopped.set(trainer, bool(is_ours) and _restore(trainer, os.path.join(str(checkpoint), "trainer_state.json")))
+    callbacks = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
+    path, saved = os.path.join(str(checkpoint), "trainer_state.json"), {}
+    if checkpoint and callbacks and not trainer.args.restore_callback_states_from_checkpoint and os.path.isfile(path):
+        saved = TrainerState.load_from_json(path).stateful_callbacks
+    counts = _counts.set(trainer.callback_handler, _saved_counts(callbacks, saved))
+    # Neither shows it alone: a save on SIGTERM sets the flag too, and a subclass may let the count pass the patience.
+    was_ending = saved.get("TrainerControl", {}).get("args", {}).get("should_training_stop", False)
+    is_used_up = any(count >= max(1, callback.early_stopping_patience) for callback, count in counts)
+    if _has_stopped.set(trainer, was_ending and is_used_up):
+        FIX.repaired("early stopping had ended this run, so it takes no further step. Raise the patience to go on.")
     return original(trainer, *args, **kwargs)
 
 
-def _restore(trainer: Any, path: str) -> bool:
-    """Returns whether the run had stopped."""
-    from transformers import EarlyStoppingCallback, TrainerState
-
-    callbacks = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
-    if not callbacks or not os.path.isfile(path):
-        return False
-    saved, has_stopped = TrainerState.load_from_json(path).stateful_callbacks, False
-    # Several of one class have a list, to which each save appends their states.
+def _saved_counts(callbacks: list[Any], saved: dict[str, Any]) -> list[tuple[Any, int]]:
+    """Several callbacks of one class have a list, to which each save appends their states."""
     states = {name: list(each) if isinstance(each, list) else [each] for name, each in saved.items()}
-    for callback in reversed(callbacks):
-        state = (states.get(type(callback).__name__) or [{}]).pop()
-        if count := state.get("attributes", {}).get("early_stopping_patience_counter"):
+    latest = [(each, (states.get(type(each).__name__) or [{}]).pop()) for each in reversed(callbacks)]
+    counts = [(each, state.get("attributes", {}).get("early_stopping_patience_counter")) for each, state in latest]
+    return [(each, count) for each, count in counts if count is not None]
+
+
+@FIX.wraps("transformers.trainer_callback", "CallbackHandler.on_epoch_begin")
+def _on_epoch_begin(original: Callable[..., Any], handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """No earlier, since `eval_on_start` repeats an evaluation that has been counted."""
+    for callback, count in _counts.pop(handler) or ():
+        if callback.early_stopping_patience_counter != count:
             callback.early_stopping_patience_counter = count
-            message = f"restored early stopping's count of {count} evaluations with no improvement"
-            if count >= callback.early_stopping_patience:
-                has_stopped = True
-                message += ". This run had stopped, and takes no further step: raise the patience to go on."
-            FIX.repaired(message)
-    return has_stopped
+            FIX.repaired(f"restored early stopping's count of {count} evaluations with no improvement")
+    return original(handler, *args, **kwargs)
 
 
 @FIX.wraps(TRAINER, "Trainer.set_initial_training_values")

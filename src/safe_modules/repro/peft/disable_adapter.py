@@ -7,7 +7,7 @@ from safe_modules.repro import Outcome
 
 
 def check(device: str) -> Outcome:
-    model = get_peft_model(nn.Sequential(nn.Linear(4, 4)).to(device), LoraConfig(r=2, target_modules=["0"]))  # type: ignore[arg-type]
+    model = get_peft_model(nn.Sequential(nn.Linear(4, 4)).to(device), LoraConfig(r=2, target_modules=["0"]))
     frozen = [each.requires_grad_(False) for name, each in model.named_parameters() if "lora_A" in name]
     with model.disable_adapter():
         pass
