@@ -7,6 +7,7 @@ import pytest
 
 # Patterns for `Class.test[settings]`, or for `test[settings]` outside a class. `?` stands for a bracket or a space.
 SCENARIOS = {
+    "accelerate.dataset-epoch": "*.test_a_script_that_tells_it* *.test_and_gets_no_further_calls*",
     "accelerate.deepspeed-clip": "TestZeroSettings.test_a_clip*",
     "accelerate.fsdp-clip-subset": """
         *.test_accelerate_clips_a_subset* *.test_accelerate_clips_all* *one_rank_read_a_norm*inf?
@@ -19,9 +20,12 @@ SCENARIOS = {
     "accelerate.fsdp2-early-state": "*.test_state_from_before_prepare* *.test_adagrad_resumes* *steps_local_shards*",
     "accelerate.gather-dict": "*.test_gathering_dicts*",
     "accelerate.pickled-autocast": "TestAutocast.test_a_pickled* *.test_other_copies_are_as_before*",
+    "accelerate.plateau-steps": "*.test_a_plateau_schedule* *.test_other_schedules_step*",
     "accelerate.sampler-sharded-twice": "*.test_no_warning_for_full_windows*",
     "accelerate.save-numbering": "*.test_a_full_disk*numbered* test_load_state_passes_over*",
     "accelerate.short-accumulation": "*.test_no_warning_for_full_windows*",
+    "accelerate.stream-padding": "*.test_a_streams_padding* *.test_several_workers_padding* *several_rows_for_each*",
+    "accelerate.stream-split-twice": "*.test_a_stream_that_is_divided*",
     "deepspeed.nvme-buffers": "TestZeroNvme.*buffers*",
     "deepspeed.nvme-optimizer-resume": "TestZeroNvme.test_resume* *.test_a_missing_swap_file*",
     "deepspeed.nvme-parameter-resume": "TestZeroNvme.test_resume_from*",
@@ -40,7 +44,9 @@ SCENARIOS = {
     "torch.fsdp2-mixed-dtypes": "*.test_a_layer_that_only_the_last* *.test_fsdp2_runs_that_were_right*",
     "torch.optimizer-dummy-step": "TestResumeOptimizer.*first?step* *.test_a_healthy_resume_is_unchanged",
     "torch.rowwise-uneven-width": "*.test_parallelize_module* TestTensorParallelModels.test_healthy_run*",
+    "transformers.changed-global-batch": "*.test_another_global_batch*patched? *.test_the_same_global_batch*",
     "transformers.ddp-reentrant": "*.test_lora_under_reentrant* *search*stays_on*",
+    "transformers.early-stopping": "TestSchedules.test_early_stopping*",
     "transformers.iterable-position": "*.test_trainer_on_a_dataset_with_no_length*",
     "transformers.length-grouped-epochs": "*.test_length_grouping* *.test_ranks_that_agree_keep_their_order*",
     "transformers.predict-order": "*.test_a_grouped_evaluation* *.test_predictions_keep*",
@@ -60,15 +66,23 @@ class Difference(NamedTuple):
 
 
 DIFFERENCES = [
+    Difference("accelerate.dataset-epoch", "*script_that_tells_it* *gets_no_further_calls*", "the script tells itself"),
     # These two hang until the time limit, so `SCENARIOS` leaves them out.
     Difference("accelerate.fsdp-clip-subset", "*read_a_norm*1000000000* *lie_on_one_rank*only?if*", "does not guess"),
     Difference("accelerate.fsdp-optimizer-resume", "*.test_state_and_losses*fsdp1*unusual*", "casts it"),
     Difference("accelerate.fsdp-optimizer-resume", "*.test_state_and_losses*fsdp1-adagrad*", "for empty shards"),
+    Difference(
+        "accelerate.stream-padding",
+        "*.test_a_streams_padding*3-1-* *.test_several_workers_padding*5-1*",
+        "leaves loaders with workers alone",
+    ),
+    Difference("accelerate.stream-padding", "*.test_several_rows_for_each_example*", "several rows for each sample"),
     Difference("deepspeed.nvme-buffers", "*.test_small_buffers* *.test_too_few_buffers*", "does not look ahead"),
     Difference("deepspeed.nvme-optimizer-resume", "*.test_a_missing_swap_file*", "only on the rank that lacks it"),
     Difference("deepspeed.unfrozen-parameter", "*.test_other_thawing*owned*", "that another optimizer trains"),
     Difference("deepspeed.zero-linear-replacement", "TestZeroLinear.test_healthy*", "a layer that casts its weight"),
     Difference("torch.autocast-stale-weights", "*.test_nor_is_a_step_on_an_input*", "a step on an input alone"),
+    Difference("transformers.changed-global-batch", "*.test_another_global_batch*", "does not work out the settings"),
     Difference(
         "transformers.length-grouped-epochs",
         "*.test_ranks_that_agree_keep_their_order* *.test_length_grouping_reads_no_shuffle*",
