@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from safe_modules._runtime.events import is_being_traced, listing
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import BugReport, Fix
 
 FIX = Fix(
     id="peft.disable-adapter",
@@ -17,6 +17,16 @@ FIX = Fix(
     remedy="Put requires_grad back as it was, unless the script has changed it or the adapter inside the block.",
     affected="peft 0.16.0 to 0.22.0, at least",
     links=("https://github.com/huggingface/peft/issues/3447",),
+    no_diff_because="peft's own tests assert this behaviour, and a pull request against it was closed unmerged.",
+    bug_report=BugReport(
+        title="Leaving disable_adapter() makes frozen adapter weights trainable",
+        proposal=(
+            "Note each parameter's requires_grad on entry, and put it back on exit unless the block has set another "
+            "adapter. Under FSDP2 that has to reach the shards, in _reenable_on_fsdp_shards. This reverses what "
+            "test_disable_adapter_after_forward_sets_requires_grad_on_shards asserts. If that behaviour is meant, "
+            "say so in the docstring of disable_adapter, and warn when leaving it changes which weights are trained."
+        ),
+    ),
 )
 
 

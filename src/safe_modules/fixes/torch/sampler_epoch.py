@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.state import Slot
-from safe_modules.engine.fix import Fix
+from safe_modules.engine.fix import BugReport, Fix
 
 _MODULE = "torch.utils.data.distributed"
 
@@ -19,6 +19,17 @@ FIX = Fix(
     remedy="Warn when a whole pass comes again. Advancing the epoch would part the ranks after one rank's peek.",
     affected="torch 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/31771", "https://github.com/pytorch/pytorch/issues/11324"),
+    no_diff_because="Upstream answered it in the docs, and a sampler can only guess whether it serves training.",
+    bug_report=BugReport(
+        title="DistributedSampler says nothing when it repeats a shuffle because set_epoch was never called",
+        proposal=(
+            "The docs warn of this, but a run gives no sign. Warn once when a shuffling sampler starts again after a "
+            "whole pass, with the same seed and epoch, and set_epoch has never been called. Since shuffle=True is the "
+            "default, evaluation loaders do that too, and rightly. Staying silent while gradients are off spares most "
+            "of them, but not one that turns them off inside its loop. Advancing the epoch instead would put the "
+            "ranks out of step once one of them has peeked at a batch."
+        ),
+    ),
 )
 
 _is_told: Slot[bool] = Slot("is_told")
