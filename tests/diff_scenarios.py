@@ -7,7 +7,7 @@ import pytest
 
 # Patterns for `Class.test[settings]`, or for `test[settings]` outside a class. `?` stands for a bracket or a space.
 SCENARIOS = {
-    "accelerate.dataset-epoch": "*.test_a_script_that_tells_it* *.test_and_gets_no_further_calls*",
+    "accelerate.dataset-epoch": "*.test_a_dataset_is_told* *.test_a_script_that_tells* *.test_and_gets_no_further*",
     "accelerate.deepspeed-clip": "TestZeroSettings.test_a_clip*",
     "accelerate.fsdp-clip-subset": """
         *.test_accelerate_clips_a_subset* *.test_accelerate_clips_all* *one_rank_read_a_norm*inf?

@@ -26,8 +26,8 @@ def _rows(shards):
         yield from ({"id": number} for number in range(750 * shard, 750 * (shard + 1)))
 
 
-def _generated():
-    return datasets.IterableDataset.from_generator(_rows, gen_kwargs={"shards": [0, 1, 2, 3]})
+def _generated(shards=4):
+    return datasets.IterableDataset.from_generator(_rows, gen_kwargs={"shards": list(range(shards))})
 
 
 STREAMS = {
@@ -91,6 +91,29 @@ def test_unpatched_jobs_load_our_state_and_we_theirs_with_one_warning():
     (expected, _), (from_ours, _), (from_theirs, warnings) = _in_a_fork(_across_releases)
     assert from_ours == from_theirs == expected
     assert warnings.count("does not describe its shuffle buffer") == 1
+
+
+def _with_another_filter():
+    STREAMS["thinned"] = lambda: _generated(1).filter(lambda row: row["id"] % 3 == 0).shuffle(0, buffer_size=20)
+    STREAMS["whole"] = lambda: _generated(1).filter(lambda row: True).shuffle(0, buffer_size=20)
+    return _read("whole", True, _read("thinned", True, count=100)[1], 1)[2]
+
+
+def test_a_source_that_has_changed_gets_a_warning():
+    assert _in_a_fork(_with_another_filter).count("has changed since its state was saved") == 1
+
+
+def _preview_and_go_on_unpatched():
+    state, stream = _read("a table", True, count=500)[1], STREAMS["a table"]()
+    stream.load_state_dict(state)
+    next(iter(stream))
+    safe_modules.unpatch_all()
+    return [example["id"] for example in stream], _read("a table", False, state)[0]
+
+
+def test_a_stream_that_was_previewed_can_go_to_an_unpatched_worker():
+    got, expected = _in_a_fork(_preview_and_go_on_unpatched)
+    assert got == expected
 
 
 def _examples_read_to_resume(stop):

@@ -96,7 +96,10 @@ class TestEpochs:
 
     @pytest.mark.parametrize("dispatches", [False, True])
     def test_a_dataset_is_told_its_epoch(self, device, dispatches):
-        assert patched(_dataset_epochs, 2, device, dispatches, 0)[0] == ([{0}, {1}, {2}], {"accelerate.dataset-epoch"})
+        assert patched(_dataset_epochs, 2, device, dispatches, 0)[0][0] == [{0}, {1}, {2}]
+
+    def test_telling_it_is_counted(self, device):
+        assert patched(_dataset_epochs, 2, device, False, 0)[0][1] == {"accelerate.dataset-epoch"}
 
     def test_a_script_that_tells_it_keeps_its_own_numbers(self, device):
         assert patched(_dataset_epochs, 2, device, False, 5)[0] == ([{5}, {6}, {7}], set())

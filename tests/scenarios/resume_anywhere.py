@@ -13,6 +13,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 import trl
 from accelerate import Accelerator, DataLoaderConfiguration
 from hypothesis import Phase, given, settings
@@ -54,6 +55,8 @@ class Job(NamedTuple):
 
     def is_promised(self):
         """All but the limits in docs/resume.md."""
+        if self.loop == "trainer" and transformers.__version__.startswith("4.55.") and self.accumulation == 3:
+            return "stream" in self.data
         return not (self.loop == "stateful" and self.workers and (self.draws or self.data != "shuffled stream"))
 
 
@@ -284,3 +287,7 @@ class TestResumeAnywhere:
         is_stream = data != "list"
         job = Job(loop, data, int(not is_stream), "torch", 2, "seedable", False, 6, HAS_SIGTERM and is_stream)
         _assert_resumes_exactly(device, job)
+
+    @pytest.mark.parametrize("stop", [1, 5])
+    def test_a_stateful_loader_whose_workers_share_a_shuffled_stream(self, device, stop):
+        _assert_resumes_exactly(device, Job("stateful", "shuffled stream", 2, None, 1, "random", True, stop, False))

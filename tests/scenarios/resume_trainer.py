@@ -1,5 +1,6 @@
 """What a resume cannot make exact, what it costs, and checkpoints that others wrote."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import numpy
 import pytest
 import torch
 from accelerate import Accelerator
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, WeightedRandomSampler
+from transformers import Trainer, TrainerCallback
 
 from safe_modules._data import data_order, replay
 from safe_modules.repro._loaders import prepared
@@ -31,6 +33,26 @@ def _train_with_dropout(device, folder, step, settings):
     return weights(trainer.model).tolist(), set(fired()), warnings.text
 
 
+class _Weighted(Trainer):
+    def _get_train_sampler(self, *_):
+        return WeightedRandomSampler([1.0] * 32, 32, generator=torch.Generator().manual_seed(self.args.data_seed))
+
+
+class _Preview(TrainerCallback):
+    def on_step_end(self, args, state, control, train_dataloader, **kwargs):
+        if state.global_step == 3:
+            next(iter(train_dataloader))
+
+
+def _train_on_weighted_samples(device, folder, step, seed):
+    settings = {"max_steps": 10, "save_steps": 5, "data_seed": seed}
+    trainer = quiet_trainer(
+        device, folder, Regression(), regression_data(), _Weighted, {"callbacks": [_Preview()]}, **settings
+    )
+    trainer.train(resume_from_checkpoint=step and f"{folder}/checkpoint-{step}")
+    return weights(trainer.model).tolist()
+
+
 class _Logged(Dataset):
     """Notes in a file each example that is read."""
 
@@ -43,7 +65,11 @@ class _Logged(Dataset):
     def __getitem__(self, number):
         with self.log.open("a") as file:
             file.write(".")
-        draws = {"torch": lambda: torch.rand(()).item(), "its own": self.generator_of_its_own.random}
+        draws = {
+            "torch": lambda: torch.rand(()).item(),
+            "by its number": lambda: random.seed(number) or random.random(),
+            "its own": self.generator_of_its_own.random,
+        }
         return number + draws.get(self.draws, float)()
 
 
@@ -87,6 +113,21 @@ class TestResumeTrainer:
         unbroken = patched(_train_with_dropout, 2, device, tmp_path, None, {})
         assert stock(_train_with_dropout, 2, device, tmp_path, 4, {}) == unbroken
 
+    def test_a_callback_may_preview_a_batch(self, device, tmp_path):
+        unbroken = patched(_train_on_weighted_samples, 1, device, tmp_path, None, 0)
+        assert patched(_train_on_weighted_samples, 1, device, tmp_path, 5, 0) == unbroken
+
+    def test_a_samplers_new_seed_stands(self, device, tmp_path):
+        unbroken = patched(_train_on_weighted_samples, 1, device, tmp_path, None, 0)
+        job = _train_on_weighted_samples, 1, device, tmp_path, 5, 1
+        assert patched(*job) == stock(*job) != unbroken
+
+    def test_a_short_last_window_resumes_exactly_or_with_a_warning(self, device, tmp_path):
+        settings = {"gradient_accumulation_steps": 3}
+        unbroken = patched(_train_with_dropout, 1, device, tmp_path, None, settings)[0][0]
+        resumed, _, warnings = patched(_train_with_dropout, 1, device, tmp_path, 4, settings)[0]
+        assert (resumed == unbroken) != ("takes no step" in warnings)
+
     @pytest.mark.parametrize("workers", [0, 1])
     def test_a_resume_that_draws_nothing_needs_no_repair(self, device, tmp_path, workers):
         settings = {"dataloader_num_workers": workers, "dataloader_pin_memory": False}
@@ -94,12 +135,12 @@ class TestResumeTrainer:
         for step in (4, 8):  # Inside an epoch, and at its end.
             assert patched(_train_with_dropout, 2, device, tmp_path, step, settings) == unbroken
 
-    @pytest.mark.parametrize("draws", ["torch", "its own", None])
+    @pytest.mark.parametrize("draws", ["torch", "its own", "by its number", None])
     def test_skipped_batches_are_read_again_only_if_workers_draw(self, device, tmp_path, draws):
         unbroken = patched(_read_with_workers, 1, device, tmp_path, draws, 0, {})[0][0]
         seen, read, messages = patched(_read_with_workers, 1, device, tmp_path, draws, 90, {})[0]
         assert seen == unbroken[90:]
-        assert (read >= 200, "45 of 90" in messages) == (bool(draws), bool(draws))
+        assert (read >= 200, "45 of 90" in messages) == (draws in ("torch", "its own"),) * 2
 
     @pytest.mark.parametrize("draws", ["torch", None])
     def test_persistent_workers_that_draw_get_a_warning(self, device, tmp_path, draws):

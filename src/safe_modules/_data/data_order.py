@@ -136,3 +136,13 @@ def _agree(own: list[Any], main: list[Any]) -> bool:
 
 def fits(loader: Any, saved: dict[str, Any]) -> bool:
     return saved["length"] == _dataset_length(loader)
+
+
+def is_same_loader(loader: Any, saved: dict[str, Any]) -> bool:
+    """In its data, its batches and its own seeds: a new seed is the usual way round a bad stretch of data."""
+    if not (has_same_ranks(saved) and fits(loader, saved) and saved["global_batch"] == randomness.global_batch(loader)):
+        return False
+    if saved["seed"] is not None or isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return True  # Their generators are seeded anew in each epoch.
+    then = {name: torch.Generator().set_state(state).initial_seed() for name, state in saved["generators"].items()}
+    return all(then.get(name) == each.initial_seed() for name, each in randomness.generators(loader).items())

@@ -179,6 +179,12 @@ def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]], report: Reporte
     return _run_pass(loader, iterate, progress, randomness.generators(origin), report)
 
 
+def _was_a_peek(inner: Pass, outer: Pass | None) -> bool:
+    """As when a callback previews a batch while the training pass goes on."""
+    is_running = outer is not None and not (outer.was_left or outer.is_on_last_batch) and outer.batches >= inner.batches
+    return is_running and not inner.is_on_last_batch
+
+
 def _run_pass(
     loader: Any,
     iterate: Callable[[Any], Iterator[Any]],
@@ -210,7 +216,7 @@ def _run_pass(
         current = dataclasses.replace(repeated, is_on_last_batch=False, was_left=False)
         randomness.set_states(generators, repeated.generators)
         batches = replay.repeat(loader, iterate, repeated, skipped, not progress.passes, report)
-    current.batches = skipped
+    current.batches, enclosing = skipped, None if was_just_restored else progress.current
     progress.current, progress.passes, watch.is_checking = current, progress.passes + 1, False
     try:
         for batch in batches:
@@ -222,6 +228,8 @@ def _run_pass(
             before = watch.before_fetch()
     finally:
         current.was_left = True
+        if progress.current is current and _was_a_peek(current, enclosing):
+            progress.current = enclosing
     if progress.current is current:
         progress.current = None
     if skip:

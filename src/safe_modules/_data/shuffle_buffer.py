@@ -73,6 +73,8 @@ def _take_records(state: Any, path: list[Any]) -> Iterator[tuple[list[Any], Any]
 
 
 def with_records_in_place(state: dict[str, Any]) -> dict[str, Any]:
+    if KEY not in state:
+        return state
     state = copy.deepcopy(state)
     saved = state.pop(KEY)
     if saved["version"] > VERSION:
@@ -93,16 +95,40 @@ def follow(shuffle: Any, iterate: Callable[[Any], Iterator[Any]], in_tables: boo
     key, at_start = start
     settings, record = [shuffle.buffer_size, in_tables], state[key]
     run = (_TableRun if in_tables else _Run)(shuffle, list(at_start))
+    saved = run.source_state()
     if record is not None and list(record[0]) == settings:
         run.rewind(record[1])
-        report.repaired("rebuilt a stream's shuffle buffer, whose examples its saved state leaves out")
-        return run.outputs(iterate, key, settings, to_pass_over=record[2])
-    if run.source_state() != at_start:
+        return _rebuilt(run, run.outputs(iterate, key, settings), record[2] - record[1]["yielded"], saved, report)
+    if saved | {"type": None} != at_start | {"type": None}:
         report.warn(
             f"this stream's saved state does not describe its shuffle buffer, so up to {shuffle.buffer_size} examples "
             "are left out of this pass. Later states will."
         )
-    return run.outputs(iterate, key, settings, to_pass_over=0)
+    return run.outputs(iterate, key, settings)
+
+
+def _rebuilt(run: _Run, outputs: Iterator[Any], count: int, saved: dict[str, Any], report: Reporter) -> Iterator[Any]:
+    for _ in range(count):
+        next(outputs, None)
+    if _rows_read(run.source_state()) == _rows_read(saved):
+        report.repaired("rebuilt a stream's shuffle buffer, whose examples its saved state leaves out")
+    else:
+        report.warn(
+            "what comes before this stream's shuffle has changed since its state was saved, so some examples near "
+            "that position are repeated or left out."
+        )
+    yield from filter(None, outputs)  # Blanks come out only under another release's shuffle.
+
+
+def _rows_read(state: Any) -> list[Any]:
+    """Where the sources stand. A stage that reads ahead is asked for the state to which it would go back."""
+    if state is None:
+        return []
+    for name in ("previous_states", "ex_iterables"):
+        if name in state:
+            return list(map(_rows_read, state[name]))
+    inner = state.get("previous_state") or state.get("examples_iterable")
+    return _rows_read(inner) if inner else [state.get("shard_idx"), state.get("shard_example_idx")]
 
 
 class _Run:
@@ -130,7 +156,7 @@ class _Run:
         self._generator.bit_generator.state = mark["generator"]
         self._held, self._yielded, self._marks[0] = mark["held"], mark["yielded"], mark
 
-    def outputs(self, iterate: Callable[[Any], Any], key: str, settings: list[Any], to_pass_over: int) -> Iterator[Any]:
+    def outputs(self, iterate: Callable[[Any], Any], key: str, settings: list[Any]) -> Iterator[Any]:
         state, twin = self._shuffle._state_dict, copy.copy(self._shuffle)
         twin.ex_iterable, twin.generator = self, _Draws(self._generator, self._before_a_draw)
         for tagged in iterate(twin):
@@ -140,9 +166,8 @@ class _Run:
                 del self._waiting[self._first]
                 self._marks.popleft()
                 self._first += 1
-            if self._yielded > to_pass_over and output is not None:
-                state[key] = _Record(settings, self._marks[0], self._yielded)
-                yield output
+            state[key] = _Record(settings, self._marks[0], self._yielded)
+            yield output
 
     def _before_a_draw(self) -> None:
         if self._can_mark:

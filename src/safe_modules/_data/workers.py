@@ -19,7 +19,6 @@ def workers_draw(loader: Any) -> bool:
     base = loader.base_dataloader
     if not base.num_workers or isinstance(base.dataset, IterableDataset):
         return False
-    trial = _Trial(base.collate_fn, base.worker_init_fn)
     try:
         size, length = getattr(randomness.batch_sampler(loader), "batch_size", None) or 1, len(base.dataset)
         keys = [key * length // max(size, _EXAMPLES) for key in range(max(size, _EXAMPLES))]
@@ -28,8 +27,8 @@ def workers_draw(loader: Any) -> bool:
             base.dataset,
             batch_sampler=[batch for batch in batches for _ in range(2)],
             num_workers=1,
-            collate_fn=trial.collate,
-            worker_init_fn=trial.start,
+            collate_fn=_Trial(base.collate_fn),
+            worker_init_fn=base.worker_init_fn,
             multiprocessing_context=base.multiprocessing_context,
             timeout=base.timeout,
             generator=torch.Generator(),
@@ -42,21 +41,15 @@ def workers_draw(loader: Any) -> bool:
 class _Trial:
     """Runs in the worker."""
 
-    def __init__(self, collate: Any, start: Any) -> None:
-        self._collate, self._start = collate, start
-        self._first_reading: list[Any] = []
+    def __init__(self, collate: Any) -> None:
+        self._collate = collate
+        self._first: tuple[Any, randomness.State] | None = None
 
-    def start(self, worker: int) -> None:
-        if self._start is not None:
-            self._start(worker)
-        self._state = randomness.global_state()
-
-    def collate(self, examples: Any) -> bool:
-        """A generator of the dataset's own shows in a second reading that differs from the first."""
-        batch = self._collate(examples)
-        differs = bool(self._first_reading) and not _are_equal(self._first_reading[0], batch)
-        self._first_reading = [] if self._first_reading else [batch]
-        return differs or not randomness.are_equal(self._state, randomness.global_state())
+    def __call__(self, examples: Any) -> bool:
+        """Whether a second reading gives another batch than the first, or leaves the generators elsewhere."""
+        batch, state = self._collate(examples), randomness.global_state()
+        first, self._first = self._first, None if self._first else (batch, state)
+        return first is not None and not (_are_equal(first[0], batch) and randomness.are_equal(first[1], state))
 
 
 def _are_equal(a: Any, b: Any) -> bool:

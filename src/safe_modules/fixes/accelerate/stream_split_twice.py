@@ -14,7 +14,10 @@ FIX = Fix(
     cause="A prepared loader reads a stream on rank 0 alone and deals its batches out, or divides each share again.",
     remedy="Warn when such a loader is prepared. Shares may differ in length, so reading each could hang.",
     affected="accelerate 1.7.0 to 1.16.0, at least",
-    links=("https://github.com/huggingface/datasets/issues/5360",),
+    links=(
+        "https://github.com/huggingface/accelerate/issues/3547",
+        "https://github.com/huggingface/datasets/issues/5360",
+    ),
     relies_on=(Names("datasets.iterable_dataset", "IterableDataset", "_distributed"),),
 )
 

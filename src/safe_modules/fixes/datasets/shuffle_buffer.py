@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import BugReport, Fix, Names
 
 _MODULE, _SHUFFLE = "datasets.iterable_dataset", "BufferShuffledExamplesIterable"
@@ -35,6 +36,8 @@ FIX = Fix(
         ),
     ),
 )
+
+_is_a_workers: Slot[bool] = Slot("is_a_workers")
 
 
 @FIX.wraps(_MODULE, f"{_SHUFFLE}._init_state_dict")
@@ -75,14 +78,27 @@ def _state_dict(original: Callable[..., Any], stream: Any, /, *args: Any, **kwar
     return with_records_on_top(original(stream, *args, **kwargs))
 
 
+@FIX.wraps(_MODULE, "IterableDataset._iter_pytorch")
+def _iter_in_a_worker(original: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _is_a_workers.set(stream, True)
+    return original(stream, *args, **kwargs)
+
+
 @FIX.wraps(_MODULE, "IterableDataset._prepare_ex_iterable_for_iteration")
 def _prepare(original: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Not at the load, after which the stream may go to a worker that is not patched."""
-    from safe_modules._data.shuffle_buffer import KEY, with_records_in_place
+    from safe_modules._data.shuffle_buffer import with_records_in_place
 
-    if KEY in (stream._starting_state_dict or ()) and _shuffles(stream._ex_iterable):
-        stream._starting_state_dict = with_records_in_place(stream._starting_state_dict)
-    return original(stream, *args, **kwargs)
+    loaded, is_a_workers = stream._starting_state_dict, _is_a_workers.pop(stream)
+    if not loaded or not _shuffles(stream._ex_iterable):
+        return original(stream, *args, **kwargs)
+    in_place = with_records_in_place(loaded)
+    # A worker loads its state next, into its own shards. It need not fit all of them, and datasets 5 then raises.
+    stream._starting_state_dict = None if is_a_workers else in_place
+    try:
+        return original(stream, *args, **kwargs)
+    finally:
+        stream._starting_state_dict = in_place if is_a_workers else loaded
 
 
 def _shuffles(stage: Any) -> bool:

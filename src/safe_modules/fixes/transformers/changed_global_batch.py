@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +16,7 @@ FIX = Fix(
     cause="It takes the position in the data to be the saved step count times the new global batch.",
     remedy="Warn, with how many, and the settings that keep the position. A repair would move the schedule.",
     affected="transformers 4.55.2 to 5.27.1, at least",
-    links=(
-        "https://github.com/huggingface/transformers/issues/22580",
-        "https://github.com/huggingface/transformers/issues/14554",
-    ),
+    links=("https://github.com/huggingface/transformers/issues/22580",),
     relies_on=LOADERS,
 )
 
@@ -40,8 +38,10 @@ def _on_train_begin(
         now = global_batch.of(handler.train_dataloader, args)
         then = now and global_batch.saved(checkpoint, handler.train_dataloader, args, state)
         if now and then and then != now:
+            is_known = os.path.exists(os.path.join(checkpoint, global_batch.FILE))
+            doubt = "" if is_known else "unless the dataset's length has changed, "
             FIX.warn(
-                f"the global batch was {then} in {checkpoint} and is now {now}, so this resume "
+                f"{doubt}the global batch was {then} in {checkpoint} and is now {now}, so this resume "
                 f"{'repeats' if then > now else 'skips'} about {abs(then - now) * state.global_step} examples. To keep "
                 f"the position, {_settings(then, args.world_size)}."
             )

@@ -6,6 +6,7 @@ from typing import Any
 from safe_modules._runtime.events import no_way_back
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import BugReport, Fix
+from safe_modules.engine.upstream import release_numbers
 from safe_modules.fixes._shared import PASSES, TRAINER, active_fixes, trainer_resumes
 
 FIX = Fix(
@@ -63,23 +64,37 @@ def _on_epoch_begin(
     if resume is None:
         return control
     trainer, checkpoint = resume
+    _warn_of_a_lost_step(loader, args, state)
     saved = (data_order.read(checkpoint, args.process_index) or [None])[0]
     if saved is None:
-        if state.epoch and state.epoch % 1:
+        if state.epoch and state.epoch % 1 and not args.save_only_model:
             FIX.warn(
                 f"{checkpoint} does not hold its epoch's random numbers. If the collator or the dataset draws any, "
                 "they differ from those of an unbroken run. Later checkpoints will hold them."
             )
-    elif (
-        data_order.has_same_ranks(saved)
-        and data_order.fits(loader, saved)
-        and saved["global_batch"] == randomness.global_batch(loader)
-    ):
+    elif data_order.is_same_loader(loader, saved):
         if passes.is_inside_a_pass(saved):
             _places.set(loader, (trainer, checkpoint, saved))
         else:
             _go_to(loader, saved)
     return control
+
+
+def _warn_of_a_lost_step(loader: Any, args: Any, state: Any) -> None:
+    """Trainer 4.55 counts a resumed epoch's batches from 0, and so never finds that it has come to the last."""
+    from transformers import __version__
+    from transformers.trainer_utils import has_length
+
+    is_resumed_inside = state.epoch and state.epoch % 1 and has_length(loader)
+    if (
+        release_numbers(__version__)[:2] <= (4, 55)
+        and is_resumed_inside
+        and len(loader) % args.gradient_accumulation_steps
+    ):
+        FIX.warn(
+            "this release of Trainer takes no step for a resumed epoch's last, short, accumulation window, so the run "
+            "differs from an unbroken one. Upgrade transformers, or resume from the end of an epoch."
+        )
 
 
 def _go_to(loader: Any, saved: dict[str, Any]) -> None:
