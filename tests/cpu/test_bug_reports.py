@@ -4,6 +4,8 @@ import contextlib
 import io
 import os
 import re
+import sys
+from types import ModuleType
 
 import pytest
 
@@ -18,8 +20,9 @@ IS_THEIR_STACK = all(installed_release(name) == releases[-1] for name, releases 
 
 def _run(script, folder):
     os.chdir(folder)
+    main = sys.modules["__main__"] = ModuleType("__main__")  # Where its ranks' results look for their classes.
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        exec(script, {"__name__": "__main__"})
+        exec(script, vars(main))
     return output.getvalue().splitlines()[-1]
 
 

@@ -96,5 +96,6 @@ def write():
             output = reproduce("python repro.py", script).splitlines(keepends=True)[-1]
             if not output.startswith("wrong:"):
                 raise Mistake(f"The script for {fix.id} does not show its fault. It ends with: {output}")
+            report_path(fix).parent.mkdir(exist_ok=True)
             report_path(fix).write_text(report(fix, script, output), encoding="utf-8")
     README.write_text(readme(), encoding="utf-8")
