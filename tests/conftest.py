@@ -15,6 +15,7 @@ import subjects
 from warm_up import warm_up
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", os.path.join(sys.prefix, "torch_extensions"))  # One for each stack.
 os.environ.pop("COLUMNS", None)
 for name in ("DISABLE", "ONLY", "STRICT", "REPORT"):

@@ -81,6 +81,8 @@ def mark(item):
     """The first subject that fits. A test that carries a subject's marker already keeps that one."""
     file = item.function.__module__.rpartition(".")[2].removeprefix("test_")
     library, _, fault = _fix_id(item).partition(".") if file in ("repros", "patches", "bug_reports") else ("", "", "")
+    if file in ("patches", "bug_reports") and not fault:  # On a stack that none of them was written for.
+        item.add_marker("staging")
     if _fits(file, TORCH_ONLY_FILES) or library == "torch":
         item.add_marker("torch_only")
     if _fits(file, SWEEP_FILES):
@@ -106,7 +108,8 @@ def other_half(items, half):
 
 def _fix_id(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters["fix"].id if "fix" in parameters else parameters.get("fix_id", "")
+    fix = parameters.get("fix", parameters.get("fix_id"))
+    return fix if isinstance(fix, str) else getattr(fix, "id", "")
 
 
 def _fits(name, patterns):

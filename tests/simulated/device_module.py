@@ -61,6 +61,9 @@ class DeviceModule(types.ModuleType):
     def get_device_properties(self, device=None):
         return types.SimpleNamespace(name="simulated", total_memory=2**34)
 
+    def get_device_name(self, device=None):
+        return self.get_device_properties(device).name
+
     # Streams. There is one, and it is never behind.
 
     def current_stream(self, device=None):
