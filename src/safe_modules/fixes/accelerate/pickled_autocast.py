@@ -1,10 +1,13 @@
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
+
+_MODULE = "accelerate.accelerator"
 
 FIX = Fix(
     id="accelerate.pickled-autocast",
@@ -15,11 +18,20 @@ FIX = Fix(
     cause="Its wrapped forward is a bound method, which is pickled by name, while its mark as prepared survives.",
     remedy="When such a copy is prepared, wrap its forward again.",
     affected="accelerate 1.16.0; not 1.7.0",
-    relies_on=(Names("accelerate.accelerator", "Accelerator", "_original_forward _is_accelerate_prepared"),),
+    relies_on=(Names(_MODULE, "Accelerator", "_original_forward _is_accelerate_prepared"),),
 )
 
 
-@FIX.wraps("accelerate.accelerator", "Accelerator.prepare_model", "self", "model")
+@FIX.probe
+def _passes_over_a_prepared_model() -> bool:
+    """A release that does not look for the mark wraps the forward of every model that it is given."""
+    import inspect
+
+    prepare_model = inspect.unwrap(sys.modules[_MODULE].Accelerator.prepare_model)
+    return "_is_accelerate_prepared" in prepare_model.__code__.co_consts
+
+
+@FIX.wraps(_MODULE, "Accelerator.prepare_model", "self", "model")
 def _prepare_model(original: Callable[..., Any], accelerator: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
     prepared = original(accelerator, model, *args, **kwargs)
     if prepared is not model or not accelerator.native_amp:
