@@ -59,13 +59,13 @@ SUBJECTS = {
 
 # These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
 TORCH_ONLY_FILES = """
-    compiled_collectives ddp_circumstances ddp_no_harm ddp_patterns ddp_recovery ddp_warnings packaging plan_heads
-    ranks run_ranks runtime shard_boxes sharded_fsdp2 torch_save
+    compiled_collectives ddp_circumstances ddp_no_harm ddp_patterns ddp_recovery ddp_warnings explain packaging
+    plan_heads ranks report run_ranks runtime shard_boxes sharded_fsdp2 terminal torch_save
 """
 # These try one scenario on many models or settings, and take the longest.
 SWEEP_FILES = """
-    fsdp_optimizer_resume no_harm resume_data resume_optimizer resume_weights saving tp_drop_ins tp_models trainer_loss
-    zero_gradients zero_linear
+    fsdp_optimizer_resume no_harm resume_anywhere resume_data resume_optimizer resume_trainer resume_weights saving
+    tp_drop_ins tp_models trainer_loss zero_gradients zero_linear zero_loops zero_saves
 """
 
 
