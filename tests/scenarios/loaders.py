@@ -125,7 +125,9 @@ def _through_a_subclass(device):
     group, cpu = _Passing(dist.get_rank(), 2), torch.device("cpu")
     gloo = dist.new_group(backend="gloo")._get_backend(cpu)
     group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, gloo)
-    group.allreduce([total := torch.ones(1)], dist.AllreduceOptions()).wait()
+    # Kept, or gloo's thread frees it: that takes the GIL under a lock, for which the next call waits with the GIL held.
+    summing = group.allreduce([total := torch.ones(1)], dist.AllreduceOptions())
+    summing.wait()
     group.broadcast([first := torch.tensor([dist.get_rank()])], dist.BroadcastOptions()).wait()
     return total.item(), first.item()
 
