@@ -17,12 +17,13 @@ from staging.diff import Mistake
 from staging.release import OPS
 
 _SECONDS = 240
+_STARTUP = Path(__file__).with_name("startup")
 
 
 def environment(*copies):
     return {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(str(copy.import_root) for copy in copies),
+        "PYTHONPATH": os.pathsep.join([*(str(copy.import_root) for copy in copies), str(_STARTUP)]),
         "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),  # For ninja.
         "TORCH_EXTENSIONS_DIR": str(OPS),
         "CUDA_VISIBLE_DEVICES": "",
@@ -30,6 +31,7 @@ def environment(*copies):
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
 
 
