@@ -31,7 +31,7 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every accident and combination, not a seeded share")
     parser.addoption("--simulated", action="store_true", help="run tests/gpu on a simulated device")
     parser.addoption("--diffs", choices=("own", "all"), help="run these scenarios on the diffs in patches/")
-    parser.addoption("--half", type=int, choices=(1, 2), help="run this half of each sweep's settings")
+    parser.addoption("--third", type=int, choices=(1, 2, 3), help="run this third of each sweep's settings")
 
 
 def pytest_configure(config):
@@ -54,9 +54,9 @@ def pytest_itemcollected(item):
 
 def pytest_collection_modifyitems(config, items):
     left_out = set()
-    if half := config.getoption("half"):
+    if third := config.getoption("third"):
         by_folder = itertools.groupby(items, key=lambda item: item.path.parent)  # Both collect the scenarios.
-        left_out = left_out.union(*(subjects.other_half(list(group), half) for _, group in by_folder))
+        left_out = left_out.union(*(subjects.other_thirds(list(group), third) for _, group in by_folder))
     if config.getoption("simulated"):
         from simulated.limits import can_run
 

@@ -96,14 +96,14 @@ def mark(item):
     raise pytest.UsageError(f"{item.nodeid} has no subject: add its file or its fix to tests/subjects.py")
 
 
-def other_half(items, half):
-    """Of each sweep's settings, those that `--half` leaves to the other run. A test with one setting is in both."""
+def other_thirds(items, third):
+    """Of each sweep's settings, those that `--third` leaves to the other runs. A test with one setting is in all."""
     sweeps = collections.defaultdict(list)
     for item in (item for item in items if item.get_closest_marker("sweep")):
         sweeps[item.function].append(item)
-    # In the order of collection, every second one would be one value of the innermost parameter.
+    # In the order of collection, every third one would be one value of the innermost parameter.
     shuffled = (sorted(sweep, key=lambda item: zlib.crc32(item.name.encode())) for sweep in sweeps.values())
-    return {item for sweep in shuffled if len(sweep) > 1 for item in sweep[2 - half :: 2]}
+    return {item for sweep in shuffled if len(sweep) > 1 for item in set(sweep) - set(sweep[third - 1 :: 3])}
 
 
 def _fix_id(item):
