@@ -22,6 +22,7 @@ SUBJECTS = {
         "contract design engine messages patch_all public_surface ranks run_ranks runtime",
     ),
     "cli": Subject("the commands", "cli check_config explain report terminal verify", "config-keys"),
+    "check": Subject("`safe-modules check`", "check_command check_isolation check_programs check_tensors"),
     "docs": Subject("the docs, the examples and the package", "docs examples fsdp_example packaging"),
     "staging": Subject("the tools that keep patches/", "staging"),
     "ddp": Subject("DDP and gloo", "ddp_* compiled_collectives", "ddp-* gloo-*"),

@@ -23,7 +23,8 @@ MAY_IMPORT = {
     "_resume": {"checkpoint"},
     "fixes": {"engine", *LOGIC},
     "repro": {"testing", *LOGIC},
-    "cli": {"engine", "fixes", "repro", *LOGIC},
+    "_check": {"engine", "_loss"},
+    "cli": {"_check", "engine", "fixes", "repro", *LOGIC},
 }
 # What `patch_all()` imports.
 EARLY_RUNTIME = ("_runtime/events", "_runtime/job", "_runtime/report", "_runtime/state")

@@ -1,4 +1,4 @@
-"""What every Python process under `safe-modules run` does at start-up.
+"""What every Python process under `safe-modules run` or `check` does at start-up.
 
 It gets here in two ways. This folder is on PYTHONPATH, which reaches interpreters that lack the package. Where the
 package is installed, `safe_modules_run.pth` imports this file too, in case a launch script has overwritten PYTHONPATH.
@@ -29,7 +29,10 @@ def _patch() -> None:
         if importlib.util.find_spec("safe_modules") is None:  # This interpreter belongs to another environment.
             site_packages = os.path.normpath(os.path.join(_HERE, "..", ".."))
             _execute(importlib.machinery.PathFinder.find_spec("safe_modules", [site_packages]))  # type: ignore[arg-type]
-        importlib.import_module("safe_modules").patch_all()
+        if os.environ.get("PYTHON_SAFE_MODULES") != "observe":
+            importlib.import_module("safe_modules").patch_all()
+        if "_SAFE_MODULES_CHECK" in os.environ:
+            importlib.import_module("safe_modules._check.observer").start()
     except Exception as error:
         # Python would print a note and carry on, and the job would run unpatched.
         print("safe-modules run:", error, file=sys.stderr, flush=True)

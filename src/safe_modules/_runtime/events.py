@@ -103,16 +103,19 @@ def labelled(fix_id: str | None, message: str) -> str:
     return f"safe_modules: [{fix_id}] {where}: {message}" if fix_id else f"safe_modules: {where}: {message}"
 
 
-def users_line() -> str:
+def users_line(frame: Any = None) -> str:
     """The innermost line on the stack that is not a library's. A device's backward thread has none."""
-    not_theirs = ("<", os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-    frame: Any = sys._getframe()
+    frame = frame or sys._getframe()
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(not_theirs) and f"-packages{os.sep}" not in file:
+        if is_users(file := frame.f_code.co_filename):
             return f"{os.path.basename(file)}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
+
+
+def is_users(file: str) -> bool:
+    not_theirs = ("<", os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    return not file.startswith(not_theirs) and f"-packages{os.sep}" not in file
 
 
 def refresh_report(*, trains: bool = False) -> None:
@@ -124,6 +127,10 @@ def refresh_report(*, trains: bool = False) -> None:
 
 def count(fix_id: str) -> int:
     return _counts.get(fix_id, 0)
+
+
+def fired() -> frozenset[str]:
+    return frozenset(fix_id for fix_id, times in _counts.copy().items() if fix_id and times > 0)
 
 
 def gap(fix_id: str) -> str:

@@ -82,6 +82,42 @@ def parser() -> argparse.ArgumentParser:
     command.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="with its arguments")
 
     command = add(
+        "check",
+        "test your own job against one process (experimental)",
+        "Run your unedited command for a few steps, as it is and patched, and report on its replicas, data, optimizer, "
+        "gradients, resume and hangs. Exits with 1 if one of them is wrong, and with 2 if the job crashes or cannot be "
+        "observed.\n"
+        "The command really runs, up to seven times. What it writes to this machine's files goes to a temporary folder "
+        "instead, and the usual experiment trackers are off. What it sends over the network, such as a checkpoint to a "
+        "bucket, is really sent. This is for one Linux machine, and has not run on a GPU.",
+        "safe-modules check -- torchrun --nproc-per-node 2 train.py",
+        "safe-modules check --resume-command 'torchrun train.py --resume' -- torchrun train.py",
+    )
+    command.add_argument(
+        "--steps", type=int, metavar="N", help="optimizer steps to run (default: 6, or as many as take 8 seconds)"
+    )
+    command.add_argument(
+        "--resume-command", metavar="COMMAND", help="what restarts the job, in quotes (default: the same command)"
+    )
+    command.add_argument(
+        "--in-place", action="store_true", help="let the command write to your files, where they cannot be isolated"
+    )
+    command.add_argument(
+        "--memory",
+        type=float,
+        metavar="GB",
+        help="the most that the replay in one process may need (default: what is free)",
+    )
+    command.add_argument(
+        "--timeout",
+        type=float,
+        default=900,
+        metavar="SECONDS",
+        help="give up after this long with no step (default: 900)",
+    )
+    command.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="with its arguments")
+
+    command = add(
         "explain",
         "sum up a job's report or log, or describe one fix",
         "Given a folder from run --report, say what fired on which ranks, which results changed, and where the ranks "

@@ -1,0 +1,1 @@
+"""Internal. The logic of `safe-modules check`, which `patch_all()` never imports. docs/architecture.md has a map."""

@@ -1,0 +1,83 @@
+"""Names the first thing that differs between two runs' steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from safe_modules._check.supervisor import Run
+from safe_modules._check.trace import Step
+
+WEIGHTS, STATE, RATE, BATCH, RANDOM, GRADIENT, ROUNDING = (
+    "the weights",
+    "the optimizer's state",
+    "the learning rate",
+    "the batch",
+    "the random numbers",
+    "the gradient",
+    "the rounding",
+)
+
+
+class Difference(NamedTuple):
+    what: str
+    rank: int
+    ours: Step
+    theirs: Step
+
+
+def first_difference(run: Run, start: int, other: Run, most: int | None = None) -> tuple[Difference | None, int]:
+    """Of `other`'s updates from its first, and `run`'s from `start`. Also returns how many were compared."""
+    theirs = {trace.rank: trace.steps for trace in other.trainers}
+    pairs = [(trace.rank, trace.steps[start:], theirs.get(trace.rank, [])) for trace in run.trainers]
+    length = min((min(len(ours), len(others)) for _, ours, others in pairs), default=0)
+    for position in range(length := length if most is None else min(length, most)):
+        steps = [(rank, ours[position], others[position]) for rank, ours, others in pairs]
+        # An idle generator or an unused entry of the state may differ, and change nothing.
+        has_effect = any(ours.update.after != others.update.after for _, ours, others in steps)
+        for what, differs in _ASPECTS.items():
+            for rank, ours, others in steps if has_effect or what in (WEIGHTS, RATE, BATCH) else ():
+                if differs(ours, others):
+                    return Difference(what, rank, ours, others), position + 1
+    return None, length
+
+
+def _weights_differ(ours: Step, theirs: Step) -> bool:
+    """Names are given as models are first called, so they match only if the same ones have been."""
+    own, others = ours.update.weights, theirs.update.weights
+    names = own.keys() & others.keys() if ours.layouts.keys() == theirs.layouts.keys() else ()
+    return ours.update.before != theirs.update.before or any(own[name] != others[name] for name in names)
+
+
+def rates_differ(ours: Step, theirs: Step) -> bool:
+    """A schedule's closed form and its recurrence round differently."""
+    pairs = zip(ours.update.rates, theirs.update.rates, strict=False)
+    return not all(math.isclose(*pair, rel_tol=1e-6, abs_tol=1e-15) for pair in pairs)
+
+
+def _of_calls(field: str) -> Callable[[Step, Step], bool]:
+    """From the last one back: a script may try its model, or a scaler skip a step, as it starts."""
+
+    def differs(ours: Step, theirs: Step) -> bool:
+        pairs = zip(reversed(ours.calls), reversed(theirs.calls), strict=False)
+        return any(getattr(one, field) != getattr(other, field) for one, other in pairs)
+
+    return differs
+
+
+def _gradients_differ(ours: Step, theirs: Step) -> bool:
+    own, others = ours.update.gradient_marks, theirs.update.gradient_marks
+    rounding = 0.05 if "half precision" in ours.facts or ours.update.is_low_precision else 1e-3
+    return len(own) != len(others) or math.dist(own, others) > rounding * math.hypot(*own)
+
+
+_ASPECTS: dict[str, Callable[[Step, Step], bool]] = {
+    WEIGHTS: _weights_differ,
+    STATE: lambda ours, theirs: ours.update.state != theirs.update.state,
+    RATE: rates_differ,
+    BATCH: _of_calls("inputs"),
+    RANDOM: _of_calls("random_state"),
+    GRADIENT: _gradients_differ,
+    ROUNDING: lambda ours, theirs: ours.update.after != theirs.update.after,
+}

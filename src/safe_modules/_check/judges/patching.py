@@ -1,0 +1,55 @@
+"""Does `patch_all()` change this run?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from safe_modules._check.findings import count
+from safe_modules._check.judges import comparison
+from safe_modules._check.supervisor import Run
+
+
+@dataclass(frozen=True)
+class Patching:
+    changes_run: bool | None
+    """`None` if that cannot be told."""
+
+    detail: str
+    fired: tuple[str, ...] = ()
+
+
+def judge(as_it_is: Run, patched: Run, run_again: Callable[[], Run | None]) -> Patching:
+    """`run_again` repeats the unpatched run, to tell a fix's doing from a job that never repeats itself."""
+    if (ending := _ending(patched)) != (own_ending := _ending(as_it_is)):
+        detail = f"as it is, it {own_ending or 'trains'}; patched, it {ending or 'trains'}"
+        return Patching(True, f"{detail}: {patched.last_words}" if patched.error else detail)
+    if trouble := as_it_is.trouble("steps") or patched.trouble("steps"):
+        return Patching(None, trouble)
+    difference, compared = comparison.first_difference(as_it_is, 0, patched)
+    if not compared:
+        return Patching(None, "there is no step to compare")
+    if difference is None:
+        if as_it_is.ran_to_its_end and patched.ran_to_its_end and as_it_is.step_count != patched.step_count:
+            return Patching(True, f"it takes {count(patched.step_count, 'step')}, not {as_it_is.step_count}")
+        steps = min(as_it_is.step_count, patched.step_count)
+        return Patching(False, f"the same weights after each of {count(steps, 'step')}, bit for bit")
+    where = f"{difference.what} of step {difference.ours.number}"
+    if (control := run_again()) is None or not control.steps_of_all:
+        return Patching(None, f"the runs first differ in {where}, and no other could be made from the same files")
+    if comparison.first_difference(as_it_is, 0, control, compared)[0] is not None:
+        return Patching(None, f"the runs first differ in {where}, but so do two unpatched ones")
+    return Patching(True, f"the first change is to {where}")
+
+
+def judge_restart(as_it_is: Run, patched: Run) -> Patching | None:
+    """For runs that were alike up to the save."""
+    if bool(as_it_is.steps_of_all) != bool(patched.steps_of_all):
+        return Patching(True, f"only the {'patched' if patched.steps_of_all else 'unpatched'} restart trains")
+    if (difference := comparison.first_difference(as_it_is, 0, patched)[0]) is None:
+        return None
+    return Patching(True, f"the first change is to {difference.what} after a restart")
+
+
+def _ending(run: Run) -> str:
+    return "hangs" if run.is_deadlocked else "fails" if run.error else ""

@@ -1,0 +1,101 @@
+"""Do copies of a parameter stay equal?"""
+
+from __future__ import annotations
+
+from safe_modules._check.findings import Finding, count, gravest, not_checked, note, some, verified, wrong
+from safe_modules._check.judges.alignment import Moment, moments, number
+from safe_modules._check.supervisor import Run
+
+Pair = tuple[str, int, int]
+"""A parameter, and two ranks that hold the same part of it."""
+
+
+def judge(run: Run) -> Finding:
+    if trouble := run.trouble("steps"):
+        return not_checked(trouble)
+    if len(run.trainers) < 2:
+        return not_checked("one rank trains")
+    history: dict[bool, dict[Pair, list[tuple[int, bool]]]] = {True: {}, False: {}}
+    for moment in (all_moments := moments(run)):
+        for pair, is_declared, is_equal in _compare(moment):
+            history[is_declared].setdefault(pair, []).append((number(moment), is_equal))
+    # With no library to say so, only those that began equal can be meant as copies.
+    declared, alike = history[True], {pair: seen for pair, seen in history[False].items() if seen[0][1]}
+    if not declared and not alike:
+        return _judge_without_copies(run, bool(history[False]))
+    found = [_judge_declared(run, declared, all_moments), _judge_undeclared(alike)]
+    if len(all_moments) < 2:
+        return gravest([*found, not_checked("it takes two steps to see them part")])
+    extent = f"{count(len({pair[0] for pair in (*declared, *alike)}), 'parameter')} on {len(run.trainers)} ranks"
+    return gravest([*found, verified(f"{extent}, bit for bit before each of {count(run.step_count, 'step')}")])
+
+
+def _compare(moment: Moment) -> list[tuple[Pair, bool, bool]]:
+    found = []
+    for rank, step in moment.items():
+        for name, digest in step.update.weights.items():
+            layout = step.layouts[name]
+            is_declared = len(layout.replicas) > 1
+            other = min(layout.replicas if is_declared else moment)
+            if other == rank or other not in moment or (theirs := moment[other].update.weights.get(name)) is None:
+                continue
+            if moment[other].layouts[name][:2] == layout[:2] and (is_declared or len(layout.team) == 1):
+                found.append(((name, other, rank), is_declared, digest == theirs))
+    return found
+
+
+def _parted(history: dict[Pair, list[tuple[int, bool]]]) -> dict[Pair, int]:
+    first = {pair: next((step for step, is_equal in seen if not is_equal), 0) for pair, seen in history.items()}
+    return {pair: step for pair, step in sorted(first.items(), key=lambda each: each[1]) if step}
+
+
+def _evidence(parted: dict[Pair, int]) -> str:
+    (_, one, other), step = next(iter(parted.items()))
+    names = dict.fromkeys(pair[0] for pair in parted)
+    when = "from the start" if step == 1 else f"after step {step - 1}"
+    return f"{some(names)} differ{'s' * (len(names) == 1)} between ranks {one} and {other} {when}"
+
+
+def _meet_again(history: dict[Pair, list[tuple[int, bool]]], parted: dict[Pair, int]) -> bool:
+    return all(any(is_equal and step > first for step, is_equal in history[pair]) for pair, first in parted.items())
+
+
+def _judge_declared(run: Run, history: dict[Pair, list[tuple[int, bool]]], all_moments: list[Moment]) -> Finding | None:
+    if not (parted := _parted(history)):
+        return None
+    (name, _, rank), step = next(iter(parted.items()))
+    evidence, library = _evidence(parted), all_moments[-1][rank].layouts[name].library
+    unsynced = {moment[rank].calls[-1].unsynced for moment in all_moments if moment[rank].calls}
+    if "local SGD" in run.facts or _meet_again(history, parted):
+        return note(evidence, "The script averages them now and then, as in local SGD.", "None, if that is meant.")
+    if step == 1:
+        cause = f"Each rank builds or loads its own weights, and {library} does not then make them equal."
+        return wrong(evidence, cause, "Seed all ranks alike before the model is built, and load it on all of them.")
+    if "bypassed" in unsynced:
+        cause = "The script calls the model inside DDP, so the gradients are never averaged."
+        return wrong(evidence, cause, "Call the DDP wrapper, not its .module.")
+    if "no_sync" in unsynced:  # A later step may yet average the weights.
+        cause = "The last backward pass of a step is under no_sync(), so the gradients are not averaged."
+        return (wrong if run.ran_to_its_end else note)(evidence, cause, "Leave no_sync() for the last micro-batch.")
+    if any(len({each.update.rates for each in moment.values()}) > 1 for moment in all_moments):
+        return wrong(evidence, "The ranks use different learning rates.", "Step the schedule alike on every rank.")
+    cause = f"They are copies under {library}, but a rank changes them or their gradient, or they were unfrozen late."
+    return wrong(evidence, cause, "Treat them alike on every rank, and set requires_grad before wrapping the model.")
+
+
+def _judge_undeclared(history: dict[Pair, list[tuple[int, bool]]]) -> Finding | None:
+    if not (parted := _parted(history)):
+        return None
+    if _meet_again(history, parted):
+        return note(
+            _evidence(parted), "The script averages them now and then, as in local SGD.", "None, if that is meant."
+        )
+    cause = "They began equal, and no library keeps them so. That is right for local SGD, or for a layer split by hand."
+    return note(_evidence(parted), cause, "If they are meant as copies, sum or average their gradients over the ranks.")
+
+
+def _judge_without_copies(run: Run, has_namesakes: bool) -> Finding:
+    if has_namesakes and not any(layout.library for trace in run.trainers for layout in trace.layouts.values()):
+        cause = "No library makes the ranks' models one. That is right for an ensemble, or a model split by hand."
+        return note("the ranks have different weights from the start", cause, "For one model, wrap it in DDP or FSDP.")
+    return not_checked("no two ranks hold the same part of a parameter")

@@ -1,0 +1,172 @@
+"""Does a run that is restarted from its own checkpoint take the same next steps?"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from safe_modules._check import records as r
+from safe_modules._check.findings import Finding, count, not_checked, note, some, verified, wrong
+from safe_modules._check.judges import comparison as c
+from safe_modules._check.judges import hang
+from safe_modules._check.supervisor import STEPS_AFTER_A_SAVE, Run
+
+_ADVICE = {
+    c.WEIGHTS: ("Not all weights are restored as they were.", "Save and load them all, in the dtype that is trained."),
+    c.STATE: ("The optimizer's state is not restored.", "Save and load it, after the model is wrapped."),
+    c.RATE: ("The schedule is not restored, or is a step off.", "Save it after its step(), and load its state."),
+    c.BATCH: (
+        "The place in the data, or what shuffles it, is not restored.",
+        "Restore the epoch, the batches that were used, and each rank's random state.",
+    ),
+    c.RANDOM: ("The random state is not restored.", "Save and load that of each rank."),
+    c.GRADIENT: (
+        "Something else that the loss depends on is not restored, such as a teacher, a counter or a buffer.",
+        "Add it to the checkpoint.",
+    ),
+}
+
+
+@dataclass
+class Restart:
+    original: Run
+    restarted: Run
+    has_own_command: bool = False
+    has_short_epochs: bool = False
+    starts_alike: bool = True
+    """Two runs from the start have the same first weights and batch."""
+
+    @property
+    def save(self) -> r.Save:
+        """The last one that the snapshot holds, or for a run in place the last of all."""
+        saves, pause = self.original.saves, max(trace.paused_at for trace in self.original.ranks)
+        return saves[max((updates for updates in saves if updates < pause), default=max(saves))][0]
+
+
+def why_no_restart(run: Run, is_in_place: bool) -> str:
+    """Empty if there is a checkpoint to restart from."""
+    if trouble := run.trouble("steps"):
+        return trouble
+    if any(step.update.optimizer is None for trace in run.ranks for step in trace.steps):
+        return "no step of a torch optimizer was seen"
+    if not run.saves:
+        reason = f"no save in {count(run.step_count, 'step')}"
+        if run.ran_to_its_end:
+            return f"{reason}, to the job's end"
+        return f"{reason}; save sooner, or raise --steps{'. None is forced with --in-place' * is_in_place}"
+    if all(trace.paused_at < 0 for trace in run.ranks):
+        return "no step followed the save"
+    return "" if is_in_place or run.snapshot else "the checkpoint could not be copied to the temporary folder"
+
+
+def judge(restart: Restart) -> Finding:
+    original, restarted, save = restart.original, restart.restarted, restart.save
+    saved = f"the save{f' of {save.path}' * bool(save.path)}{f' at {save.line}' * bool(save.line)}"
+    if restarted.is_deadlocked and not restarted.steps_of_all:
+        cure = "Load on every rank, and make the same collectives on all."
+        return wrong(
+            f"the restart hangs: {hang.whereabouts(restarted.ranks)}", "Only some ranks take part in the load.", cure
+        )
+    if not restarted.steps_of_all:
+        return _judge_failure(restart, saved)
+    if trouble := restarted.trouble("steps", "calls") or original.trouble("calls"):
+        return not_checked(trouble)
+    if (start := _start(original, restarted)) is None:
+        return _judge_unmatched(restart, saved)
+    steps = max(original.trainers, key=lambda trace: len(trace.steps)).steps
+    taken = max(step.number for step in steps[:start])
+    most = sum(step.number <= taken + STEPS_AFTER_A_SAVE for step in steps[start:])
+    difference, compared = c.first_difference(original, start, restarted, most)
+    later = max(step.number for step in steps[start : start + compared]) - taken
+    extent = f"restarted after step {taken}, it took the same next {count(max(later, 1), 'step')}"
+    if difference is None:
+        return verified(f"{extent}, bit for bit")
+    if difference.what == c.ROUNDING:
+        return _judge_later_rates(restart, start, most, taken) or verified(f"{extent}, to within rounding")
+    return _judge_difference(restart, difference, taken)
+
+
+def _start(original: Run, restarted: Run) -> int | None:
+    """The update of the original at which the restart took up. `None` if it shows nothing of any but the first."""
+    firsts = {trace.rank: trace.steps[0].update for trace in restarted.trainers}
+    aspects: list[Callable[[r.Update], object]] = [lambda update: update.before, lambda update: update.state]
+    for aspect in aspects:
+        matches = {
+            position
+            for trace in original.trainers
+            for position, step in enumerate(trace.steps)
+            if trace.rank in firsts
+            and aspect(trace.steps[0].update) != aspect(step.update) == aspect(firsts[trace.rank])
+        }
+        if matches := {each for each in matches if each < original.steps_of_all}:
+            return min(matches, key=lambda position: (position not in original.saves, position))
+    return None
+
+
+def _judge_unmatched(restart: Restart, saved: str) -> Finding:
+    original, restarted = restart.original, restart.restarted
+    difference, _ = c.first_difference(original, 0, restarted, 1)
+    is_seeded = all(trace.steps[0].update.is_seeded for trace in original.trainers)
+    if difference and difference.what == c.WEIGHTS and is_seeded and restart.starts_alike and "load" in restarted.facts:
+        evidence = f"restarted after {saved}, it has weights that it had at no step"
+        return (wrong if restart.save.has_optimizer else note)(evidence, *_ADVICE[c.WEIGHTS])
+    advice = "check the path in --resume-command" if restart.has_own_command else "give a --resume-command"
+    return not_checked(f"run again after {saved}, it started over; {advice}")
+
+
+def _judge_failure(restart: Restart, saved: str) -> Finding:
+    restarted = restart.restarted
+    if not restarted.error:
+        return not_checked(f"run again after {saved}, it took no step")
+    error = restarted.last_words
+    evidence = f"run again after {saved}, it {restarted.error}: {error}"
+    was_loading = re.search(r"(?m), in _?(load|set_\w*state_dict)\w*$", restarted.output)
+    is_our_doing = restart.save.forced or restart.has_short_epochs or "background save" in restart.original.facts
+    if was_loading and not (is_our_doing or restart.has_own_command or "FileNotFoundError" in error):
+        return wrong(evidence, "It cannot load what it saved.", "Run it twice yourself to see the whole error.")
+    return not_checked(evidence)
+
+
+def _judge_later_rates(restart: Restart, start: int, most: int, taken: int) -> Finding | None:
+    """Once a step has rounded differently, only the rate can still be compared."""
+    ours, theirs = restart.original.trainers[0], restart.restarted.trainers[0]
+    for one, other in zip(ours.steps[start : start + most], theirs.steps, strict=False):
+        if c.rates_differ(one, other):
+            return _judge_difference(restart, c.Difference(c.RATE, ours.rank, one, other), taken)
+    return None
+
+
+def _judge_difference(restart: Restart, difference: c.Difference, taken: int) -> Finding:
+    what, rank, ours, theirs = difference
+    cause, cure = _ADVICE[what]
+    evidence = f"restarted after step {taken}, {what} of step {ours.number} differ{'s' * (not what.endswith('s'))}"
+    if what == c.STATE:
+        state, other = ours.update.state, theirs.update.state
+        keys = sorted(key for key in state.keys() | other.keys() if state.get(key) != other.get(key))
+        evidence += f" on rank {rank}, in {some(keys)}"
+    elif what == c.RATE:
+        pairs = zip(theirs.update.rates, ours.update.rates, strict=False)
+        evidence += ": {:.4g}, not {:.4g}".format(*next(pair for pair in pairs if pair[0] != pair[1]))
+    else:
+        evidence += f" on rank {rank}"
+    if doubt := _doubt(restart, difference):
+        return note(f"{evidence}; {doubt}", cause, cure)
+    return wrong(evidence, cause, cure)
+
+
+def _doubt(restart: Restart, difference: c.Difference) -> str:
+    if "background save" in restart.original.facts:
+        return "but a thread saves, and may not have been done"
+    if difference.what in (c.WEIGHTS, c.STATE):
+        return ""
+    if difference.what != c.RATE and not (restart.starts_alike and difference.ours.update.is_seeded):
+        return "but no two runs of this job are alike, since it is not seeded"
+    fresh = restart.original.trainers[0].steps[difference.theirs.number - 1]
+    if difference.what == c.RATE and not c.rates_differ(fresh, difference.theirs):
+        return ""  # The schedule has started over.
+    if restart.has_short_epochs:
+        return "but the epochs were cut short to reach a save, which may be the cause"
+    if restart.save.forced in ("epoch", "best"):
+        return "but this save was forced inside an epoch"
+    return ""

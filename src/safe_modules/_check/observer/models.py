@@ -1,0 +1,265 @@
+"""Which part of which parameter this rank holds, under DDP, FSDP1, FSDP2, tensor parallelism and ZeRO."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from safe_modules._check.records import Box, Layout, Ranks, Span
+from safe_modules._check.tensors import is_dtensor, local
+from safe_modules._runtime import job
+
+DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
+FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel"
+FSDP2 = "torch.distributed.fsdp._fully_shard._fully_shard.FSDPModule"
+ENGINE = "deepspeed.runtime.engine.DeepSpeedEngine"
+_WRAPPERS = {
+    DDP: "module",
+    ENGINE: "module",
+    FSDP1: "_fsdp_wrapped_module",
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+Slot = tuple[int, str]
+"""A module's id, and an attribute of it."""
+
+
+def is_a(value: object, path: str) -> bool:
+    """Without importing the class."""
+    module, _, name = path.rpartition(".")
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = next((module._modules[name] for path, name in _WRAPPERS.items() if is_a(module, path)), None)
+    return module if inner is None else unwrapped(inner)
+
+
+@dataclass(eq=False)
+class Parameter:
+    layout: Layout
+    weights: Tensor
+    """This rank's shard."""
+
+    holder: Tensor
+    """What gets the gradient, and what an optimizer is given."""
+
+    window: slice | None = None
+    """Its place in FSDP1's flat parameter, if that is the holder."""
+
+    name: str = ""
+    wrapper: Any = None
+    """The DDP or the DeepSpeed engine around it."""
+
+    compute_dtype: torch.dtype | None = None
+    stand_in: Tensor | None = None
+    """What FSDP puts in the graph in its place."""
+
+
+class Models:
+    """All modules that have been called for training, or wrapped. It keeps none alive."""
+
+    def __init__(self) -> None:
+        self._prefixes = WeakIdKeyDictionary()
+        self._taken: set[str] = set()
+        self._class_counts: collections.Counter[str] = collections.Counter()
+        self.left_to_the_script = WeakIdKeyDictionary()
+
+    def knows(self, module: nn.Module) -> bool:
+        return module in self._prefixes
+
+    def add(self, root: nn.Module) -> None:
+        new = [(prefix, module) for prefix, module in _named(root, "") if module not in self._prefixes]
+        names = {prefix + name for prefix, module in new for name in module._parameters}
+        own = ""
+        if names & self._taken or (self._taken and not names and any(is_a(module, FSDP1) for _, module in new)):
+            self._class_counts[kind := type(unwrapped(root)).__name__] += 1
+            own = f"{kind}#{self._class_counts[kind] + 1}."
+        self._taken |= {own + name for name in names or {""}}
+        for prefix, module in new:
+            self._prefixes.setdefault(module, own + prefix)
+
+    def survey(self) -> dict[Slot, Parameter]:
+        """Tied parameters are one object, under the first of their names."""
+        modules = list(self._prefixes.keys())
+        found = {slot: parameter for module in modules for slot, parameter in _sharded_by_fsdp(module)}
+        by_tensor: dict[int, Parameter] = {}
+        for module in modules:
+            for name, tensor in module._parameters.items():
+                if tensor is not None and (id(module), name) not in found and not hasattr(tensor, "_fqns"):
+                    found[id(module), name] = by_tensor[id(tensor)] = by_tensor.get(id(tensor)) or _parameter(tensor)
+        prefixes = {id(module): self._prefixes[module] for module in modules}
+        order = {key: position for position, key in enumerate(prefixes)}
+        found = dict(
+            sorted((each for each in found.items() if each[0][0] in order), key=lambda each: order[each[0][0]])
+        )
+        for (module_id, name), parameter in found.items():
+            parameter.name = parameter.name or prefixes[module_id] + name
+        for module in modules:
+            if is_a(module, DDP) or is_a(module, ENGINE):
+                _declare_replicas(module, found)
+        return found
+
+    def within(self, root: nn.Module, found: dict[Slot, Parameter]) -> dict[Slot, Parameter]:
+        ids = set(map(id, root.modules()))
+        return {slot: parameter for slot, parameter in found.items() if slot[0] in ids}
+
+    def ignored_by_fsdp(self, root: nn.Module) -> set[int]:
+        by_fsdp1 = (module._ignored_params for module in root.modules() if is_a(module, FSDP1))
+        return set(map(id, itertools.chain(self.left_to_the_script.keys(), *by_fsdp1)))  # type: ignore[arg-type]
+
+
+def distinct(found: dict[Slot, Parameter]) -> list[Parameter]:
+    return list(dict.fromkeys(found.values()))
+
+
+def _named(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    yield prefix, module
+    is_wrapper = unwrapped(module) is not module
+    for name, child in module.named_children():
+        yield from _named(child, prefix if is_wrapper else f"{prefix}{name}.")
+
+
+def ranks_of(group: Any) -> Ranks:
+    return tuple(sorted(dist.get_process_group_ranks(group or dist.group.WORLD)))
+
+
+def alone() -> Ranks:
+    return (job.place().rank or 0,)
+
+
+def _parameter(tensor: Any) -> Parameter:
+    if is_dtensor(tensor):
+        return Parameter(dtensor_layout(tensor), local(tensor), tensor)
+    if getattr(tensor, "ds_tensor", None) is None:
+        return Parameter(Layout(tuple(tensor.shape), Span(0, tensor.numel()), alone()), tensor.detach(), tensor)
+    team, span = ranks_of(tensor.ds_process_group), zero3_span(tensor)
+    layout = Layout(tuple(tensor.ds_shape), span, team, "ZeRO-3", peers=team)
+    return Parameter(layout, tensor.ds_tensor.detach()[: span.stop - span.start], tensor)
+
+
+def zero3_span(tensor: Any) -> Span:
+    start = dist.get_rank(tensor.ds_process_group) * tensor.ds_tensor.ds_numel
+    return Span(min(start, tensor.ds_numel), min(start + tensor.ds_tensor.ds_numel, tensor.ds_numel))
+
+
+def dtensor_layout(tensor: Any, data_parallel_dimensions: int = 0) -> Layout:
+    return _dtensor_layout(tuple(tensor.shape), tensor.placements, tensor.device_mesh, data_parallel_dimensions)
+
+
+@functools.lru_cache(maxsize=4096)
+def _dtensor_layout(shape: tuple[int, ...], placements: Any, mesh: Any, data_parallel_dimensions: int) -> Layout:
+    """FSDP2 puts its own dimensions of the mesh first."""
+    place = mesh.get_coordinate()
+    held = [torch.arange(size, device="cpu") for size in shape]
+    for position, placement in enumerate(placements):
+        if hasattr(placement, "_split_tensor"):
+            line = held[placement.dim].view(*[1] * placement.dim, -1)
+            parts, _ = placement._split_tensor(line, mesh.size(position), with_padding=False)
+            held[placement.dim] = parts[place[position]].flatten()
+
+    def along(dimensions: list[int]) -> Ranks:
+        index = tuple(slice(None) if each in dimensions else at for each, at in enumerate(place))
+        return tuple(sorted(mesh.mesh[index].flatten().tolist()))
+
+    everything = list(range(mesh.ndim))
+    copies = [position for position in everything if placements[position].is_replicate()]
+    return Layout(
+        shape,
+        Box(tuple(_runs(each.tolist()) for each in held)),
+        team=along([position for position in everything if position not in copies]),
+        library="FSDP2" if data_parallel_dimensions else "tensor parallelism",
+        replicas=along(copies),
+        peers=along(everything),
+        same_batch=along(everything[data_parallel_dimensions:]),
+    )
+
+
+def _runs(held: list[int]) -> tuple[Span, ...]:
+    groups = (list(run) for _, run in itertools.groupby(enumerate(held), lambda at: at[1] - at[0]))
+    return tuple(Span(run[0][1], run[-1][1] + 1) for run in groups)
+
+
+def _sharded_by_fsdp(module: Any) -> Iterator[tuple[Slot, Parameter]]:
+    """Read from FSDP's own state, since the module shows the gathered parameters for part of each step."""
+    if is_a(module, FSDP1) and module._handle is not None:
+        yield from _sharded_by_fsdp1(module)
+    elif is_a(module, FSDP2):
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+        for each in (each for group in groups for each in group.fsdp_params):
+            tensor, info = each.sharded_param, each._module_info
+            layout = dtensor_layout(tensor, each.mesh_info.mesh.ndim)
+            parameter = Parameter(layout, local(tensor), tensor, compute_dtype=each.mp_policy.param_dtype)
+            parameter.stand_in = getattr(each, "_unsharded_param", None)
+            owners = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)
+            yield from (((id(owner), name), parameter) for owner, name in owners)
+
+
+def _sharded_by_fsdp1(unit: Any) -> Iterator[tuple[Slot, Parameter]]:
+    flat, group = unit._handle.flat_param, ranks_of(unit.process_group)
+    if any(extension is not None for extension in flat._param_extensions):
+        raise NotImplementedError("FSDP1 over tensor parallelism cannot be followed")
+    across = getattr(unit, "_inter_node_pg", None)
+    team, replicas = (group, alone()) if unit._handle.uses_sharded_strategy else (alone(), group)
+    replicas = replicas if across is None else ranks_of(across)
+    peers = group if across is None else ranks_of(None)
+    shard, members = getattr(flat, "_local_shard", flat).detach(), {}
+    for position, (owner, shape, at) in enumerate(
+        zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    ):
+        span, window = Span(0, 0), slice(0, 0)
+        if at.in_shard:
+            span = Span(at.intra_param_start_idx, at.intra_param_end_idx + 1)
+            window = slice(at.offset_in_shard, at.offset_in_shard + at.numel_in_shard)
+        layout = Layout(tuple(shape), span, team, "FSDP1", replicas, peers)
+        holder, place = (flat, window) if flat._params is None else (flat._params[position], None)
+        parameter = Parameter(layout, shard[window], holder, place, compute_dtype=unit.mixed_precision.param_dtype)
+        parameter.stand_in = flat
+        members[id(owner.module), owner.param_name] = parameter
+    for tied in flat._shared_param_infos:
+        members[id(tied.module), tied.param_name] = members[id(tied.prim_module), tied.prim_param_name]
+    yield from members.items()
+
+
+def _declare_replicas(wrapper: Any, found: dict[Slot, Parameter]) -> None:
+    is_ddp = is_a(wrapper, DDP)
+    group = ranks_of(wrapper.process_group if is_ddp else wrapper.seq_data_parallel_group)
+    ignored = wrapper.parameters_to_ignore if is_ddp else ()
+    for prefix, module in wrapper.module.named_modules():
+        for name, tensor in module._parameters.items():
+            parameter = found.get((id(module), name))
+            is_an_experts = not getattr(tensor, "allreduce", True)
+            if parameter is None or is_an_experts or f"{prefix}.{name}".lstrip(".") in ignored or f".{name}" in ignored:
+                continue
+            parameter.wrapper, layout = wrapper, parameter.layout
+            if layout.library != "ZeRO-3":
+                peers = group if len(layout.peers) < 2 else ranks_of(None)
+                library = "DDP" if is_ddp else "DeepSpeed"
+                parameter.layout = layout._replace(library=library, replicas=group, peers=peers)
+
+
+def gradient_of(parameter: Parameter) -> tuple[Tensor, Layout] | None:
+    """This rank's part, and where it lies. A DTensor's gradient need not be placed as its parameter is."""
+    if (gradient := parameter.holder.grad) is None:
+        return None
+    if is_dtensor(gradient):
+        return local(gradient), dtensor_layout(gradient)
+    values = local(gradient) if parameter.window is None else local(gradient)[parameter.window]
+    return (values, parameter.layout) if values.numel() == parameter.weights.numel() else None
+
+
+def whole_size(parameter: Parameter) -> int:
+    return math.prod(parameter.layout.shape)

@@ -1,0 +1,358 @@
+"""Follows a rank through its calls, backward passes and steps."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
+
+from safe_modules._check import copying
+from safe_modules._check import records as r
+from safe_modules._check.observer import models
+from safe_modules._check.observer.capture import Capture
+from safe_modules._check.observer.channel import Channel
+from safe_modules._check.observer.ledger import Ledger, sample
+from safe_modules._check.observer.models import Parameter, Slot
+from safe_modules._check.observer.saves import Saves
+from safe_modules._check.observer.steps import StepReader
+from safe_modules._check.tensors import digest, digest_of, drawn, leaves, local, random_states, tensors_in
+from safe_modules._runtime import events
+from safe_modules._runtime.untraced import untraced, untraced_itself
+
+_MOST_BACKWARDS_IN_A_STEP = 1024
+_MEAN = 1
+"""Of torch's reductions."""
+
+
+class Recorder:
+    def __init__(self, channel: Channel, saves: Saves, seed: int | None) -> None:
+        self._channel, self._saves, self._seed = channel, saves, seed
+        self.models, self._ledger = models.Models(), Ledger()
+        self.optimizers = WeakIdKeyDictionary()
+        """All that exist. One that has stepped has its number, and how many backward passes there had been."""
+
+        self.backward_count = self.evaluation_count = self.moment = 0
+        self._call_count = self._update_count = self._backwards_at_last_update = 0
+        self._step_counts: collections.Counter[int | None] = collections.Counter()
+        self._layouts: dict[str, r.Layout] = {}
+        self._capture: Capture | None = None
+        self._may_capture = channel.orders.replay_bytes is not None
+        self._epoch: r.Epoch | None = None
+        self._last_weights: r.Digest | None = None
+        self._is_in_backward = False
+        self._steps: list[Any] = []
+        """The optimizers, or the engine, whose steps are under way, the outermost first."""
+
+        self._reader: StepReader | None = None
+        self._backwards_at_entry = 0
+        self._stock_call, self._our_call = nn.Module.__call__, self._module_call()
+
+    @property
+    def step_count(self) -> int:
+        return max(self._step_counts.values(), default=0)
+
+    def install(self) -> None:
+        nn.Module.__call__ = self._our_call  # type: ignore[method-assign]
+        torch.autograd.backward = self._backward_call(torch.autograd.backward)
+        register_optimizer_step_pre_hook(self._hook(self.enter_step))
+        register_optimizer_step_post_hook(self._hook(lambda optimizer: self.leave_step()))
+
+    def _hook(self, action: Callable[[Any], None]) -> Callable[..., None]:
+        @untraced
+        def hook(optimizer: Any, *_: object) -> None:
+            if not torch.compiler.is_compiling() and not self._channel.is_a_ranks_fork:
+                action(optimizer)
+
+        return hook
+
+    @contextlib.contextmanager
+    def _looking(self, topic: str) -> Iterator[None]:
+        """None of the script's modes sees our operations, or changes them."""
+        with (
+            self._channel.containing(topic),
+            torch.no_grad(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+            _disable_current_modes(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _capturing(self) -> Iterator[None]:
+        """After one failure, no later step could be replayed either."""
+        with self._looking("replay"):
+            capture, self._capture = self._capture, None
+            self._may_capture = False
+            yield
+            self._capture, self._may_capture = capture, True
+
+    def _survey(self) -> dict[Slot, Parameter]:
+        found = self.models.survey()
+        layouts = {each.name: each.layout for each in found.values()}
+        if changed := {name: layout for name, layout in layouts.items() if self._layouts.get(name) != layout}:
+            self._layouts |= changed
+            self._channel.write(r.Layouts(changed))
+        return found
+
+    @untraced
+    def _go_on_training(self) -> None:
+        """Between steps is the one place where a rank owes its peers nothing."""
+        self._channel.open()
+        if self.backward_count - self._backwards_at_last_update > _MOST_BACKWARDS_IN_A_STEP:
+            self._channel.wait(r.Parked(1 << 30), until=lambda orders: False)
+        if self.step_count >= self._channel.orders.limit:
+            self._saves.finish()
+        self._channel.wait(r.Parked(self.step_count), until=lambda orders: self.step_count < orders.limit)
+        if self.step_count >= r.REPLAYED_STEPS:
+            self._capture = None
+        elif self._capture is None and self._may_capture:
+            self._capture = Capture(self._channel, self._channel.orders.replay_bytes or 0)
+
+    # Calls
+
+    def _module_call(self) -> Callable[..., Any]:
+        stock = nn.Module.__call__
+
+        @untraced_itself
+        @functools.wraps(stock)
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._is_outermost():
+                return stock(module, *args, **kwargs)
+            finish = self._before_call(module, args, kwargs)
+            # Inner calls then cost nothing, and dynamo traces what it would without us.
+            nn.Module.__call__ = stock  # type: ignore[method-assign]
+            try:
+                result = stock(module, *args, **kwargs)
+            finally:
+                nn.Module.__call__ = call  # type: ignore[method-assign]
+            if finish is not None:
+                finish(result)
+            return result
+
+        return call
+
+    @untraced
+    def _is_outermost(self) -> bool:
+        return (
+            nn.Module.__call__ is self._our_call
+            and not (self._is_in_backward or self._channel.is_a_ranks_fork or torch._C._get_tracing_state())
+            and threading.current_thread() is threading.main_thread()
+            and torch._C._functorch.peek_interpreter_stack() is None
+        )
+
+    @untraced
+    def _before_call(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        if not torch.is_grad_enabled():
+            if self.models.knows(module):
+                self.evaluation_count, self._epoch = self.evaluation_count + 1, None
+            return None
+        if (trained := next((each for each in module.parameters() if each.requires_grad), None)) is None:
+            return None
+        self._go_on_training()
+        if self._epoch is not None:
+            self._channel.write(self._epoch)
+            self._epoch = None
+        call, own, states = r.Call(type(models.unwrapped(module)).__name__, None), {}, {}
+        inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
+        device = next((each.device for each in inputs if each.device.type != "cpu"), trained.device)
+        with self._looking("calls"):
+            self.models.add(module)
+            own, states = self.models.within(module, self._survey()), random_states(device)
+            _describe(call, module, models.distinct(own), (args, kwargs))
+        if (capture := self._capture) is not None:
+            with self._capturing():
+                invocation = copying.Invocation(module, args, kwargs, device, states)
+                call.recording = capture.before_call(invocation, own, self.models.ignored_by_fsdp(module))
+        first_node = torch.autograd._get_sequence_nr()
+
+        @untraced
+        def finish(result: Any) -> None:
+            nodes = range(first_node, torch.autograd._get_sequence_nr())
+            with self._looking("calls"):
+                call.random_state = drawn(states, random_states(device))
+                if any(len(each.layout.same_batch) > 1 for each in own.values()):
+                    call.common_output = _common_output(inputs, result)
+            if capture is not None and call.recording is not None:
+                with self._capturing():
+                    capture.after_call(call.recording, self._call_count, nodes, result)
+            self._call_count += 1
+            self._channel.write(call)
+
+        return finish
+
+    def sampler_begins(self, sampler: Any) -> None:
+        self._epoch = (
+            r.Epoch(id(sampler), sampler.seed, sampler.epoch, sampler.num_replicas) if sampler.shuffle else None
+        )
+
+    def hooked(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
+        """One that is put on inside a call is put on in the replay too."""
+        if not torch.compiler.is_compiling() and self._capture is not None and self._is_outermost():
+            with self._looking("replay"):
+                if not tensor.is_leaf and not copying.is_a_parallel_librarys(hook):
+                    self._capture.doubt = "the script has a gradient hook on an activation"
+
+    # Backward passes
+
+    def _backward_call(self, stock: Callable[..., None]) -> Callable[..., None]:
+        @untraced_itself
+        @functools.wraps(stock)
+        def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+            if torch.compiler.is_compiling() or not self._is_outermost():
+                return stock(tensors, grad_tensors, *args, **kwargs)
+            with contextlib.ExitStack() as stack:
+                finish = self._before_backward(stack, tensors, grad_tensors, kwargs.get("inputs"))
+                stock(tensors, grad_tensors, *args, **kwargs)
+            finish()
+
+        return backward
+
+    @untraced
+    def _before_backward(
+        self, stack: contextlib.ExitStack, roots: Any, gradients: Any, inputs: Any
+    ) -> Callable[[], None]:
+        roots = list(roots) if isinstance(roots, list | tuple) else [roots]
+        gradients = list(gradients) if isinstance(gradients, list | tuple) else [gradients] * len(roots)
+        record, parameters, tap = r.Backward(events.users_line(), None, False, 0, self.moment), [], None
+        with self._looking("steps"):
+            parameters = models.distinct(self._survey())
+            trained = [each for each in parameters if each.holder.requires_grad]
+            record.weights = digest_of(digest(sample(each.weights)) for each in trained)
+            self._notice_a_step_by_hand(record.weights, parameters)
+        self._go_on_training()
+        holders = _followed(parameters)
+        with self._looking("steps"):
+            self._ledger.before_backward(holders, self.backward_count)
+            if len(roots) == 1 and roots[0].numel() == 1:
+                record.loss, record.is_a_mean = float(local(roots[0]).real), _is_a_mean(roots[0].grad_fn)
+        if (capture := self._capture) is not None:
+            capture.doubt = capture.doubt or ("backward is given `inputs`" if inputs else "")
+            with self._capturing():
+                tap = stack.enter_context(capture.listening(roots, gradients, parameters))
+        self._is_in_backward = True
+        stack.callback(setattr, self, "_is_in_backward", False)
+
+        @untraced
+        def finish() -> None:
+            with self._looking("steps"):
+                self._ledger.after_backward(holders)
+            if capture is not None and tap is not None:
+                with self._capturing():
+                    capture.after_backward(record, tap, parameters)
+            self.backward_count += 1
+            self._channel.write(record)
+
+        return finish
+
+    def _notice_a_step_by_hand(self, weights: r.Digest, parameters: list[Parameter]) -> None:
+        """Or one that we cannot see: compiled, or taken during the backward pass."""
+        has_changed, self._last_weights = self._last_weights not in (None, weights), weights
+        if has_changed and self._step_counts.keys() <= {None} and not self._steps:
+            update = self._new_update(None, parameters)
+            update.before = update.after = digest_of(update.weights.values())
+            self._record(update)
+
+    # Steps
+
+    @untraced
+    def enter_step(self, stepper: Any) -> None:
+        self._steps.append(stepper)
+        if self._is_in_backward:
+            return
+        with self._looking("steps"):
+            if len(self._steps) == 1:
+                self._reader, self._backwards_at_entry = None, self.backward_count
+                parameters = models.distinct(self._survey())
+                update = self._new_update(0, parameters)
+                self._reader = StepReader(update, stepper, parameters, is_replayed=self._capture is not None)
+            if self._reader is not None and isinstance(stepper, torch.optim.Optimizer):
+                self._reader.before(stepper, self._ledger)
+
+    @untraced
+    def leave_step(self) -> None:
+        stepper, reader = self._steps.pop(), self._reader
+        if self._is_in_backward:
+            return
+        if (
+            reader is not None
+            and isinstance(stepper, torch.optim.Optimizer)
+            and (len(self._steps) == bool(reader.engine))
+        ):
+            with self._looking("steps"):
+                reader.after(stepper)
+        if self._steps:
+            return
+        self._reader, self.moment = None, self.moment + 1
+        number, backwards = self.optimizers.get(stepper) or (len(self._step_counts.keys() - {None}), 0)
+        is_real = self.backward_count > backwards
+        with self._looking("steps"):
+            if reader is not None:
+                # Loading a checkpoint may take a step on zeros, to make the state, and ZeRO may skip one.
+                is_real = bool(reader.holders) and ((is_real and any(reader.update.rates)) or reader.has_gradients)
+                self._close(reader, stepper)
+        if is_real:
+            self.optimizers[stepper] = number, self.backward_count
+            update = r.Update(None, events.users_line(), {}) if reader is None else reader.update
+            update.optimizer = number
+            self._record(update)
+
+    def _close(self, reader: StepReader, stepper: Any) -> None:
+        if self.backward_count > self._backwards_at_entry:
+            reader.read_gradients_again(self._ledger)
+        reader.finish(stepper, [each for each in list(self.optimizers) if isinstance(each, torch.optim.Optimizer)])
+        if reader.engine is None:
+            self._ledger.after_step(reader.holders.values(), self.backward_count)
+
+    def _new_update(self, optimizer: int | None, parameters: list[Parameter]) -> r.Update:
+        is_first = self._step_counts.keys() <= {None}
+        weights = {each.name: digest(each.weights) for each in parameters if is_first or each.holder.requires_grad}
+        return r.Update(optimizer, events.users_line(), weights, is_seeded=torch.initial_seed() != self._seed)
+
+    def _record(self, update: r.Update) -> None:
+        if update.optimizer is not None and self._step_counts.pop(None, 0):
+            self._update_count = 0
+        self._step_counts[update.optimizer] += 1
+        self._update_count, self._backwards_at_last_update = self._update_count + 1, self.backward_count
+        self._channel.open()
+        self._channel.write(update)
+        self._saves.after_update(self._update_count)
+
+
+def _describe(call: r.Call, module: nn.Module, parameters: list[Parameter], inputs: Any) -> None:
+    values = [value for _, value in leaves(inputs) if isinstance(value, Tensor | str | int | float)]
+    if any(isinstance(value, Tensor) for value in values):
+        call.inputs = digest_of(digest(value) if isinstance(value, Tensor) else value for value in values)
+    for wrapper in {each.wrapper for each in parameters if models.is_a(each.wrapper, models.DDP)}:
+        if not wrapper.require_backward_grad_sync:
+            call.unsynced = "no_sync"
+        elif wrapper not in module.modules() and wrapper._get_active_ddp_module() is not wrapper:
+            call.unsynced = "bypassed"
+    inner = models.unwrapped(module)
+    inner = inner.get_base_model() if models.is_a(inner, "peft.peft_model.PeftModel") else inner  # type: ignore[operator]
+    call.is_from_transformers = type(inner).forward.__module__.startswith("transformers.")
+
+
+def _common_output(inputs: list[Tensor], result: Any) -> r.Digest | None:
+    outputs = (local(tensor) for _, tensor in tensors_in(result) if tensor.dim() > 1)
+    if (output := next(outputs, None)) is None or not inputs:
+        return None
+    return digest(output) if output.shape[:-1] in (inputs[0].shape, inputs[0].shape[:-1]) else None
+
+
+def _followed(parameters: list[Parameter]) -> list[Tensor]:
+    """DeepSpeed keeps the gradients elsewhere, and clears them itself."""
+    outside_engines = (each for each in parameters if not models.is_a(each.wrapper, models.ENGINE))
+    return list({id(each.holder): each.holder for each in outside_engines if each.holder.requires_grad}.values())
+
+
+def _is_a_mean(node: Any) -> bool:
+    return node is not None and (node.name() == "MeanBackward0" or getattr(node, "_saved_reduction", None) == _MEAN)

@@ -1,0 +1,308 @@
+"""What a rank writes down as it trains, and what it is told. It needs no torch, and lasts no longer than one check."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Digest = int
+Ranks = tuple[int, ...]
+Sketch = tuple[float, ...]
+"""A few seeded projections of a tensor. They are linear, so the shards' sketches add up to the whole tensor's."""
+
+SKETCH_SIDE = 8
+NOTHING: Sketch = (0.0,) * SKETCH_SIDE**2
+
+REPLAYED_STEPS = 2
+"""The second shows what the first leaves behind, and adapters that start at zero have no gradient before it."""
+
+COUNT = "num_items_in_batch"
+
+FOLDER_VARIABLE = "_SAFE_MODULES_CHECK"
+"""Names the folder of a run. It holds `orders`, the traces, and the tensors for the replay."""
+
+KEEPER_VARIABLE = "_SAFE_MODULES_KEEPER"
+"""The id of the command's parent process."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    """The supervisor replaces these while the job runs."""
+
+    limit: int
+    """A rank waits once it has taken this many steps."""
+
+    seed: int
+    replay_bytes: int | None = None
+    """The memory that a replay may take. With `None`, nothing is kept for one."""
+
+    cuts_epochs: bool = False
+    forces_save: bool = False
+    takes_snapshots: bool = False
+    snapshot_taken: int = -1
+    """The last `Pause` that the ranks may go on from."""
+
+
+class Span(NamedTuple):
+    """Elements of the flattened parameter."""
+
+    start: int
+    stop: int
+
+
+class Box(NamedTuple):
+    """For each dimension, the runs of indices that a shard holds."""
+
+    runs: tuple[tuple[Span, ...], ...]
+
+
+class Layout(NamedTuple):
+    """Where one parameter of the unwrapped model lies, as one rank sees it."""
+
+    shape: tuple[int, ...]
+    region: Span | Box
+    team: Ranks
+    """The ranks whose shards make up one whole copy."""
+
+    library: str = ""
+    replicas: Ranks = ()
+    """The ranks on which the library says that this shard is the same."""
+
+    peers: Ranks = ()
+    """The ranks whose batches its gradient stands for."""
+
+    same_batch: Ranks = ()
+    """Its tensor-parallel group."""
+
+
+class Share(NamedTuple):
+    """One rank's part of a gradient."""
+
+    team: Ranks
+    sketch: Sketch
+
+
+class Stored(NamedTuple):
+    key: str
+    layout: Layout
+
+
+@dataclass
+class Hello:
+    rank: int
+    world_size: int
+    python: str
+    path: list[str]
+    folder: str
+
+
+@dataclass
+class Layouts:
+    """Those that are new, or have changed."""
+
+    by_name: dict[str, Layout]
+
+
+@dataclass
+class Recording:
+    """All that it takes to make a call again."""
+
+    key: str
+    weights: dict[str, Stored]
+    casts: bool
+    """The library casts the weights for the call, as FSDP's mixed precision does."""
+
+    has_count: bool
+    doubts: dict[str, str]
+    """Why a replay may not give this parameter's gradient."""
+
+    outputs: dict[int, tuple[tuple[int, ...], Sketch]] = field(default_factory=dict)
+
+
+@dataclass
+class Call:
+    """A call of a model with gradients on, from outside any other."""
+
+    model: str
+    inputs: Digest | None
+    random_state: Digest | None = None
+    """Only if the call drew from it."""
+
+    unsynced: str = ""
+    """Why DDP will not average this call's gradients: "no_sync" or "bypassed"."""
+
+    is_from_transformers: bool = False
+    common_output: Digest | None = None
+    """Under tensor parallelism, of an output that has a row for each row of the input."""
+
+    recording: Recording | None = None
+
+
+@dataclass
+class Backward:
+    line: str
+    loss: float | None
+    is_a_mean: bool
+    weights: Digest
+    """Of a sample."""
+
+    moment: int
+    """How many steps have been taken, or skipped by a loss scaler."""
+
+    output_gradients: dict[int, dict[int, str]] = field(default_factory=dict)
+    """By the call's index, and then the output's: the key of what the loss sent to it."""
+
+    loss_weights: dict[int, float] = field(default_factory=dict)
+    """By the call's index, where all that was sent went to an output named `loss`."""
+
+    doubts: dict[str | None, str] = field(default_factory=dict)
+    """Why a replay may not give this parameter's gradient. `None` stands for all of them."""
+
+    has_own_backward: bool = False
+    """A model has an autograd function of the script's, which may communicate, or read state that was not copied."""
+
+    low_precision: str = ""
+    gradients: dict[str, Share] | None = None
+
+
+@dataclass
+class Usage:
+    """What had become of the gradients, by parameter, when an optimizer took them."""
+
+    since: dict[str, int] = field(default_factory=dict)
+    """The first backward pass that the gradient should hold."""
+
+    factors: dict[str, float] = field(default_factory=dict)
+    """What it was multiplied by after the last backward pass, as in clipping."""
+
+    edited: set[str] = field(default_factory=set)
+    """Changed by the script in any other way."""
+
+    reused: set[str] = field(default_factory=set)
+    wiped: set[str] = field(default_factory=set)
+    discarded: set[int] = field(default_factory=set)
+    """Backward passes whose gradients were cleared before this step."""
+
+
+@dataclass
+class Coverage:
+    """How the optimizers' tensors match the models' parameters."""
+
+    held: int
+    unheld: dict[str, tuple[int, ...]]
+    """The shapes of parameters that get a gradient and are in no optimizer."""
+
+    orphans: list[tuple[int, ...]]
+    """The shapes of this optimizer's tensors that are in no model, and have no gradient."""
+
+    doubled: list[str]
+
+
+@dataclass
+class Update:
+    """One step of one optimizer. A script that has none gets one of these for each change of its weights."""
+
+    optimizer: int | None
+    line: str
+    weights: dict[str, Digest]
+    """This rank's shards, before the step. Frozen ones are there only the first time."""
+
+    is_seeded: bool = True
+    rates: tuple[float, ...] = ()
+    state: dict[str, Digest] = field(default_factory=dict)
+    before: Digest = 0
+    after: Digest = 0
+    """Of the tensors that the optimizer holds, which under ZeRO are the master weights."""
+
+    gradient: Digest = 0
+    gradient_marks: Sketch = ()
+    """One number for each tensor, to tell rounding from a real difference."""
+
+    is_low_precision: bool = False
+    share_moved: float | None = None
+    """Of a sample of the half-precision weights that have a gradient."""
+
+    usage: Usage = field(default_factory=Usage)
+    coverage: Coverage | None = None
+    gradients: dict[str, Share] | None = None
+
+
+@dataclass
+class Epoch:
+    """A shuffling `DistributedSampler` began a pass, and the model then trained."""
+
+    sampler: int
+    seed: int
+    epoch: int
+    replicas: int
+
+
+@dataclass
+class Save:
+    line: str
+    path: str
+    has_optimizer: bool = False
+    forced: str = ""
+    """The Trainer's own `save_strategy`, if we asked for this save."""
+
+
+@dataclass
+class Pause:
+    """The rank waits for a copy of the files, after this many updates."""
+
+    updates: int
+
+
+@dataclass
+class Fact:
+    """Something about the job that a judge must allow for, such as "local SGD"."""
+
+    name: str
+
+
+class Collective(NamedTuple):
+    group: str
+    number: int
+    name: str
+    size: int = 0
+    """In elements, where all ranks must give the same."""
+
+
+@dataclass
+class Waiting:
+    """The rank's unfinished collectives have not changed for a while. With none, it has moved on."""
+
+    collectives: tuple[Collective, ...]
+    line: str = ""
+    is_blocked: bool = False
+    """Its main thread is waiting, rather than busy beside an asynchronous collective."""
+
+
+@dataclass
+class Parked:
+    steps: int
+
+
+@dataclass
+class Fired:
+    ids: frozenset[str]
+
+
+@dataclass
+class Trouble:
+    """Something could not be observed. The job goes on."""
+
+    topic: str
+    reason: str
+
+
+@dataclass
+class Failed:
+    traceback: str
+    line: str
+    time: float
+
+
+@dataclass
+class Ended:
+    pass

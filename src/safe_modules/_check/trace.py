@@ -1,0 +1,157 @@
+"""Each process appends its records to a file of its own, and the supervisor reads them as they come."""
+
+from __future__ import annotations
+
+import collections
+import os
+import pickle
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safe_modules._check import records as r
+
+_LENGTH_BYTES = 8
+
+
+class Writer:
+    def __init__(self, folder: Path) -> None:
+        self._path, self._lock = folder / f"{time.time_ns()}-{os.getpid()}.trace", threading.Lock()
+
+    def write(self, record: object) -> None:
+        data = pickle.dumps(record)
+        with self._lock, self._path.open("ab") as file:
+            file.write(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
+
+
+def give_orders(folder: Path, orders: r.Orders) -> None:
+    (new := folder / "orders.new").write_bytes(pickle.dumps(orders))
+    new.replace(folder / "orders")
+
+
+def read_orders(folder: Path) -> r.Orders:
+    return pickle.loads((folder / "orders").read_bytes())
+
+
+@dataclass
+class Step:
+    """An update, with all that led up to it since the one before."""
+
+    update: r.Update
+    number: int
+    """Among the steps of its own optimizer, from 1."""
+
+    calls: list[r.Call]
+    backwards: range
+    layouts: dict[str, r.Layout]
+    facts: frozenset[str]
+
+
+@dataclass
+class Trace:
+    """All that one rank has written so far."""
+
+    hello: r.Hello
+    steps: list[Step] = field(default_factory=list)
+    calls: list[r.Call] = field(default_factory=list)
+    backwards: list[r.Backward] = field(default_factory=list)
+    epochs: list[r.Epoch] = field(default_factory=list)
+    saves: dict[int, list[r.Save]] = field(default_factory=dict)
+    """By how many updates came before."""
+
+    layouts: dict[str, r.Layout] = field(default_factory=dict)
+    facts: set[str] = field(default_factory=set)
+    fired: frozenset[str] = frozenset()
+    troubles: dict[str, str] = field(default_factory=dict)
+    waiting: r.Waiting = field(default_factory=lambda: r.Waiting(()))
+    waiting_since: float = 0.0
+    paused_at: int = -1
+    parked_at: int = -1
+    failure: r.Failed | None = None
+    has_ended: bool = False
+    _counts: collections.Counter[int | None] = field(default_factory=collections.Counter)
+    _calls_taken: int = 0
+
+    @property
+    def rank(self) -> int:
+        return self.hello.rank
+
+    @property
+    def step_count(self) -> int:
+        """With several optimizers, that of the busiest."""
+        return max(self._counts.values(), default=0)
+
+    def add(self, record: Any) -> None:
+        match record:
+            case r.Hello():
+                self.hello = record
+            case r.Layouts(changed):
+                self.layouts = self.layouts | changed
+            case r.Call():
+                self.calls.append(record)
+            case r.Backward():
+                self.backwards.append(record)
+            case r.Update():
+                self._add_step(record)
+            case r.Epoch():
+                self.epochs.append(record)
+            case r.Save():
+                self.saves.setdefault(len(self.steps), []).append(record)
+            case r.Fact(name):
+                self.facts.add(name)
+            case r.Fired(ids):
+                self.fired |= ids
+            case r.Trouble(topic, reason):
+                self.troubles.setdefault(topic, reason)
+            case r.Waiting():
+                self.waiting, self.waiting_since = record, time.monotonic()
+            case r.Pause(updates):
+                self.paused_at = updates
+            case r.Parked(steps):
+                self.parked_at = steps
+            case r.Failed():
+                self.failure = record
+            case r.Ended():
+                self.has_ended = True
+
+    def _add_step(self, update: r.Update) -> None:
+        if update.optimizer is not None and self._counts.pop(None, 0):  # The weights were only being nudged.
+            self.steps, self._calls_taken = [], 0
+        self._counts[update.optimizer] += 1
+        backwards = range(self.steps[-1].backwards.stop if self.steps else 0, len(self.backwards))
+        calls, self._calls_taken = self.calls[self._calls_taken :], len(self.calls)
+        number = self._counts[update.optimizer]
+        self.steps.append(Step(update, number, calls, backwards, self.layouts, frozenset(self.facts)))
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._offsets: dict[Path, int] = collections.defaultdict(int)
+        self._traces: dict[Path, Trace] = {}
+
+    def read(self) -> list[Trace]:
+        """One for each rank, in order. Of several processes with one rank, it is the first that trains in a group."""
+        for path in sorted(self._folder.glob("*.trace")):
+            self._read_on(path)
+        chosen: dict[int, Trace] = {}
+        for trace in sorted(self._traces.values(), key=_precedence):
+            chosen.setdefault(trace.rank, trace)
+        return [chosen[rank] for rank in sorted(chosen)]
+
+    def _read_on(self, path: Path) -> None:
+        with path.open("rb") as file:
+            file.seek(self._offsets[path])
+            while len(header := file.read(_LENGTH_BYTES)) == _LENGTH_BYTES:
+                if len(data := file.read(size := int.from_bytes(header, "little"))) < size:
+                    return  # It is being written.
+                record, self._offsets[path] = pickle.loads(data), file.tell()
+                if path not in self._traces:
+                    self._traces[path] = Trace(record)
+                self._traces[path].add(record)
+
+
+def _precedence(trace: Trace) -> tuple[bool, int, bool]:
+    return not trace.backwards, -trace.hello.world_size, trace.has_ended and not trace.backwards

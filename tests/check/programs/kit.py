@@ -1,0 +1,94 @@
+"""What the programs share. Each is a function, which says in its decorator what a check must find."""
+
+import os
+import sys
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+
+class Expected(NamedTuple):
+    verdicts: dict
+    """By check: the verdict, a colon and part of the detail. No other check may be wrong, or have a note."""
+
+    cured_by: str
+    options: dict
+
+
+def finds(cured_by="", options=None, **verdicts):
+    def mark(program):
+        program.expected = Expected(verdicts, cured_by, options or {})
+        return program
+
+    return mark
+
+
+def healthy(**verdicts):
+    options = verdicts.pop("options", None)
+    return finds(options=options, **dict.fromkeys(("data", "optimizer", "gradients", "hang"), "verified") | verdicts)
+
+
+def main(programs):
+    if int(os.environ["WORLD_SIZE"]) > 1:
+        dist.init_process_group("gloo")
+    # transformers 4 loads a CPU rank's optimizer onto "cpu:0".
+    torch.serialization.register_package(11, lambda _: None, lambda storage, tag: storage if tag == "cpu:0" else None)
+    torch.manual_seed(0)
+    programs[sys.argv[1]]()
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def classifier(dropout=0.0):
+    return nn.Sequential(
+        nn.Linear(6, 12), nn.GELU(), nn.Dropout(dropout), nn.Linear(12, 11), nn.ReLU(), nn.Linear(11, 3)
+    )
+
+
+def examples(count=24):
+    features = torch.randn(count, 6, generator=torch.Generator().manual_seed(7))
+    return TensorDataset(features, features[:, :3].argmax(1))
+
+
+def loader(count=24, **options):
+    sampler = DistributedSampler(data := examples(count), int(os.environ["WORLD_SIZE"]), rank(), **options)
+    return DataLoader(data, batch_size=3, sampler=sampler)
+
+
+def batches(epochs=2, **options):
+    """On two ranks, four in an epoch."""
+    data = loader(**options)
+    for epoch in range(epochs):
+        data.sampler.set_epoch(epoch)
+        yield from data
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.01)
+
+
+def train(model, optimizer=None, data=None, before_step=lambda: None, loss_of=cross_entropy):
+    optimizer = optimizer or adam(model)
+    for features, labels in batches() if data is None else data:
+        loss_of(model(features).float(), labels).backward()
+        before_step()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def language_model(kind, **settings):
+    sizes = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "head_dim": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "initializer_range": 0.2}
+    return kind(kind.config_class(**sizes, **heads, bos_token_id=1, eos_token_id=2, **settings))
+
+
+def texts(count=32):
+    return torch.randint(1, 40, (count, 5), generator=torch.Generator().manual_seed(7))
