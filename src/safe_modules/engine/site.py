@@ -49,8 +49,14 @@ class Site:
         self._set_chain = set_chain
         self.function = functools.update_wrapper(_with_own_code(patched, f"patched_{self._name}"), original)
         # TorchScript would read the original's source, and look its names up in this module.
-        self.function.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        self.function.__prepare_scriptable__ = lambda: self._scriptable(original)  # type: ignore[attr-defined]
         self._patched = type(self._stock)(self.function) if is_descriptor else self.function
+
+    def _scriptable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A wrapper may have a `for_torchscript`, which is given the function and returns the one to compile."""
+        for link in self.links:
+            function = getattr(link.hook.wrapper, "for_torchscript", lambda same: same)(function)
+        return function
 
     def run(self, links: Sequence[Link], replacements: Replacements) -> None:
         """Run these wrappers from now on, the innermost first. With none, restore the target if ours is on top.

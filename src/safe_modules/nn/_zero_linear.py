@@ -94,3 +94,7 @@ def _gathered(weight: Any) -> Iterator[None]:
     finally:
         if partitioned:
             weight.partition()
+
+
+def scriptable_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch._C._nn.linear(input, weight, bias)

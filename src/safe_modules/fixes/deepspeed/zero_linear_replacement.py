@@ -19,7 +19,7 @@ FIX = Fix(
         "takes no vector weight, cannot be traced by fx and does not conjugate complex gradients."
     ),
     remedy="Use torch's own linear unless an operand is a ZeRO-3 parameter and the weight is a real matrix.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
+    affected="deepspeed 0.17.2 to 0.20.4, at least",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/7916",
         "https://github.com/deepspeedai/DeepSpeed/issues/8023",
@@ -46,6 +46,23 @@ def _linear(
     FIX.repaired("gave a call of F.linear back to torch, as DeepSpeed's replacement is only for ZeRO-3's real matrices")
     with no_way_back():
         return native_linear(input, weight, bias)
+
+
+def _for_torchscript(original: Callable[..., Any]) -> Callable[..., Any]:
+    """From torch 2.14 on, TorchScript refuses the autograd function that DeepSpeed's linear calls."""
+    import torch
+
+    from safe_modules.nn._zero_linear import scriptable_linear
+
+    try:
+        torch.jit.script(original)
+    except RuntimeError:
+        FIX.repaired("gave F.linear back to torch in TorchScript, which cannot compile DeepSpeed's replacement")
+        return scriptable_linear
+    return original
+
+
+_linear.for_torchscript = _for_torchscript  # type: ignore[attr-defined]
 
 
 def _in_zero_layer() -> bool:
