@@ -60,6 +60,7 @@ SUBJECTS = {
 
 # These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
 TORCH_ONLY_FILES = """
+    check_command check_isolation check_tensors
     compiled_collectives ddp_circumstances ddp_no_harm ddp_patterns ddp_recovery ddp_warnings explain packaging
     plan_heads ranks report run_ranks runtime shard_boxes sharded_fsdp2 terminal torch_save
 """

@@ -8,6 +8,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import torch._dynamo
+
 from safe_modules._check import keeper, replay
 from safe_modules._check.job import PACKAGE, Job
 from safe_modules._check.procedure import Procedure, Request
@@ -88,7 +90,7 @@ def _exit_after(function):
     sys.excepthook = sys.__excepthook__
     code = 0
     try:
-        sys.modules["torch"].set_num_threads(1)
+        torch.set_num_threads(1)
         function()
     except SystemExit as stop:
         code = int(bool(stop.code))

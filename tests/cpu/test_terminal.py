@@ -10,7 +10,7 @@ from safe_modules.fixes import CATALOGUE
 from safe_modules.testing import run_ranks
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-COMMANDS = ["list", "doctor", "run", "explain", "verify", "check-config"]
+COMMANDS = ["list", "doctor", "run", "check", "explain", "verify", "check-config"]
 
 
 def _main(arguments):

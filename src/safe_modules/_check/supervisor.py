@@ -109,7 +109,7 @@ class Supervisor:
             run.ranks, now = reader.read(), time.monotonic()
             if (done := sum(len(trace.backwards) + len(trace.steps) for trace in run.ranks)) != progress:
                 progress, progress_time = done, now
-                self.show(f"step {run.step_count}" if run.step_count else "starting")
+                self.show(f"step {run.step_count + 1}" if done else "starting")
             if code is not None or any(trace.failure for trace in run.ranks):
                 return _conclude(run, code)
             if hang.is_deadlocked(run.ranks, now):
