@@ -40,18 +40,25 @@ def _launch(function: Callable[..., Result], world_size: int, device: str, args:
         )
 
 
-def _on_accelerator(device: str, folder: str, fixes: list[str] | None, job: bytes) -> Any:
-    """`fixes` are those to turn on, in a process that has not inherited them."""
+def take_a_device(device: str) -> str:
+    """Returns the back end for this rank's group."""
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     devices = torch.get_device_module(device)
     index = rank % devices.device_count()
     devices.set_device(index)
     os.environ["LOCAL_RANK"] = str(index)
-    backend = "nccl"
-    if device != "cuda" or devices.device_count() < world_size:  # NCCL refuses two ranks on one GPU.
-        backend = _relay.BACKEND
-        _relay.register(torch.device(device, index))
-    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
+    if device == "cuda" and devices.device_count() >= world_size:  # NCCL refuses two ranks on one GPU.
+        return "nccl"
+    _relay.register(torch.device(device, index))
+    return _relay.BACKEND
+
+
+def _on_accelerator(device: str, folder: str, fixes: list[str] | None, job: bytes) -> Any:
+    """`fixes` are those to turn on, in a process that has not inherited them."""
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(
+        take_a_device(device), init_method=f"file://{folder}/store", rank=rank, world_size=world_size
+    )
     function, args = pickle.loads(job)
     if fixes is not None:
         safe_modules.patch_all(only=fixes)

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 from transformers import LlamaForCausalLM, Qwen3ForCausalLM, Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-import kit
-from kit import adam, batches, classifier, finds, healthy, language_model, rank, texts
+from check.programs import kit
+from check.programs.kit import adam, batches, classifier, finds, healthy, language_model, rank, texts
 from safe_modules.testing import enable_cpu_fsdp
 
 EXACT = "verified: the same next 2 steps, bit for bit"
@@ -110,7 +110,7 @@ def tensor_parallel_in_bfloat16():
     on_texts(split_by_its_plan(LlamaForCausalLM, torch.bfloat16), texts(12))
 
 
-@finds(gradients="wrong: _norm.weight", replicas="any", cured_by="transformers.tp-norm-gradients")
+@finds(gradients="wrong: _norm.weight", replicas="verified or note", cured_by="transformers.tp-norm-gradients")
 def tensor_parallel_norms():
     on_texts(split_by_its_plan(Qwen3ForCausalLM), texts(12))
 
@@ -142,12 +142,12 @@ def deepspeed_without_zero():
     with_zero(0)
 
 
-@healthy(gradients="verified: 6 parameters", replicas="verified", resume=EXACT)
+@healthy(gradients="verified: 6 parameters", replicas="verified", resume=EXACT, on_devices=True)
 def zero1_resumes():
     with_zero(1, saves=True)
 
 
-@healthy(gradients="verified: 6 parameters")
+@healthy(gradients="verified: 6 parameters", on_devices=True)
 def zero3_in_bfloat16():
     with_zero(3, torch.bfloat16)
 

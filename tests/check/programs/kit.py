@@ -10,6 +10,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from safe_modules.repro._ranks import take_a_device
+
+device = "cpu"
+
 
 class Expected(NamedTuple):
     verdicts: dict
@@ -17,24 +21,26 @@ class Expected(NamedTuple):
 
     cured_by: str
     options: dict
+    on_devices: bool
 
 
-def finds(cured_by="", options=None, **verdicts):
+def finds(cured_by="", options=None, on_devices=False, **verdicts):
     def mark(program):
-        program.expected = Expected(verdicts, cured_by, options or {})
+        program.expected = Expected(verdicts, cured_by, options or {}, on_devices)
         return program
 
     return mark
 
 
 def healthy(**verdicts):
-    options = verdicts.pop("options", None)
-    return finds(options=options, **dict.fromkeys(("data", "optimizer", "gradients", "hang"), "verified") | verdicts)
+    return finds(**dict.fromkeys(("data", "optimizer", "gradients", "hang"), "verified") | verdicts)
 
 
 def main(programs):
+    global device
+    backend = "gloo" if (device := sys.argv[2]) == "cpu" else take_a_device(device)
     if int(os.environ["WORLD_SIZE"]) > 1:
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
     # transformers 4 loads a CPU rank's optimizer onto "cpu:0".
     torch.serialization.register_package(11, lambda _: None, lambda storage, tag: storage if tag == "cpu:0" else None)
     torch.manual_seed(0)
@@ -47,14 +53,18 @@ def rank():
     return int(os.environ["RANK"])
 
 
+def here():
+    return torch.device(device, None if device == "cpu" else torch.get_device_module(device).current_device())
+
+
 def classifier(dropout=0.0):
     return nn.Sequential(
         nn.Linear(6, 12), nn.GELU(), nn.Dropout(dropout), nn.Linear(12, 11), nn.ReLU(), nn.Linear(11, 3)
-    )
+    ).to(here())
 
 
 def examples(count=24):
-    features = torch.randn(count, 6, generator=torch.Generator().manual_seed(7))
+    features = torch.randn(count, 6, generator=torch.Generator().manual_seed(7)).to(here())
     return TensorDataset(features, features[:, :3].argmax(1))
 
 

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-import kit
-from kit import adam, batches, classifier, finds, healthy, rank, train
+from check.programs import kit
+from check.programs.kit import adam, batches, classifier, finds, healthy, rank, train
 
 
 @healthy(replicas="verified: 8 parameters on 2 ranks")
@@ -28,13 +28,13 @@ def one_process():
     train(classifier(0.2))
 
 
-@healthy()
+@healthy(on_devices=True)
 def accumulation_with_a_scaler_that_skips():
     model = DDP(classifier(0.1))
-    optimizer, scaler = adam(model), torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    optimizer, scaler = adam(model), torch.amp.GradScaler(kit.device, init_scale=2.0**20)
     for index, (features, labels) in enumerate(batches(5)):
         with contextlib.nullcontext() if index % 2 else model.no_sync():
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(kit.device, torch.float16):
                 loss = cross_entropy(model(features), labels) / 2
             scaler.scale(loss).backward()
         if index % 2:
@@ -247,7 +247,7 @@ def clears_before_the_step():
     train(model := DDP(classifier()), before_step=model.zero_grad)
 
 
-@finds(optimizer="wrong: went without 2 backward passes", gradients="verified")
+@finds(optimizer="wrong: went without 2 backward passes", gradients="verified", on_devices=True)
 def clears_before_each_micro_batch():
     model = DDP(classifier())
     optimizer = adam(model)

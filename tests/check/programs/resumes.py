@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-import kit
-from kit import adam, classifier, finds, healthy, rank
+from check.programs import kit
+from check.programs.kit import adam, classifier, finds, healthy, rank
 
 EXACT = "verified: the same next 2 steps, bit for bit"
 
@@ -26,12 +26,13 @@ def by_epoch(forgets="", examples=24, resumes=True, then=lambda model: None):
         "optimizer": optimizer,
         "schedule": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9),
     }
+    generator = torch if kit.device == "cpu" else torch.get_device_module(kit.device)
     torch.manual_seed(rank())
     saved = torch.load(path) if resumes and os.path.exists(path) else {"epoch": 0}
     for name in saved.keys() & parts.keys() - {forgets}:
         parts[name].load_state_dict(saved[name])
     if "random" in saved and forgets != "random":
-        torch.set_rng_state(saved["random"])
+        generator.set_rng_state(saved["random"])
     for epoch in range(saved["epoch"] if forgets != "epoch" else 0, 3):
         data.sampler.set_epoch(epoch)
         for features, labels in data:
@@ -39,10 +40,10 @@ def by_epoch(forgets="", examples=24, resumes=True, then=lambda model: None):
             parts["schedule"].step()
             then(model)
         state = {name: part.state_dict() for name, part in parts.items()}
-        torch.save(state | {"epoch": epoch + 1, "random": torch.get_rng_state()}, path)
+        torch.save(state | {"epoch": epoch + 1, "random": generator.get_rng_state()}, path)
 
 
-@healthy(resume=EXACT)
+@healthy(resume=EXACT, on_devices=True)
 def restores_everything_and_exports_weights_first():
     by_epoch(then=lambda model: rank() or torch.save(model.state_dict(), "best.pt"))
 
@@ -69,7 +70,7 @@ def resumes_in_place():
 
 @healthy(resume=EXACT)
 def saves_shards_in_the_background():
-    model = fully_shard(classifier(), mesh=init_device_mesh("cpu", (2,)))
+    model = fully_shard(classifier(), mesh=init_device_mesh(kit.device, (2,)))
     optimizer, first, for_saves = adam(model), 0, dist.new_group()
     if os.path.exists("shards/.metadata"):
         weights, state = get_state_dict(model, optimizer)
@@ -106,7 +107,7 @@ def forgets_the_epoch():
     by_epoch("epoch")
 
 
-@finds(resume="wrong: the random numbers of step 5 differ")
+@finds(resume="wrong: the random numbers of step 5 differ", on_devices=True)
 def forgets_the_random_state():
     by_epoch("random")
 

@@ -9,16 +9,16 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-import kit
-from kit import adam, batches, classifier, finds, healthy, rank, train
+from check.programs import kit
+from check.programs.kit import adam, batches, classifier, finds, healthy, rank, train
 
 
 def fsdp1(model, **options):
-    return fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
+    return fsdp.FullyShardedDataParallel(model, device_id=kit.here(), **options)
 
 
 def fsdp2(*modules, **options):
-    mesh = options.pop("mesh", None) or init_device_mesh("cpu", (2,))
+    mesh = options.pop("mesh", None) or init_device_mesh(kit.device, (2,))
     return [fsdp.fully_shard(module, mesh=mesh, **options) for module in modules][-1]
 
 
@@ -41,7 +41,7 @@ def fsdp1_accumulating(**options):
     accumulate(model, lambda is_local: model.no_sync() if is_local else torch.enable_grad())
 
 
-@healthy(gradients="verified: 6 parameters")
+@healthy(gradients="verified: 6 parameters", on_devices=True)
 def fsdp1_flat_parameters():
     fsdp1_accumulating()
 
@@ -57,7 +57,7 @@ def fsdp1_without_shards():
     fsdp1_accumulating(sharding_strategy=fsdp.ShardingStrategy.NO_SHARD)
 
 
-@healthy(gradients="verified: 6 parameters")
+@healthy(gradients="verified: 6 parameters", on_devices=True)
 def fsdp2_in_bfloat16():
     model = classifier(0.1)
     fsdp2(model[3], model[5], model, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32))
@@ -72,26 +72,26 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.1, foreach=False)
 
 
-@healthy(replicas="verified", data="verified: tensor-parallel ranks had the same inputs")
+@healthy(replicas="verified", data="verified: tensor-parallel ranks had the same inputs", on_devices=True)
 def tensor_parallel():
-    model = split(classifier(), init_device_mesh("cpu", (2,)))
+    model = split(classifier(), init_device_mesh(kit.device, (2,)))
     train(model, sgd(model), DataLoader(kit.examples(), 4))
 
 
 @healthy(options={"ranks": 4}, replicas="verified", data="verified: differ between 2 ranks")
 def fsdp2_over_tensor_parallelism():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    mesh = init_device_mesh(kit.device, (2, 2), mesh_dim_names=("data", "model"))
     model = fsdp2(split(classifier(), mesh["model"]), mesh=mesh["data"])
     train(model, sgd(model), list(DataLoader(kit.examples(), 3))[mesh["data"].get_local_rank() :: 2])
 
 
 @finds(data="wrong: one tensor-parallel group had different inputs", replicas="wrong")
 def tensor_parallel_ranks_split_the_data():
-    model = split(classifier(), init_device_mesh("cpu", (2,)))
+    model = split(classifier(), init_device_mesh(kit.device, (2,)))
     train(model, sgd(model))
 
 
-@finds(gradients="wrong: the gradient of 5.", replicas="note")
+@finds(gradients="wrong: the gradient of 5.", replicas="note", on_devices=True)
 def fsdp2_leaves_the_root_out():
     model = classifier()
     fsdp2(model[0], model[3])
@@ -113,7 +113,7 @@ def fsdp1_never_clears():
 @finds(replicas="wrong: from the start")
 def replicas_of_fsdp2_have_seeds_of_their_own():
     torch.manual_seed(rank())
-    train(fsdp2(classifier(), mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("copies", "shards"))))
+    train(fsdp2(classifier(), mesh=init_device_mesh(kit.device, (2, 1), mesh_dim_names=("copies", "shards"))))
 
 
 @finds(optimizer="wrong: 6 tensors that the model no longer has", cured_by="torch.optimizer-before-sharding")

@@ -1,0 +1,1 @@
+"""Training programs, each with what a check must find in it."""

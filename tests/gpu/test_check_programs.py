@@ -1,0 +1,1 @@
+from scenarios.check_programs import TestCheck  # noqa: F401
