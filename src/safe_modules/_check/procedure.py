@@ -55,6 +55,7 @@ class _Side:
     findings: dict[str, Finding] = field(default_factory=dict)
     with_short_epochs: Run | None = None
     restarted: Run | None = None
+    restarted_from: int = -1
 
     @property
     def fired(self) -> set[str]:
@@ -96,7 +97,8 @@ class Procedure:
             if "resume" not in side.findings:
                 self._judge_resume(side, starts_alike, own if side is patched else None)
                 side.findings["data"] = data.judge(side.run, side.with_short_epochs)
-        if changes.changes_run is False and own.restarted and patched.restarted:
+        is_comparable = patched.fired and own.restarted_from == patched.restarted_from  # Saves may go by the clock.
+        if changes.changes_run is False and is_comparable and own.restarted and patched.restarted:
             changes = patching.judge_restart(own.restarted, patched.restarted) or changes
         _compare_forward_passes(own, patched, changes)
         changes = dataclasses.replace(changes, fired=tuple(sorted(patched.fired)))
@@ -181,6 +183,7 @@ class Procedure:
             quiet, limit=STEPS_AFTER_A_SAVE, seed=quiet.seed + 1, forces_save=False, takes_snapshots=False
         )
         side.restarted = self._run(f"{title}, restarted", side.is_patched, orders, restarting=original)
+        side.restarted_from = original.paused_at
         has_own_command = self._request.resume_command is not None
         restart = resume.Restart(original, side.restarted, has_own_command, original is not side.run, starts_alike)
         side.findings["resume"] = resume.judge(restart)

@@ -132,8 +132,12 @@ class Call:
     """Why DDP will not average this call's gradients: "no_sync" or "bypassed"."""
 
     is_from_transformers: bool = False
+    has_input_gradient: bool = False
+    keeps_rows: bool = False
+    """Its output has a row for each row of the input, so it has not taken a share of them."""
+
     common_output: Digest | None = None
-    """Under tensor parallelism, of an output that has a row for each row of the input."""
+    """Of that output, under tensor parallelism."""
 
     recording: Recording | None = None
 
@@ -148,6 +152,9 @@ class Backward:
 
     moment: int
     """How many steps have been taken, or skipped by a loss scaler."""
+
+    callers: Digest = 0
+    """Of every line on the stack, since one helper may serve two purposes."""
 
     output_gradients: dict[int, dict[int, str]] = field(default_factory=dict)
     """By the call's index, and then the output's: the key of what the loss sent to it."""

@@ -47,7 +47,12 @@ class Run:
     @property
     def steps_of_all(self) -> int:
         """How many updates, of any optimizer, every rank that trains has made."""
-        return min((len(trace.steps) for trace in self.ranks if trace.backwards), default=0)
+        return min((len(trace.steps) for trace in self.ranks if trace.backwards or trace.steps), default=0)
+
+    @property
+    def paused_at(self) -> int:
+        """How many updates the last snapshot follows, or -1."""
+        return max((trace.paused_at for trace in self.ranks), default=-1)
 
     @property
     def trainers(self) -> list[Trace]:
@@ -139,7 +144,7 @@ class Supervisor:
         longest = max(trainers, key=lambda trace: len(trace.steps))
         if not steps_for_saves:
             steps_for_saves = max(step.number for step in longest.steps[: min(run.saves)]) + STEPS_AFTER_A_SAVE
-        if (paused_at := max(trace.paused_at for trace in run.ranks)) > self.orders.snapshot_taken:
+        if (paused_at := run.paused_at) > self.orders.snapshot_taken:
             # A rank that has taken this step too has finished its part of the save.
             if all(len(trace.steps) >= paused_at or trace.has_ended or trace.waiting.collectives for trace in trainers):
                 if not self.job.is_in_place:

@@ -157,7 +157,7 @@ def as_text(report: Report) -> str:
         if _is_news(patched := report.patched[name], finding):
             lines += _row("", "  patched", f"{patched.verdict}: {patched.detail}")
     lines += _row("patching", _CHANGES[report.patching.changes_run], report.patching.detail)
-    return "\n".join(lines + _row("", "  fired", ", ".join(report.patching.fired)))
+    return "\n".join(lines + _row("", "  fired", ", ".join(report.patching.fired) or "no fix"))
 
 
 def _is_news(patched: Finding, finding: Finding) -> bool:

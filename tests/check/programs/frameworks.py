@@ -93,7 +93,7 @@ def lora_with_checkpointing():
     on_texts(DDP(model.train()), texts(24)[rank() :: 2])
 
 
-@finds(gradients="wrong: 2 times that of the mean loss, by the number of accumulation steps")
+@finds(gradients="note: 2 times that of the mean loss, by the number of accumulation steps")
 def adds_a_models_mean_losses():
     on_texts(DDP(language_model(LlamaForCausalLM)), texts(16)[rank() :: 2], divisor=1)
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+import safe_modules
 from safe_modules.repro._ranks import take_a_device
 
 device = "cpu"
@@ -42,7 +43,7 @@ def main(programs):
     if int(os.environ["WORLD_SIZE"]) > 1:
         dist.init_process_group(backend)
     # transformers 4 loads a CPU rank's optimizer onto "cpu:0".
-    torch.serialization.register_package(11, lambda _: None, lambda storage, tag: storage if tag == "cpu:0" else None)
+    torch.serialization.register_package(12, lambda _: None, lambda storage, tag: storage if tag == "cpu:0" else None)
     torch.manual_seed(0)
     programs[sys.argv[1]]()
     if dist.is_initialized():
@@ -51,6 +52,11 @@ def main(programs):
 
 def rank():
     return int(os.environ["RANK"])
+
+
+def steps_in_time():
+    """Stands for a clock by which the patched run happens to be the slower."""
+    return 3 if any(entry.state == "active" for entry in safe_modules.status()) else 4
 
 
 def here():

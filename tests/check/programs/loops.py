@@ -176,6 +176,120 @@ def rank_zero_is_slow_beside_an_asynchronous_collective():
     (work or dist.all_reduce(torch.ones(1), async_op=True)).wait()
 
 
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.scale = DDP(classifier()), nn.Parameter(torch.ones(()))
+
+    def forward(self, features):
+        return self.body(features) * self.scale
+
+
+@healthy(replicas="verified")
+def one_number_summed_by_hand():
+    train(model := Scaled(), before_step=lambda: dist.all_reduce(model.scale.grad))
+
+
+@finds(replicas="note: after step 1", gradients="verified: no library combines")
+def each_rank_has_a_head_of_its_own():
+    body, head = DDP(classifier()), nn.Linear(3, 3, bias=False)
+    optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()], 0.01)
+    train(lambda features: head(body(features)), optimizer)
+
+
+def with_attacks(attack):
+    model = DDP(classifier())
+    optimizer = adam(model)
+
+    def backward(features, labels):
+        optimizer.zero_grad()
+        cross_entropy(model(features), labels).backward()
+
+    for batch in batches(1):
+        attack(backward, *batch)
+        optimizer.step()
+
+
+@finds(optimizer="note: went without 2 backward passes")
+def adversarial_steps_in_one_loop():
+    def attack(backward, features, labels):
+        for _ in range(3):
+            backward(features.requires_grad_(), labels)
+            features = features.detach() + 0.1 * features.grad.sign()
+
+    with_attacks(attack)
+
+
+@finds(optimizer="note: went without 1 backward pass")
+def one_helper_probes_and_trains():
+    def probe(backward, features, labels):
+        backward(features.flip(0), labels)
+        backward(features, labels)
+
+    with_attacks(probe)
+
+
+class OwnRows(nn.Sequential):
+    def forward(self, features):
+        return super().forward(features[rank() :: 2])
+
+
+@finds(data="note: the same inputs")
+def splits_the_batch_inside_the_model():
+    model = DDP(OwnRows(classifier(0.2)))
+    torch.manual_seed(rank())
+    train(model, data=((features, labels[rank() :: 2]) for features, labels in DataLoader(kit.examples(), 6)))
+
+
+@finds(data="note: the same inputs", replicas="note: after step 1")
+def each_rank_tries_another_rate():
+    model = classifier()
+    train(model, torch.optim.SGD(model.parameters(), 0.1 * (1 + rank())), DataLoader(kit.examples(), 6))
+
+
+class Timed(nn.Sequential):
+    def forward(self, features, fetched_at):
+        return super().forward(features)
+
+
+@healthy()
+def batches_carry_the_time():
+    model = DDP(Timed(classifier()))
+    train(lambda features: model(features, time.time()), adam(model))
+
+
+@healthy()
+def stops_by_the_clock():
+    train(DDP(classifier()), data=list(batches(1))[: kit.steps_in_time()])
+
+
+@healthy(gradients="not checked", optimizer="verified: the script sets the gradients", replicas="verified")
+def assigns_the_gradients():
+    optimizer = adam(model := nn.Sequential(classifier(), nn.PReLU()))
+    for features, labels in batches(1):
+        gradients = torch.autograd.grad(cross_entropy(model(features), labels), list(model.parameters()))
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            dist.all_reduce(gradient)
+            weight.grad = gradient
+        optimizer.step()
+
+
+@healthy(replicas="verified", gradients="verified or not checked")
+def scripted():
+    train(DDP(torch.jit.script(classifier())), data=batches(1))
+
+
+@healthy(replicas="verified")
+def traced_by_fx():
+    train(DDP(torch.fx.symbolic_trace(classifier())), data=batches(1))
+
+
+@healthy(replicas="verified")
+def lazy_layers():
+    (model := nn.Sequential(nn.LazyLinear(6), classifier()))(torch.ones(1, 6))
+    train(DDP(model), data=batches(1))
+
+
 @finds(replicas="note: after step 1", gradients="not checked")
 def local_sgd_under_no_sync():
     model = DDP(classifier())

@@ -69,6 +69,20 @@ def resumes_in_place():
 
 
 @healthy(resume=EXACT)
+def saves_by_the_clock():
+    model = DDP(classifier())
+    optimizer, first = adam(model), 0
+    if os.path.exists("last.pt"):
+        weights, state, first = torch.load("last.pt")
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+    for step, batch in list(enumerate(kit.batches(), 1))[first:]:
+        kit.train(model, optimizer, [batch])
+        if step == kit.steps_in_time() and rank() == 0:
+            torch.save((model.state_dict(), optimizer.state_dict(), step), "last.pt")
+
+
+@healthy(resume=EXACT)
 def saves_shards_in_the_background():
     model = fully_shard(classifier(), mesh=init_device_mesh(kit.device, (2,)))
     optimizer, first, for_saves = adam(model), 0, dist.new_group()

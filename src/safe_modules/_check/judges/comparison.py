@@ -34,10 +34,12 @@ def first_difference(run: Run, start: int, other: Run, most: int | None = None) 
     length = min((min(len(ours), len(others)) for _, ours, others in pairs), default=0)
     for position in range(length := length if most is None else min(length, most)):
         steps = [(rank, ours[position], others[position]) for rank, ours, others in pairs]
-        # An idle generator or an unused entry of the state may differ, and change nothing.
+        # An idle generator, or an unused entry of the state or the batch, may differ and change nothing.
         has_effect = any(ours.update.after != others.update.after for _, ours, others in steps)
+        has_other_gradient = any(ours.update.gradient != others.update.gradient for _, ours, others in steps)
         for what, differs in _ASPECTS.items():
-            for rank, ours, others in steps if has_effect or what in (WEIGHTS, RATE, BATCH) else ():
+            matters = has_effect or what in (WEIGHTS, RATE) or (what == BATCH and has_other_gradient)
+            for rank, ours, others in steps if matters else ():
                 if differs(ours, others):
                     return Difference(what, rank, ours, others), position + 1
     return None, length

@@ -60,11 +60,13 @@ def _judge_pair(run: Run, seen: list[Moment], one: int, other: int) -> Finding |
     traces = {trace.rank: trace for trace in run.trainers}
     losses = [[traces[rank].backwards[index].loss for index in seen[0][rank].backwards] for rank in (one, other)]
     draws = [[call.random_state for call in seen[0][rank].calls] for rank in (one, other)]
-    is_one_model = seen[0][one].update.weights == seen[0][other].update.weights or any(
+    is_one_model = all(moment[one].update.weights == moment[other].update.weights for moment in seen) or any(
         other in layout.peers for layout in seen[0][one].layouts.values()
     )
-    # Equal inputs may still come with other targets, or be split inside the model. Then the losses differ.
-    if is_one_model and len(set(map(frozenset, shared))) > 1 and (losses[0] == losses[1] or draws[0] != draws[1]):
+    # Equal inputs may still come with other targets, or be split inside the model. Then the losses differ, as they do
+    # with each rank's own dropout.
+    is_dropout_alone = draws[0] != draws[1] and all(call.keeps_rows for call in seen[0][one].calls)
+    if is_one_model and len(set(map(frozenset, shared))) > 1 and (losses[0] == losses[1] or is_dropout_alone):
         return wrong(evidence, "Every rank reads the same data in the same order, so all but one add nothing.", _SHARD)
     cause = "That is right if the script splits the model or the work by hand, or means to fit one batch."
     return note(evidence, cause, f"Otherwise: {_SHARD[0].lower()}{_SHARD[1:]}")

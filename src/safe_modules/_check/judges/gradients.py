@@ -68,7 +68,7 @@ def _conclude(run: Run, tally: _Tally) -> Finding:
         size = f"about {factor:.2g} times" if abs(factor - 1) > 0.9 * error and factor > 0 else f"about {error:.0%} off"
         evidence = f"in step {step}, the gradient of {names[0]} is {size} that of one process"
         evidence += f"; {len(names) - 1} more of {len(tally.off | tally.right)} differ too" * (len(names) > 1)
-        if not run.trainers[0].layouts.get(names[0], run.trainers[-1].layouts.get(names[0]))[3]:  # type: ignore[index]
+        if not any(trace.layouts[names[0]].library for trace in run.trainers if names[0] in trace.layouts):
             cause = "It is in no sharded unit or parallel layer, so nothing combines the ranks' gradients rightly."
             return wrong(evidence, cause, "Shard the whole model, root last, or all-reduce these gradients.")
         cause = "The parallel library combines the ranks' gradients wrongly for this model or this loop."
@@ -163,7 +163,7 @@ class _Judge:
                 is_low_precision |= bool(backward.low_precision)
                 for call in backward.output_gradients:
                     planned = self._plan[rank, call]
-                    if name not in planned.call.recording.weights:  # type: ignore[union-attr]
+                    if name not in planned.recording.weights:
                         continue
                     if problem := self._problems[rank, call]:
                         return problem
@@ -180,7 +180,9 @@ class _Judge:
         """Why a gradient that differs may yet be what the script means."""
         layouts, peers = moment[team[0]].layouts, self._peers(moment, name, team)
         if not layouts[name].library:
-            if len(peers) > 1 and not any(each.library for each in layouts.values()):
+            recordings = filter(None, (call.recording for call in self._traces[team[0]].calls))
+            its_model = (each.weights.values() for each in recordings if name in each.weights)
+            if len(peers) > 1 and not any(each.layout.library for weights in its_model for each in weights):
                 return "no library combines the ranks' gradients, and they are not the mean"
             first_steps = [self._traces[rank].steps[0] for rank in peers]
             if len({step.update.weights.get(name) for step in first_steps}) > 1:
@@ -199,11 +201,11 @@ class _Judge:
                 for call in trace.backwards[index].output_gradients
             )
             calls = [self._plan[rank, call] for call in indices]
-            calls = [each for each in calls if name in each.call.recording.weights]  # type: ignore[union-attr]
+            calls = [each for each in calls if name in each.recording.weights]
             if calls and calls[-1].call.unsynced:
                 return "DDP is kept from averaging the gradients"
             for planned in calls:
-                if doubt := planned.call.recording.doubts.get(name):  # type: ignore[union-attr]
+                if doubt := planned.recording.doubts.get(name):
                     return doubt
                 if self._outcomes[planned.task].asks_for_ranks:
                     return "the model's own code acts on the process group"
@@ -223,7 +225,7 @@ def _problem(planned: Planned, outcome: Outcome | None) -> str:
         return f"the model does not run in one process: {outcome.error}"
     if planned.call.random_state not in [each.random_state for each in outcome.passes]:
         return "the model draws other random numbers in one process, as dropout on split activations does"
-    for position, (shape, actual) in planned.call.recording.outputs.items():  # type: ignore[union-attr]
+    for position, (shape, actual) in planned.recording.outputs.items():
         replayed = [each.outputs.get(position, (None, ())) for each in outcome.passes]
         if any(each != shape for each, _ in replayed):
             return "the model's output has another shape in one process"

@@ -18,13 +18,14 @@ def judge(run: Run) -> Finding:
     held: dict[int | None, int] = {}
     for trace in run.trainers:
         by_optimizer: dict[int | None, list[Step]] = collections.defaultdict(list)
-        for step in (step for step in trace.steps if step.update.coverage is not None):
-            by_optimizer[step.update.optimizer].append(step)
-        for key, steps in by_optimizer.items():
-            held[key] = steps[-1].update.coverage.held  # type: ignore[union-attr]
+        for step in trace.steps:
+            if step.update.coverage is not None:
+                by_optimizer[step.update.optimizer].append(step)
+                held[step.update.optimizer] = step.update.coverage.held
+        for steps in by_optimizer.values():
             found += [
                 _judge_coverage(trace, steps),
-                _judge_reuse(steps),
+                _judge_reuse(steps) if trace.backwards else None,
                 _judge_loss(trace, steps),
                 _judge_rounding(steps),
             ]
@@ -33,6 +34,8 @@ def judge(run: Run) -> Finding:
     if not any(held.values()):
         return gravest([*found, not_checked("it holds no parameter of a model that was seen to be called")])
     parameters, steps_taken = count(sum(held.values()), "parameter"), count(run.step_count, "step")
+    if not any(trace.backwards for trace in run.trainers):
+        return gravest([*found, verified(f"it held {parameters} in {steps_taken}; the script sets the gradients")])
     if not any(step.update.usage.since for trace in run.trainers for step in trace.steps):
         return gravest([*found, verified(f"it held {parameters} in {steps_taken}; DeepSpeed clears the gradients")])
     return gravest([*found, verified(f"it held {parameters}, and used no gradient twice in {steps_taken}")])
@@ -92,9 +95,10 @@ def _judge_loss(trace: Trace, steps: list[Step]) -> Finding | None:
     evidence = (
         f"step {step.number} went without {count(len(backwards), 'backward pass')} at {line}, and so did later ones"
     )
-    kept = trace.backwards[step.backwards.stop - 1].line
+    is_one_loop = trace.backwards[backwards[0]].callers == trace.backwards[step.backwards.stop - 1].callers
     batches = [call.inputs for call in step.calls]
-    if line == kept and len(set(batches)) == len(batches):
+    is_for_the_input = any(call.has_input_gradient for call in step.calls[:1])  # As in adversarial training.
+    if is_one_loop and len(set(batches)) == len(batches) and not is_for_the_input:
         cause = "zero_grad() runs before each micro-batch, so only the last one counts."
         return wrong(evidence, cause, "Clear the gradients only after a step.")
     cause = "Their gradients are cleared unused. That is right if the script only looks at them."

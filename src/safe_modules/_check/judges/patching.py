@@ -30,7 +30,9 @@ def judge(as_it_is: Run, patched: Run, run_again: Callable[[], Run | None]) -> P
     if not compared:
         return Patching(None, "there is no step to compare")
     if difference is None:
-        if as_it_is.ran_to_its_end and patched.ran_to_its_end and as_it_is.step_count != patched.step_count:
+        has_other_length = as_it_is.step_count != patched.step_count
+        # With no fix at work, it is the clock that ends the job.
+        if has_other_length and as_it_is.ran_to_its_end and patched.ran_to_its_end and patched.fired:
             return Patching(True, f"it takes {count(patched.step_count, 'step')}, not {as_it_is.step_count}")
         steps = min(as_it_is.step_count, patched.step_count)
         return Patching(False, f"the same weights after each of {count(steps, 'step')}, bit for bit")
@@ -43,7 +45,7 @@ def judge(as_it_is: Run, patched: Run, run_again: Callable[[], Run | None]) -> P
 
 
 def judge_restart(as_it_is: Run, patched: Run) -> Patching | None:
-    """For runs that were alike up to the save."""
+    """For runs that were alike up to the save, and made it after the same step."""
     if bool(as_it_is.steps_of_all) != bool(patched.steps_of_all):
         return Patching(True, f"only the {'patched' if patched.steps_of_all else 'unpatched'} restart trains")
     if (difference := comparison.first_difference(as_it_is, 0, patched)[0]) is None:

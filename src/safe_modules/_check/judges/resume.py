@@ -40,7 +40,7 @@ class Restart:
     @property
     def save(self) -> r.Save:
         """The last one that the snapshot holds, or for a run in place the last of all."""
-        saves, pause = self.original.saves, max(trace.paused_at for trace in self.original.ranks)
+        saves, pause = self.original.saves, self.original.paused_at
         return saves[max((updates for updates in saves if updates < pause), default=max(saves))][0]
 
 
@@ -55,7 +55,7 @@ def why_no_restart(run: Run, is_in_place: bool) -> str:
         if run.ran_to_its_end:
             return f"{reason}, to the job's end"
         return f"{reason}; save sooner, or raise --steps{'. None is forced with --in-place' * is_in_place}"
-    if all(trace.paused_at < 0 for trace in run.ranks):
+    if run.paused_at < 0:
         return "no step followed the save"
     return "" if is_in_place or run.snapshot else "the checkpoint could not be copied to the temporary folder"
 

@@ -37,7 +37,7 @@ def judge_loss(
 
     The two factors are the gradient over the replay's, at the step and as the last backward pass left it.
     """
-    total, lines, calls = 0.0, set(), []
+    total, lines, calls = 0.0, set(), 0
     for trace in run.trainers:
         step = moment[trace.rank]
         backwards = range(max(step.update.usage.since.values(), default=step.backwards.start), step.backwards.stop)
@@ -49,10 +49,10 @@ def judge_loss(
                 return None
             total += weight * share / len(moment)
             lines.add(backward.line)
-            calls.append(trace.calls[call])
+            calls += 1
     # Under ZeRO there is only the gradient at the step, which clipping may have made smaller.
     total *= settled or max(at_step or 1, 1)
-    micro_batches, ranks, later = len(calls) // len(moment), len(moment), (at_step or 1) / (settled or 1)
+    micro_batches, ranks, later = calls // len(moment), len(moment), (at_step or 1) / (settled or 1)
     if len(lines) != 1 or any(math.isclose(each, 1, rel_tol=_CLOSE) for each in (total, total * later)):
         return None
     reasons = {
@@ -67,8 +67,7 @@ def judge_loss(
             if "Trainer" in run.facts:
                 cause = "Trainer takes the model to divide by num_items_in_batch, which it accepts and ignores."
                 return wrong(evidence, cause, "Set trainer.model_accepts_loss_kwargs = False.")
-            is_certain = calls[0].is_from_transformers and math.isclose(later, 1, rel_tol=_CLOSE)
-            return (wrong if is_certain else note)(evidence, "The mean losses are added, not averaged.", _DIVIDE)
+            return note(evidence, "The mean losses are added, which is right for separate tasks.", _DIVIDE)
         if math.isclose(total * factor, 1, rel_tol=_CLOSE):
             cause = "The script and a library may both divide the loss. A short last step or a weight does so too."
             return note(evidence.format(f"1/{factor} of"), cause, "Divide it once.")

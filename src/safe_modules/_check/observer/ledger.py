@@ -86,6 +86,7 @@ class Ledger:
 
     def read(self, parameters: Iterable[Parameter], usage: Usage) -> None:
         marks: dict[int, Mark | None] = {}
+        single_numbers: dict[str, float] = {}
         for parameter in parameters:
             holder, name = parameter.holder, parameter.name
             if (entry := self._entries.get(holder)) is None:
@@ -101,10 +102,16 @@ class Ledger:
             factor = entry.mark and now.factor_from(entry.mark, 4 * torch.finfo(local(holder.grad).dtype).eps + 1e-4)
             if factor is None or entry.is_touched:
                 usage.edited.add(name)
+            elif parameter.weights.numel() == 1 and factor != 1:
+                single_numbers[name] = factor
             elif entry.is_spent:
                 usage.reused.add(name)
-            elif parameter.weights.numel() > 1:  # Any change to one number is a factor.
+            elif parameter.weights.numel() > 1:
                 usage.factors[name] = factor
+        # Any change to one number is a factor, so it is a scaling only if a larger gradient had it too.
+        for name, factor in single_numbers.items():
+            if not any(math.isclose(factor, other, rel_tol=0.02) for other in usage.factors.values()):
+                usage.edited.add(name)
 
     def after_step(self, holders: Iterable[Tensor], next_backward: int) -> None:
         for holder in holders:

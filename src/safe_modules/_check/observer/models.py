@@ -82,7 +82,7 @@ class Models:
 
     def add(self, root: nn.Module) -> None:
         new = [(prefix, module) for prefix, module in _named(root, "") if module not in self._prefixes]
-        names = {prefix + name for prefix, module in new for name in module._parameters}
+        names = {prefix + name for prefix, module in new for name, _ in module._parameters.items()}
         own = ""
         if names & self._taken or (self._taken and not names and any(is_a(module, FSDP1) for _, module in new)):
             self._class_counts[kind := type(unwrapped(root)).__name__] += 1

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,14 +18,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from safe_modules._check import copying
 from safe_modules._check import records as r
-from safe_modules._check.observer import models
+from safe_modules._check.observer import calls, models
 from safe_modules._check.observer.capture import Capture
 from safe_modules._check.observer.channel import Channel
 from safe_modules._check.observer.ledger import Ledger, sample
 from safe_modules._check.observer.models import Parameter, Slot
 from safe_modules._check.observer.saves import Saves
 from safe_modules._check.observer.steps import StepReader
-from safe_modules._check.tensors import digest, digest_of, drawn, leaves, local, random_states, tensors_in
+from safe_modules._check.tensors import digest, digest_of, drawn, local, random_states, tensors_in
 from safe_modules._runtime import events
 from safe_modules._runtime.untraced import untraced, untraced_itself
 
@@ -157,6 +158,8 @@ class Recorder:
             return None
         if (trained := next((each for each in module.parameters() if each.requires_grad), None)) is None:
             return None
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            return None
         self._go_on_training()
         if self._epoch is not None:
             self._channel.write(self._epoch)
@@ -167,7 +170,8 @@ class Recorder:
         with self._looking("calls"):
             self.models.add(module)
             own, states = self.models.within(module, self._survey()), random_states(device)
-            _describe(call, module, models.distinct(own), (args, kwargs))
+            calls.read_inputs(call, (args, kwargs))
+            calls.read_model(call, module, models.distinct(own))
         if (capture := self._capture) is not None:
             with self._capturing():
                 invocation = copying.Invocation(module, args, kwargs, device, states)
@@ -179,8 +183,7 @@ class Recorder:
             nodes = range(first_node, torch.autograd._get_sequence_nr())
             with self._looking("calls"):
                 call.random_state = drawn(states, random_states(device))
-                if any(len(each.layout.same_batch) > 1 for each in own.values()):
-                    call.common_output = _common_output(inputs, result)
+                calls.read_output(call, inputs, result, models.distinct(own))
             if capture is not None and call.recording is not None:
                 with self._capturing():
                     capture.after_call(call.recording, self._call_count, nodes, result)
@@ -224,6 +227,7 @@ class Recorder:
         gradients = list(gradients) if isinstance(gradients, list | tuple) else [gradients] * len(roots)
         record, parameters, tap = r.Backward(events.users_line(), None, False, 0, self.moment), [], None
         with self._looking("steps"):
+            record.callers = digest_of((frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None))
             parameters = models.distinct(self._survey())
             trained = [each for each in parameters if each.holder.requires_grad]
             record.weights = digest_of(digest(sample(each.weights)) for each in trained)
@@ -325,27 +329,6 @@ class Recorder:
         self._channel.open()
         self._channel.write(update)
         self._saves.after_update(self._update_count)
-
-
-def _describe(call: r.Call, module: nn.Module, parameters: list[Parameter], inputs: Any) -> None:
-    values = [value for _, value in leaves(inputs) if isinstance(value, Tensor | str | int | float)]
-    if any(isinstance(value, Tensor) for value in values):
-        call.inputs = digest_of(digest(value) if isinstance(value, Tensor) else value for value in values)
-    for wrapper in {each.wrapper for each in parameters if models.is_a(each.wrapper, models.DDP)}:
-        if not wrapper.require_backward_grad_sync:
-            call.unsynced = "no_sync"
-        elif wrapper not in module.modules() and wrapper._get_active_ddp_module() is not wrapper:
-            call.unsynced = "bypassed"
-    inner = models.unwrapped(module)
-    inner = inner.get_base_model() if models.is_a(inner, "peft.peft_model.PeftModel") else inner  # type: ignore[operator]
-    call.is_from_transformers = type(inner).forward.__module__.startswith("transformers.")
-
-
-def _common_output(inputs: list[Tensor], result: Any) -> r.Digest | None:
-    outputs = (local(tensor) for _, tensor in tensors_in(result) if tensor.dim() > 1)
-    if (output := next(outputs, None)) is None or not inputs:
-        return None
-    return digest(output) if output.shape[:-1] in (inputs[0].shape, inputs[0].shape[:-1]) else None
 
 
 def _followed(parameters: list[Parameter]) -> list[Tensor]:

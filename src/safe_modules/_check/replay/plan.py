@@ -14,6 +14,7 @@ from safe_modules._check.trace import Trace
 class Planned(NamedTuple):
     task: Task
     call: r.Call
+    recording: r.Recording
     backwards: tuple[int, ...]
     """Those that reached the call, in the order of the task's gradients."""
 
@@ -45,7 +46,7 @@ def plan(run: Run) -> Plan:
                 sent = tuple(tuple(sorted(trace.backwards[each].output_gradients[index].items())) for each in backwards)
                 low = max(trace.backwards[each].low_precision for each in backwards)
                 task = Task(recording.key, weights, sent, low, recording.casts, recording.has_count)
-                found[trace.rank, index] = Planned(task, call, backwards)
+                found[trace.rank, index] = Planned(task, call, recording, backwards)
     return found
 
 
