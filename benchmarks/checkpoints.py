@@ -90,7 +90,7 @@ if __name__ == "__main__":
     for name, saver in (("`save_state`", with_accelerate), ("Trainer", with_trainer), ("DCP", with_dcp)):
         with tempfile.TemporaryDirectory() as root:
             small, large = (run_ranks(measure, 2, saver, size, f"{root}/run", timeout=900)[0] for size in ROUNDS)
-        report(f"{name}: save of 100 MB and 1 GB, over stock", f"{small[0]:.2f}, {large[0]:.2f}", 1.15)
-        report(f"{name}: load of 100 MB and 1 GB, over stock", f"{small[2]:.2f}, {large[2]:.2f}", 1.2)
-        report(f"{name}: peak memory, worst of the four, over stock", max(*small[1:4:2], *large[1:4:2]), 1.1)
+        report(f"{name}: save of 100 MB and 1 GB, over unpatched", f"{small[0]:.2f}, {large[0]:.2f}", 1.15)
+        report(f"{name}: load of 100 MB and 1 GB, over unpatched", f"{small[2]:.2f}, {large[2]:.2f}", 1.2)
+        report(f"{name}: peak memory, worst of the four, over unpatched", max(*small[1:4:2], *large[1:4:2]), 1.1)
         report(f"{name}: save of 1 GB, over that of 100 MB", f"{large[4] / small[4]:.1f}", "about 10")

@@ -62,6 +62,6 @@ if __name__ == "__main__":
         healthy = run_ranks(measure, 2, name, ["stock", "patched", "finding"], False, timeout=900)[0]
         unused = run_ranks(measure, 2, name, ["patched", "finding"], True, timeout=900)[0]
         target = 1.02 if name == "transformer" else 1.05
-        report(f"{name}: healthy step, over stock", ratio(healthy, "patched", "stock"), target)
+        report(f"{name}: healthy step, over unpatched", ratio(healthy, "patched", "stock"), target)
         report(f"{name}: the same for `find_unused_parameters`", ratio(healthy, "finding", "stock"))
         report(f"{name}: a layer unused, over `find_unused_parameters`", ratio(unused, "patched", "finding"), 1)

@@ -91,7 +91,7 @@ def all_reduce_microseconds():
 if __name__ == "__main__":
     for run, added in RUNS.items():
         figure = run_ranks(measure, 2, run, timeout=900)[0]
-        report(f"{run}: healthy step, over stock, with the same bits; {added}", figure, 1.02)
+        report(f"{run}: healthy step, over unpatched, with the same bits; {added}", figure, 1.02)
     report(
         "Microseconds for one such all-reduce, between ranks that have just met",
         run_ranks(all_reduce_microseconds, 2)[0],

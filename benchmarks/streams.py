@@ -45,4 +45,4 @@ if __name__ == "__main__":
             f"Milliseconds to resume at 10,000 and at 100,000 examples, with a buffer of {size:,}", figures, "no growth"
         )
     seconds = interleaved({"patched": lambda: read(True), "stock": lambda: read(False)}, 7, warmup=1)
-    report("Reading rows of one number, over stock", ratio(seconds, "patched", "stock"))
+    report("Reading rows of one number, over unpatched", ratio(seconds, "patched", "stock"))

@@ -41,5 +41,5 @@ def measure(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         patched, control = run_ranks(measure, 2, folder, timeout=1800)[0]
-    report("Trainer step with every fix on, over stock", patched, 1.01)
-    report("Stock's step over itself, which shows the noise", control)
+    report("Trainer step with every fix on, over unpatched", patched, 1.01)
+    report("The unpatched step over itself, which shows the noise", control)

@@ -62,9 +62,9 @@ def peak(patched):
 if __name__ == "__main__":
     for stage in (1, 2, 3):
         report(
-            f"ZeRO-{stage}: healthy step, over stock, with the same bits",
+            f"ZeRO-{stage}: healthy step, over unpatched, with the same bits",
             run_ranks(measure, 2, stage, timeout=900)[0],
             1.02,
         )
     stock, patched = (max(run_ranks(peak, 2, patched)) for patched in (False, True))
-    report("ZeRO-2: peak memory of the first three steps, over stock", patched / stock, 1.1)
+    report("ZeRO-2: peak memory of the first three steps, over unpatched", patched / stock, 1.1)

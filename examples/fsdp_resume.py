@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 with FSDP on two CPU ranks, stop, and resume from one checkpoint: stock, then patched.
+"""Fine-tune distilgpt2 with FSDP on two CPU ranks, stop, and resume from one checkpoint: unpatched, then patched.
 
 The two resumed runs differ by one line, `safe_modules.patch_all()`. Both are compared with a run that never stopped.
 """
@@ -86,7 +86,7 @@ def make_batches(text, model_name):
 
 
 def report(unbroken, stock, patched, plot):
-    table = Table("Step", "Unbroken", "Resumed, stock", "Resumed, patched", title="Training loss")
+    table = Table("Step", "Unbroken", "Resumed, unpatched", "Resumed, patched", title="Training loss")
     for step in stock:
         table.add_row(str(step), *(f"{curve[step]:.6f}" for curve in (unbroken, stock, patched)))
     Console().print(table)
@@ -95,7 +95,7 @@ def report(unbroken, stock, patched, plot):
     loss_axes, gap_axes = figure.subplots(2, sharex=True, height_ratios=(2, 1))
     loss_axes.plot(list(unbroken), list(unbroken.values()), color="0.7", linewidth=4, label="unbroken")
     gaps = {}
-    for name, curve, style in (("stock", stock, "C3.-"), ("patched", patched, "C0.--")):
+    for name, curve, style in (("unpatched", stock, "C3.-"), ("patched", patched, "C0.--")):
         differences = [loss - unbroken[step] for step, loss in curve.items()]
         gaps[name] = max(map(abs, differences))
         print(f"Resumed, {name}: the loss differs from the unbroken run by up to {gaps[name]:.3g}")
@@ -140,7 +140,7 @@ def main():
         with tempfile.TemporaryDirectory(dir=arguments.output) as checkpoint:
             unbroken = job(range(end), "Unbroken")
             job(range(stop), "Until the stop", save=checkpoint)
-            stock = job(range(stop, end), "Resumed, stock", load=checkpoint)
+            stock = job(range(stop, end), "Resumed, unpatched", load=checkpoint)
             patched = job(range(stop, end), "Resumed, patched", load=checkpoint, patch=True)
     except RankFailure as failure:
         sys.exit(str(failure))

@@ -36,7 +36,7 @@ def train(name, folder, callbacks):
         save_steps=SAVE_EVERY,
         per_device_train_batch_size=2,
         learning_rate=1e-3,
-        # With LoRA on several ranks, stock stops at "Expected to mark a variable ready only once".
+        # With LoRA on several ranks, an unpatched job stops at "Expected to mark a variable ready only once".
         gradient_checkpointing=True,
         gradient_checkpointing_kwargs={"use_reentrant": True},
         report_to=[],

@@ -40,9 +40,9 @@ def main():
     expected, expected_logits = run_ranks(answer, 1, prompt, False, {}, timeout=900)[0]
     print(f"One process: {expected}")
     try:
-        print(f"Two ranks, stock: {run_ranks(answer, 2, prompt, False, {'tp_plan': 'auto'})[0][0]}")
+        print(f"Two ranks, unpatched: {run_ranks(answer, 2, prompt, False, {'tp_plan': 'auto'})[0][0]}")
     except RankFailure as failure:
-        print(f"Two ranks, stock: {next(iter(failure.errors.values()))}")
+        print(f"Two ranks, unpatched: {next(iter(failure.errors.values()))}")
     text, logits = run_ranks(answer, 2, prompt, True, {"tp_plan": "auto"})[0]
     print(f"Two ranks, patched: {text}")
     if text != expected:

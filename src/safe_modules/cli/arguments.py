@@ -60,8 +60,8 @@ def parser() -> argparse.ArgumentParser:
 
     command = add(
         "doctor",
-        "reproduce each fault, stock and then patched",
-        "Reproduce each fault on CPU ranks, in two fresh processes: stock and patched. All of them take several "
+        "reproduce each fault, unpatched and then patched",
+        "Reproduce each fault on CPU ranks, in two fresh processes: unpatched and patched. All of them take several "
         "minutes. Exits with 1 if a fix fails.",
         "safe-modules doctor torch.ddp-unused-parameters",
     )

@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
         print(json.dumps([diagnosis._asdict() for diagnosis in diagnoses], indent=2))
     else:
         for each in diagnoses:
-            sides = {"Stock": each.stock, "Patched": each.patched}
+            sides = {"Unpatched": each.stock, "Patched": each.patched}
             print_block(f"{each.id}: {each.result}", (f"{side}: {figure}" for side, figure in sides.items() if figure))
     return int(any(diagnosis.result == FIX_FAILS for diagnosis in diagnoses))
 

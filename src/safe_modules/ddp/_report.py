@@ -40,7 +40,7 @@ class Report:
     def hook_ran_twice(self) -> None:
         self._reporter.warn(
             "a step had several backward passes, so DDP's comm hook ran for each. A hook that counts steps, as "
-            "PowerSGD's does, is now one ahead. From here on this model is left to stock, unused parameters included."
+            "PowerSGD's does, is now one ahead. From here on this model runs unpatched, unused parameters included."
             " Add the losses and call backward once."
         )
 

@@ -28,7 +28,7 @@ def warner(fix: Fix) -> Callable[[str], None]:
 
 
 def leave_to_stock(fix: Fix, what: str) -> None:
-    fix.tell(f"{what} is left to stock, so it is neither crash-safe nor checksummed. Keep an earlier checkpoint.")
+    fix.tell(f"{what} runs unpatched, so it is neither crash-safe nor checksummed. Keep an earlier checkpoint.")
 
 
 def writes_in_background(model: Any) -> bool:

@@ -17,7 +17,7 @@ FIX = Fix(
         '"failed finding central directory", or on a file with no data.'
     ),
     cause="The file is truncated first, and then written in place.",
-    remedy="Write the same bytes into a hidden folder beside it, and replace the file in one step.",
+    remedy="Write the same bytes to a new file beside it, and replace the old one in one step.",
     affected="torch 2.7.1 to 2.13.0, at least",
     links=("https://github.com/Lightning-AI/pytorch-lightning/issues/688",),
     log_lines=(

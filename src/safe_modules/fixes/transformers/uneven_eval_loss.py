@@ -108,6 +108,6 @@ def _compute_loss(
     except Exception as error:  # Such as running out of memory. All ranks learn of it when the evaluation ends.
         mean.is_known = False
         FIX.tell(
-            f"could not add up the tokens' losses, so this evaluation keeps stock's figure. Please report it: {error!r}"
+            f"could not add up the tokens' losses, so this evaluation keeps Trainer's own. Please report it: {error!r}"
         )
     return loss, outputs
