@@ -66,8 +66,8 @@ TORCH_ONLY_FILES = """
 """
 # These try one scenario on many models or settings, and take the longest.
 SWEEP_FILES = """
-    fsdp_optimizer_resume no_harm resume_anywhere resume_data resume_optimizer resume_trainer resume_weights saving
-    tp_drop_ins tp_models trainer_loss zero_gradients zero_linear zero_loops zero_saves
+    check_programs fsdp_optimizer_resume no_harm resume_anywhere resume_data resume_optimizer resume_trainer
+    resume_weights saving tp_drop_ins tp_models trainer_loss zero_gradients zero_linear zero_loops zero_saves
 """
 
 

@@ -23,6 +23,8 @@ jobs:
         with:
           python-version: "3.11"
       - run: sudo apt-get update && sudo apt-get install --yes libaio-dev
+      # Ubuntu restricts the namespaces in which `safe-modules check` isolates a job's writes.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint
         if: matrix.stack == 'current'
       - run: make test STACK=${{ matrix.stack }}

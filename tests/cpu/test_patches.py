@@ -54,6 +54,7 @@ def test_it_has_scenarios_and_says_where_it_differs(fix_id):
     assert all(each.words in comparison for each in DIFFERENCES if each.fix_id == fix_id)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fix_id", FOR_THIS_STACK)
 def test_its_tests_fail_without_it_and_pass_with_it_and_it_is_formatted(diff):
     checks.check_code(diff)
