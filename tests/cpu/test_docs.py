@@ -7,6 +7,9 @@ import pytest
 import torch._dynamo  # noqa: F401
 from accelerate import Accelerator  # noqa: F401  Imported once, rather than by every rank.
 
+from check.forked import check
+from safe_modules.cli.check_command import as_text
+from safe_modules.fixes import CATALOGUE
 from safe_modules.repro._zero import start_deepspeed
 from safe_modules.testing import run_ranks
 
@@ -23,8 +26,22 @@ def test_the_catalogue_is_current():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert target.exists()
         assert anchor in ["", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)], target
+
+
+def test_the_readme_counts_the_fixes():
+    assert f"[{len(CATALOGUE)} known faults]" in (ROOT / "README.md").read_text()
+
+
+def test_the_readme_shows_the_examples_real_report(monkeypatch):
+    def without_rounding(text):
+        return re.sub(r"within \S+", "", text.strip())
+
+    monkeypatch.setenv("COLUMNS", "100")
+    shown = re.search(r"faulty_job.py\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert without_rounding(as_text(check(ROOT / "examples" / "faulty_job.py", steps=20))) == without_rounding(shown)
 
 
 def _run(example, folder):

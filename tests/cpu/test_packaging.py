@@ -27,7 +27,8 @@ def test_wheel_works_alone_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         assert {"safe_modules/py.typed", "safe_modules_run.pth"} <= set(archive.namelist())
         metadata = archive.read(f"safe_modules-{safe_modules.__version__}.dist-info/METADATA").decode()
-    assert re.findall(r"^Requires-Dist: (\w+)[^;\n]*$", metadata, re.MULTILINE) == ["torch", "rich", "xxhash"]
+    required = re.findall(r"^Requires-Dist: (\w+)[^;\n]*$", metadata, re.MULTILINE)
+    assert required == ["torch", "cloudpickle", "rich", "xxhash"]
 
     run(sys.executable, "-m", "venv", "--without-pip", "empty")
     run(sys.executable, "-m", "pip", "--python", "empty/bin/python", "install", "--no-deps", wheel)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered. Programs written against it keep working, so this file is only ever added to."""
+"""What the releases have offered. Programs written against them keep working, so this file is only ever added to."""
 
 import inspect
 import pkgutil
@@ -54,8 +54,11 @@ COMMANDS = [
     "explain job.log --json",
     "verify runs --json",
     "check-config ds.json --model name --world-size 2 --json",
+    "list --library torch --state active",
+    "run --only 0.1.0 --exclude peft --strict --report out -- python train.py",
+    "check --steps 3 --json --resume-command again --in-place --memory 8 --timeout 60 -- python train.py",
 ]
-VARIABLES = ["AGREEMENT_TIMEOUT", "DISABLE", "FSYNC", "LOAD_DAMAGED", "UNEVEN_HEADS"]
+VARIABLES = ["AGREEMENT_TIMEOUT", "DISABLE", "FSYNC", "LOAD_DAMAGED", "ONLY", "REPORT", "STRICT", "UNEVEN_HEADS"]
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
@@ -71,9 +74,10 @@ def test_the_status_and_the_errors():
     assert issubclass(pkgutil.resolve_name("safe_modules.nn:HeadSplitError"), ValueError)
 
 
-def test_the_fix_ids():
-    released = (FIXTURES / "fixes-0.1.0.txt").read_text().split()
-    assert [fix.id for fix in CATALOGUE if fix.added_in == "0.1.0"] == released
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_the_fix_ids(release):
+    released = (FIXTURES / f"fixes-{release}.txt").read_text().split()
+    assert [fix.id for fix in CATALOGUE if fix.added_in == release] == released
 
 
 @pytest.mark.parametrize("command", COMMANDS)
