@@ -30,9 +30,9 @@ def assert_finds_what_is_expected(file, name, expected, device, folder):
         allowed = verdict.split(" or ") if verdict else ("verified", "not checked")
         assert finding.verdict in allowed and words in finding.detail, (check_name, finding)
         assert bool(finding.cause) == (finding.verdict in ("wrong", "note"))
-    assert report.patching.changes_run is bool(expected.cured_by), report.patching
-    if expected.cured_by:
-        assert expected.cured_by in report.patching.fired
+    assert report.patching.changes_run is (expected.cured_by is not None), report.patching
+    if expected.cured_by is not None:
+        assert set(expected.cured_by.split()) <= set(report.patching.fired)
         assert all(finding.verdict != "wrong" for finding in report.patched.values()), report.patched
     if not expected.options.get("is_in_place"):
         assert [path.name for path in folder.iterdir()] == [f"{file}.py"]

@@ -95,7 +95,7 @@ def dumps(
             if type(value) is _Named or id(value) in by_tensor:
                 named = by_tensor.get(id(value), value)
                 return "parameter", named.name, named.requires_grad, named.device
-            if not isinstance(value, Tensor):
+            if type(value) in weakref.ProxyTypes or not isinstance(value, Tensor):
                 return None
             if is_dtensor(value) and local(value).shape != value.shape:
                 raise NotImplementedError("an input or a buffer is itself sharded")
@@ -111,6 +111,8 @@ def dumps(
             )
 
         def reducer_override(self, value: Any) -> Any:
+            if type(value) in weakref.ProxyTypes:  # It would pass for the object that it stands for.
+                return _same, (None,)
             if isinstance(value, nn.Module):
                 if (inner := unwrapped(value)) is not value:
                     return _same, (inner,)
@@ -184,6 +186,10 @@ def _state(module: nn.Module, parameters: dict[str, _Named]) -> dict[str, Any]:
         is_method = callable(getattr(type(module), name, None)) or name == "_original_forward"
         if is_method and callable(value) and (is_a_parallel_librarys(value) or "_original_forward" in vars(module)):
             del state[name]
+    # What accelerate wrapped may be a `forward` that the script, or TRL, had put on the instance.
+    inner = vars(module).get("_original_forward")
+    if inner and not is_a_parallel_librarys(inner) and getattr(inner, "__func__", None) is not type(module).forward:
+        state["forward"] = inner
     return state
 
 

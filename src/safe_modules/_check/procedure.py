@@ -76,6 +76,10 @@ class Procedure:
     def carry_out(self) -> Report:
         quick_steps = None if self._request.steps or self._job.is_in_place else (LEAST_STEPS, QUICK_SECONDS)
         own = _Side(self._run("as it is", False, self._orders, quick_steps=quick_steps), False)
+        if own.run.error and any(save.forced for saves in own.run.saves.values() for save in saves):
+            # A callback may take for granted that an evaluation comes before each save.
+            self._orders = dataclasses.replace(self._orders, forces_save=False)
+            own = _Side(self._run("as it is, with no early save", False, self._orders, quick_steps=quick_steps), False)
         error = _why_unobserved(own.run)
         if error and not any(trace.calls or trace.backwards for trace in own.run.ranks):
             unchecked = dict.fromkeys(NAMES, not_checked(error))
@@ -97,7 +101,8 @@ class Procedure:
             if "resume" not in side.findings:
                 self._judge_resume(side, starts_alike, own if side is patched else None)
                 side.findings["data"] = data.judge(side.run, side.with_short_epochs)
-        is_comparable = patched.fired and own.restarted_from == patched.restarted_from  # Saves may go by the clock.
+        has_a_cause = patched.fired or own.findings["resume"].verdict != patched.findings["resume"].verdict
+        is_comparable = has_a_cause and own.restarted_from == patched.restarted_from  # Saves may go by the clock.
         if changes.changes_run is False and is_comparable and own.restarted and patched.restarted:
             changes = patching.judge_restart(own.restarted, patched.restarted) or changes
         _compare_forward_passes(own, patched, changes)

@@ -18,6 +18,9 @@ REPLAYED_STEPS = 2
 
 COUNT = "num_items_in_batch"
 
+INEXACT_RESUME = ("ignore_data_skip", "save_only_model")
+"""Trainer's settings by which a script asks for less than an exact resume."""
+
 FOLDER_VARIABLE = "_SAFE_MODULES_CHECK"
 """Names the folder of a run. It holds `orders`, the traces, and the tensors for the replay."""
 
@@ -242,15 +245,23 @@ class Epoch:
     seed: int
     epoch: int
     replicas: int
+    rank: int
 
 
 @dataclass
 class Save:
     line: str
     path: str
+    time: float
     has_optimizer: bool = False
     forced: str = ""
     """The Trainer's own `save_strategy`, if we asked for this save."""
+
+
+@dataclass
+class Load:
+    modified: float
+    """The file's time, which tells a checkpoint from data that was cached before training."""
 
 
 @dataclass

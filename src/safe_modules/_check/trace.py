@@ -61,6 +61,7 @@ class Trace:
     saves: dict[int, list[r.Save]] = field(default_factory=dict)
     """By how many updates came before."""
 
+    newest_load: float = 0.0
     layouts: dict[str, r.Layout] = field(default_factory=dict)
     facts: set[str] = field(default_factory=set)
     fired: frozenset[str] = frozenset()
@@ -99,6 +100,8 @@ class Trace:
                 self.epochs.append(record)
             case r.Save():
                 self.saves.setdefault(len(self.steps), []).append(record)
+            case r.Load(modified):
+                self.newest_load = max(self.newest_load, modified)
             case r.Fact(name):
                 self.facts.add(name)
             case r.Fired(ids):

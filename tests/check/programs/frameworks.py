@@ -1,6 +1,7 @@
 """accelerate, Trainer, transformers' tensor parallelism and DeepSpeed."""
 
 import os
+import types
 
 import deepspeed
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
-from transformers import LlamaForCausalLM, Qwen3ForCausalLM, Trainer, TrainingArguments
+from transformers import LlamaForCausalLM, Qwen3ForCausalLM, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from check.programs import kit
@@ -47,10 +48,23 @@ def accelerate_resumes_fsdp1():
     kit.train(model, optimizer, data[3:])
 
 
-def with_trainer(model, rows, **settings):
+@finds(resume="wrong: the random numbers", cured_by="")
+def accelerate_resumes_inside_an_epoch():
+    accelerator, model = Accelerator(cpu=True), classifier(0.1)
+    model, optimizer, data = accelerator.prepare(model, adam(model), DataLoader(kit.examples(36), 3))
+    if first := 3 * os.path.exists("state"):
+        accelerator.load_state("state")
+        data = accelerator.skip_first_batches(data, first)
+    for step, batch in enumerate(data, first + 1):
+        kit.train(model, optimizer, [batch])
+        if step == 3:
+            accelerator.save_state("state")
+
+
+def with_trainer(model, rows, callbacks=None, **settings):
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "learning_rate": 0.01, "max_steps": 5}
     arguments = TrainingArguments("out", per_device_train_batch_size=2, **quiet | settings)
-    trainer = Trainer(model, arguments, train_dataset=rows)
+    trainer = Trainer(model, arguments, train_dataset=rows, callbacks=callbacks)
     trainer.train(resume_from_checkpoint=get_last_checkpoint("out") if os.path.isdir("out") else None)
 
 
@@ -59,6 +73,33 @@ def trainer_saves_every_500_steps_and_pushes():
     rows = [{"input_ids": row, "labels": row.masked_fill(row < 12, -100)} for row in texts(64)]
     model = language_model(LlamaForCausalLM, tie_word_embeddings=True)
     with_trainer(model, rows, gradient_accumulation_steps=2, save_steps=500, push_to_hub=True)
+
+
+def plain_rows():
+    return [{"input_ids": row, "labels": row} for row in texts()]
+
+
+@healthy(resume="note: the script sets save_only_model")
+def trainer_saves_only_the_model():
+    with_trainer(language_model(LlamaForCausalLM), plain_rows(), save_only_model=True)
+
+
+class NeedsALoggedLoss(TrainerCallback):
+    def on_save(self, args, state, control, **kwargs):
+        assert state.log_history
+
+
+@healthy()
+def trainer_cannot_save_early():
+    with_trainer(language_model(LlamaForCausalLM), plain_rows(), [NeedsALoggedLoss()], logging_steps=5)
+
+
+@healthy()
+def forward_replaced_before_prepare_as_trl_does():
+    accelerator, model = Accelerator(cpu=True, mixed_precision="bf16"), classifier()
+    model.forward = types.MethodType(lambda self, features: nn.Sequential.forward(self, features).tanh(), model)
+    model, optimizer = accelerator.prepare(model, adam(model))
+    kit.train(model, optimizer, batches(1))
 
 
 class TakesAnyArgument(nn.Module):
@@ -150,6 +191,14 @@ def zero1_resumes():
 @healthy(gradients="verified: 6 parameters", on_devices=True)
 def zero3_in_bfloat16():
     with_zero(3, torch.bfloat16)
+
+
+@healthy(gradients="verified: 6 parameters", hang="verified: 4 steps")
+def zero2_warms_up_from_a_rate_of_zero():
+    engine = engine_for(classifier(), 2, scheduler={"type": "WarmupLR", "params": {"warmup_num_steps": 9}})
+    for features, labels in batches(1):
+        engine.backward(cross_entropy(engine(features), labels))
+        engine.step()
 
 
 class Forked(nn.Module):

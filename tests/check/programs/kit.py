@@ -20,12 +20,14 @@ class Expected(NamedTuple):
     verdicts: dict
     """By check: the verdict, a colon and part of the detail. No other check may be wrong, or have a note."""
 
-    cured_by: str
+    cured_by: str | None
+    """The id of the fix that changes the run, or "" if that logs nothing."""
+
     options: dict
     on_devices: bool
 
 
-def finds(cured_by="", options=None, on_devices=False, **verdicts):
+def finds(cured_by=None, options=None, on_devices=False, **verdicts):
     def mark(program):
         program.expected = Expected(verdicts, cured_by, options or {}, on_devices)
         return program

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -288,6 +289,43 @@ def traced_by_fx():
 def lazy_layers():
     (model := nn.Sequential(nn.LazyLinear(6), classifier()))(torch.ones(1, 6))
     train(DDP(model), data=batches(1))
+
+
+@healthy(replicas="verified: 6 parameters", gradients="verified: 6 parameters")
+def rank_zero_alone_tries_other_models_first():
+    teacher, student = classifier(), classifier()
+    if rank() == 0:
+        teacher(torch.ones(1, 6))
+        student(torch.ones(1, 6))
+    train(DDP(student), data=batches(1))
+
+
+@healthy()
+def holds_a_weak_proxy_as_lightning_does():
+    model = DDP(classifier())
+    model.module.__dict__["owner"] = weakref.proxy(model)
+    train(model, data=batches(1))
+
+
+@finds(data="note: the same inputs")
+def gathers_the_batch_before_the_model():
+    def gathered(tensor):
+        dist.all_gather(parts := [torch.empty_like(tensor) for _ in range(2)], tensor)
+        return torch.cat(parts)
+
+    train(DDP(classifier()), data=(map(gathered, batch) for batch in batches(1)))
+
+
+@finds(optimizer="note: the learning rate was 0")
+def never_steps_its_warm_up():
+    optimizer = adam(model := DDP(classifier()))
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+    train(model, optimizer, batches(1))
+
+
+@finds(gradients="note: NaN in every step")
+def takes_the_root_of_a_negative_number():
+    train(DDP(classifier()), data=batches(1), loss_of=lambda *pair: cross_entropy(*pair).neg().sqrt())
 
 
 @finds(replicas="note: after step 1", gradients="not checked")

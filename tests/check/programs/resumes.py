@@ -68,6 +68,34 @@ def resumes_in_place():
     by_epoch()
 
 
+@healthy(resume="not checked: it started over")
+def caches_a_random_split_and_never_resumes():
+    path = f"split-{rank()}.pt"
+    if os.path.exists(path):
+        torch.load(path)
+    else:
+        torch.save(torch.randperm(9), path)
+    by_epoch(resumes=False)
+
+
+@finds(resume="note: the epochs were cut short", options={"steps": 3})
+def finds_its_place_in_the_schedule_from_the_epoch():
+    model, data = DDP(classifier()), kit.loader(600)
+    optimizer, first = adam(model), 0
+    if os.path.exists("last.pt"):
+        weights, state, first = torch.load("last.pt")
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 300, last_epoch=first * len(data) - 1)
+    for epoch in range(first, 3):
+        data.sampler.set_epoch(epoch)
+        for batch in data:
+            kit.train(model, optimizer, [batch])
+            schedule.step()
+        if rank() == 0:
+            torch.save((model.state_dict(), optimizer.state_dict(), epoch + 1), "last.pt")
+
+
 @healthy(resume=EXACT)
 def saves_by_the_clock():
     model = DDP(classifier())

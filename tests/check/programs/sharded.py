@@ -41,6 +41,13 @@ def fsdp1_accumulating(**options):
     accumulate(model, lambda is_local: model.no_sync() if is_local else torch.enable_grad())
 
 
+@healthy()
+def fsdp2_clips_bfloat16_by_value():
+    model = fsdp2(nn.Sequential(nn.Linear(6, 128), nn.ReLU(), nn.Linear(128, 3)).bfloat16())
+    data = ((features.bfloat16(), labels) for features, labels in batches(10))
+    train(model, data=data, before_step=lambda: nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=False))
+
+
 @healthy(gradients="verified: 6 parameters", on_devices=True)
 def fsdp1_flat_parameters():
     fsdp1_accumulating()

@@ -66,7 +66,9 @@ def _judge_pair(run: Run, seen: list[Moment], one: int, other: int) -> Finding |
     # Equal inputs may still come with other targets, or be split inside the model. Then the losses differ, as they do
     # with each rank's own dropout.
     is_dropout_alone = draws[0] != draws[1] and all(call.keeps_rows for call in seen[0][one].calls)
-    if is_one_model and len(set(map(frozenset, shared))) > 1 and (losses[0] == losses[1] or is_dropout_alone):
+    is_same_work = len(set(map(frozenset, shared))) > 1 and (losses[0] == losses[1] or is_dropout_alone)
+    has_gathered_them = len({epoch.rank for trace in traces.values() for epoch in trace.epochs}) == len(traces)
+    if is_one_model and is_same_work and not has_gathered_them:
         return wrong(evidence, "Every rank reads the same data in the same order, so all but one add nothing.", _SHARD)
     cause = "That is right if the script splits the model or the work by hand, or means to fit one batch."
     return note(evidence, cause, f"Otherwise: {_SHARD[0].lower()}{_SHARD[1:]}")

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from safe_modules._check.findings import Finding, count, gravest, not_checked, some, verified, wrong
+from safe_modules._check.findings import Finding, count, gravest, not_checked, note, some, verified, wrong
 from safe_modules._check.judges import scale
 from safe_modules._check.judges.alignment import Moment, moments, number
 from safe_modules._check.records import NOTHING, Ranks, Share, Sketch
@@ -53,6 +53,10 @@ class _Tally:
 def judge(run: Run, plan: Plan, outcomes: dict[Task, Outcome]) -> Finding:
     if trouble := run.trouble("steps", "calls"):
         return not_checked(trouble)
+    for trace in run.trainers:
+        if trace.backwards and all(each.loss is not None and math.isnan(each.loss) for each in trace.backwards):
+            evidence = f"on rank {trace.rank}, the loss at {trace.backwards[0].line} is NaN in every step"
+            return note(evidence, "An operation is outside its domain, or no label counts.", "Look at the first batch.")
     judged = _Judge(run, plan, outcomes)
     for moment in moments(run):
         if all(step.update.gradients is not None for step in moment.values()):

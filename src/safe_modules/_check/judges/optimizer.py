@@ -27,6 +27,7 @@ def judge(run: Run) -> Finding:
                 _judge_coverage(trace, steps),
                 _judge_reuse(steps) if trace.backwards else None,
                 _judge_loss(trace, steps),
+                _judge_rate(steps),
                 _judge_rounding(steps),
             ]
     if not held:
@@ -113,6 +114,13 @@ def _thrown_away(trace: Trace, step: Step) -> list[int]:
         (index, trace.backwards[index], trace.backwards[index + 1]) for index in sorted(step.update.usage.discarded)
     )
     return [index for index, one, after in pairs if (one.moment, one.weights) == (after.moment, after.weights)]
+
+
+def _judge_rate(steps: list[Step]) -> Finding | None:
+    if len(steps) < 3 or not all(step.update.rates and not any(step.update.rates) for step in steps):
+        return None
+    evidence = f"the learning rate was 0 in each of {count(len(steps), 'step')}"
+    return note(evidence, "A warm-up starts at 0, and may never be stepped.", "Call scheduler.step() after each step.")
 
 
 def _judge_rounding(steps: list[Step]) -> Finding | None:

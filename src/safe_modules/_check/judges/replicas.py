@@ -69,7 +69,7 @@ def _judge_declared(run: Run, history: dict[Pair, list[tuple[int, bool]]], all_m
     if "local SGD" in run.facts or _meet_again(history, parted):
         return note(evidence, "The script averages them now and then, as in local SGD.", "None, if that is meant.")
     if step == 1:
-        cause = f"Each rank builds or loads its own weights, and {library} does not then make them equal."
+        cause = f"Each rank builds, loads or changes its own weights, and {library} does not then make them equal."
         return wrong(evidence, cause, "Seed all ranks alike before the model is built, and load it on all of them.")
     if "bypassed" in unsynced:
         cause = "The script calls the model inside DDP, so the gradients are never averaged."

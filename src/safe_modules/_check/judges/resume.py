@@ -12,6 +12,8 @@ from safe_modules._check.judges import comparison as c
 from safe_modules._check.judges import hang
 from safe_modules._check.supervisor import STEPS_AFTER_A_SAVE, Run
 
+_FILE_CLOCK_LAG = 0.01
+_SHORT_EPOCHS = "but the epochs were cut short to reach a save, which may be the cause"
 _ADVICE = {
     c.WEIGHTS: ("Not all weights are restored as they were.", "Save and load them all, in the dtype that is trained."),
     c.STATE: ("The optimizer's state is not restored.", "Save and load it, after the model is wrapped."),
@@ -108,7 +110,9 @@ def _judge_unmatched(restart: Restart, saved: str) -> Finding:
     original, restarted = restart.original, restart.restarted
     difference, _ = c.first_difference(original, 0, restarted, 1)
     is_seeded = all(trace.steps[0].update.is_seeded for trace in original.trainers)
-    if difference and difference.what == c.WEIGHTS and is_seeded and restart.starts_alike and "load" in restarted.facts:
+    first_save = min(save.time for saves in original.saves.values() for save in saves)
+    has_loaded = any(trace.newest_load > first_save - _FILE_CLOCK_LAG for trace in restarted.ranks)
+    if difference and difference.what == c.WEIGHTS and is_seeded and restart.starts_alike and has_loaded:
         evidence = f"restarted after {saved}, it has weights that it had at no step"
         return (wrong if restart.save.has_optimizer else note)(evidence, *_ADVICE[c.WEIGHTS])
     advice = "check the path in --resume-command" if restart.has_own_command else "give a --resume-command"
@@ -142,9 +146,7 @@ def _judge_difference(restart: Restart, difference: c.Difference, taken: int) ->
     cause, cure = _ADVICE[what]
     evidence = f"restarted after step {taken}, {what} of step {ours.number} differ{'s' * (not what.endswith('s'))}"
     if what == c.STATE:
-        state, other = ours.update.state, theirs.update.state
-        keys = sorted(key for key in state.keys() | other.keys() if state.get(key) != other.get(key))
-        evidence += f" on rank {rank}, in {some(keys)}"
+        evidence += f" on rank {rank}, in {some(_keys_that_differ(difference))}"
     elif what == c.RATE:
         pairs = zip(theirs.update.rates, ours.update.rates, strict=False)
         evidence += ": {:.4g}, not {:.4g}".format(*next(pair for pair in pairs if pair[0] != pair[1]))
@@ -155,9 +157,18 @@ def _judge_difference(restart: Restart, difference: c.Difference, taken: int) ->
     return wrong(evidence, cause, cure)
 
 
+def _keys_that_differ(difference: c.Difference) -> list[str]:
+    state, other = difference.ours.update.state, difference.theirs.update.state
+    return sorted(key for key in state.keys() | other.keys() if state.get(key) != other.get(key))
+
+
 def _doubt(restart: Restart, difference: c.Difference) -> str:
     if "background save" in restart.original.facts:
         return "but a thread saves, and may not have been done"
+    if difference.what != c.WEIGHTS and (settings := sorted(restart.original.facts.intersection(r.INEXACT_RESUME))):
+        return f"but the script sets {some(settings)}"
+    if restart.has_short_epochs and difference.what == c.STATE and _keys_that_differ(difference) == ["settings"]:
+        return _SHORT_EPOCHS  # A schedule may set the momentum too.
     if difference.what in (c.WEIGHTS, c.STATE):
         return ""
     if difference.what != c.RATE and not (restart.starts_alike and difference.ours.update.is_seeded):
@@ -166,7 +177,7 @@ def _doubt(restart: Restart, difference: c.Difference) -> str:
     if difference.what == c.RATE and not c.rates_differ(fresh, difference.theirs):
         return ""  # The schedule has started over.
     if restart.has_short_epochs:
-        return "but the epochs were cut short to reach a save, which may be the cause"
+        return _SHORT_EPOCHS
     if restart.save.forced in ("epoch", "best"):
         return "but this save was forced inside an epoch"
     return ""

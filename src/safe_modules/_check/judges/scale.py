@@ -20,7 +20,9 @@ def judge_clipping(run: Run) -> Finding | None:
         for (one, step), (other, others) in itertools.pairwise(moment.items()):
             for name, factor in step.update.usage.factors.items():
                 theirs = others.update.usage.factors.get(name, factor)
-                if other in step.layouts[name].team and not math.isclose(factor, theirs, rel_tol=0.02):
+                # In half precision, a few clipped values pass for a small factor.
+                is_alike = math.isclose(factor, theirs, rel_tol=0.1 if step.update.is_low_precision else 0.02)
+                if other in step.layouts[name].team and not is_alike:
                     return wrong(
                         f"in step {number(moment)}, the shards of {name} were scaled by {factor:.3g} on rank {one} and "
                         f"by {theirs:.3g} on rank {other}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import io
 import multiprocessing.util
 import os
 import sys
@@ -30,6 +31,7 @@ class Channel:
         self._writer: Writer | None = None
         self._place: job.Place | None = None
         self._facts: set[str] = set()
+        self._newest_load = 0.0
         self._fired: frozenset[str] = frozenset()
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
@@ -45,6 +47,7 @@ class Channel:
         if is_new:
             for name in self._facts:
                 self.write(r.Fact(name))
+            self.write(r.Load(self._newest_load))
             self._hear_of_the_end()
             waiting.watch(self.write)
 
@@ -59,6 +62,13 @@ class Channel:
         if fact not in self._facts:
             self._facts.add(fact)
             self.write(r.Fact(fact))
+
+    def loads(self, source: Any) -> None:
+        with contextlib.suppress(OSError, TypeError, ValueError):  # It is missing, or in memory.
+            modified = os.path.getmtime(source.fileno() if isinstance(source, io.IOBase) else source)
+            if modified > self._newest_load:
+                self._newest_load = modified
+                self.write(r.Load(modified))
 
     @contextlib.contextmanager
     def containing(self, topic: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from safe_modules._check.observer.channel import Channel
 from safe_modules._check.observer.saves import Saves
-from safe_modules._check.records import KEEPER_VARIABLE
+from safe_modules._check.records import INEXACT_RESUME, KEEPER_VARIABLE
 from safe_modules._runtime import job
 from safe_modules.engine.imports import ImportWatcher, has_run
 from safe_modules.engine.site import Replacements, rebind_aliases
@@ -168,8 +168,6 @@ def _tensor_hooked(original: Any, tensor: Any, hook: Any) -> Any:
 _noting("join", "torch.distributed.algorithms.join", "Join.__exit__")
 _noting("local SGD", "accelerate.local_sgd", "LocalSGD.__enter__")
 _noting("local SGD", "torch.distributed.algorithms.model_averaging.averagers", "ModelAverager.__init__")
-_noting("load", "torch", "load")
-_noting("load", "safetensors.torch", "load_file")
 _noting("loader", "torch.utils.data.dataloader", "DataLoader.__iter__")
 
 
@@ -222,7 +220,20 @@ def _trainer_stepped(original: Any, flow: Any, arguments: Any, state: Any, contr
     return control
 
 
-_noting("Trainer", "transformers.trainer_callback", "CallbackHandler.on_train_begin")
+@_wraps("transformers.trainer_callback", "CallbackHandler.on_train_begin")
+def _trainer_begins(original: Any, handler: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _channel.note("Trainer")
+    for setting in INEXACT_RESUME:
+        if getattr(arguments, setting, False):
+            _channel.note(setting)
+    return original(handler, arguments, *args, **kwargs)
+
+
+@_wraps("torch", "load")
+@_wraps("safetensors.torch", "load_file")
+def _loads(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _channel.loads(args[0] if args else kwargs.get("f") or kwargs.get("filename"))
+    return original(*args, **kwargs)
 
 
 @_wraps("torch.optim.optimizer", "Optimizer.state_dict")

@@ -72,24 +72,33 @@ class Models:
     """All modules that have been called for training, or wrapped. It keeps none alive."""
 
     def __init__(self) -> None:
-        self._prefixes = WeakIdKeyDictionary()
+        self._prefixes, self._parallel = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._taken: set[str] = set()
-        self._class_counts: collections.Counter[str] = collections.Counter()
+        self._class_counts: collections.Counter[tuple[str, bool]] = collections.Counter()
         self.left_to_the_script = WeakIdKeyDictionary()
 
     def knows(self, module: nn.Module) -> bool:
         return module in self._prefixes
 
     def add(self, root: nn.Module) -> None:
-        new = [(prefix, module) for prefix, module in _named(root, "") if module not in self._prefixes]
+        """Parallel models are named apart from the rest, which one rank may call alone, so that the ranks agree."""
+        modules = list(_named(root, ""))
+        is_parallel = any(_is_parallel(module) for _, module in modules)
+        known = self._parallel if is_parallel else self._prefixes
+        if not (new := [(prefix, module) for prefix, module in modules if module not in known]):
+            return
         names = {prefix + name for prefix, module in new for name, _ in module._parameters.items()}
-        own = ""
-        if names & self._taken or (self._taken and not names and any(is_a(module, FSDP1) for _, module in new)):
-            self._class_counts[kind := type(unwrapped(root)).__name__] += 1
-            own = f"{kind}#{self._class_counts[kind] + 1}."
-        self._taken |= {own + name for name in names or {""}}
+        kind, own = type(unwrapped(root)).__name__, ""
+        if not is_parallel:
+            self._class_counts[kind, is_parallel] += 1
+            own = f"{kind}({number})." if (number := self._class_counts[kind, is_parallel]) > 1 else f"{kind}."
+        else:
+            if names & self._taken or (self._taken and not names and any(is_a(module, FSDP1) for _, module in new)):
+                self._class_counts[kind, is_parallel] += 1
+                own = f"{kind}#{self._class_counts[kind, is_parallel] + 1}."
+            self._taken |= {own + name for name in names or {""}}
         for prefix, module in new:
-            self._prefixes.setdefault(module, own + prefix)
+            self._prefixes[module] = known.setdefault(module, own + prefix)
 
     def survey(self) -> dict[Slot, Parameter]:
         """Tied parameters are one object, under the first of their names."""
@@ -123,6 +132,11 @@ class Models:
 
 def distinct(found: dict[Slot, Parameter]) -> list[Parameter]:
     return list(dict.fromkeys(found.values()))
+
+
+def _is_parallel(module: nn.Module) -> bool:
+    is_wrapper = any(is_a(module, path) for path in (DDP, ENGINE, FSDP1, FSDP2))
+    return is_wrapper or any(map(is_dtensor, module.parameters(recurse=False)))
 
 
 def _named(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

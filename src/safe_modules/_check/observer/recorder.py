@@ -193,9 +193,8 @@ class Recorder:
         return finish
 
     def sampler_begins(self, sampler: Any) -> None:
-        self._epoch = (
-            r.Epoch(id(sampler), sampler.seed, sampler.epoch, sampler.num_replicas) if sampler.shuffle else None
-        )
+        epoch = r.Epoch(id(sampler), sampler.seed, sampler.epoch, sampler.num_replicas, sampler.rank)
+        self._epoch = epoch if sampler.shuffle else None
 
     def hooked(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
         """One that is put on inside a call is put on in the replay too."""
@@ -300,9 +299,9 @@ class Recorder:
         is_real = self.backward_count > backwards
         with self._looking("steps"):
             if reader is not None:
+                self._close(reader, stepper)
                 # Loading a checkpoint may take a step on zeros, to make the state, and ZeRO may skip one.
                 is_real = bool(reader.holders) and ((is_real and any(reader.update.rates)) or reader.has_gradients)
-                self._close(reader, stepper)
         if is_real:
             self.optimizers[stepper] = number, self.backward_count
             update = r.Update(None, events.users_line(), {}) if reader is None else reader.update

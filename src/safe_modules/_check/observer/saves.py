@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -48,7 +49,7 @@ class Saves:
     def _record(self, target: Any) -> None:
         target = target if isinstance(target, str | os.PathLike) else getattr(target, "name", "")
         path = os.fsdecode(target) if isinstance(target, str | os.PathLike) else ""
-        self._channel.write(r.Save(events.users_line(), path, self.has_optimizer, self.forced))
+        self._channel.write(r.Save(events.users_line(), path, time.time(), self.has_optimizer, self.forced))
         if threading.current_thread() is not threading.main_thread():
             self._channel.note("background save")
             self._threads.add(threading.current_thread())

@@ -43,6 +43,7 @@ class StepReader:
         self._digests: dict[str, list[r.Digest]] = collections.defaultdict(list)
         self._samples: dict[int, Tensor] = {}
         self._moved: list[Tensor] = []
+        self.has_gradients = False
 
     def before(self, optimizer: Any, ledger: Ledger) -> None:
         groups = [group for group in optimizer.param_groups if group["params"]]
@@ -71,6 +72,7 @@ class StepReader:
 
     def _read_gradients(self, holders: list[Tensor], ledger: Ledger) -> None:
         gradients = [local(holder.grad) for holder in holders if holder.grad is not None]
+        self.has_gradients = self.has_gradients or any(each.any() for each in gradients)
         self._digests["gradient"] += map(digest, gradients)
         self.update.gradient_marks += tuple(float(sample(each).abs().sum()) for each in gradients)
         self.update.is_low_precision |= any(each.dtype in LOW_PRECISION for each in gradients)
@@ -96,10 +98,6 @@ class StepReader:
             if (earlier := self._samples.pop(id(holder), None)) is not None and holder.grad is not None:
                 moved, has_gradient = earlier != sample(holder, 256), sample(holder.grad, 256) != 0
                 self._moved.append(moved[has_gradient] if moved.shape == has_gradient.shape else moved)
-
-    @property
-    def has_gradients(self) -> bool:
-        return any(holder.grad is not None and local(holder.grad).any() for holder in self.holders.values())
 
     def finish(self, owner: Any, optimizers: Iterable[Any]) -> None:
         update = self.update
