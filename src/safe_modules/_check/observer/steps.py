@@ -61,9 +61,14 @@ class StepReader:
                     )
         new = [holder for holder in holders_of(optimizer) if id(holder) not in self.holders]
         self.holders |= {id(holder): holder for holder in new}
-        self._digests["before"] += map(digest, new)
+        self._digests["before"] += map(self._digest_of_weights, new)
         self._samples |= {id(each): sample(each, 256) for each in new if each.dtype in LOW_PRECISION}
         self._read_gradients(new, ledger)
+
+    def _digest_of_weights(self, holder: Tensor) -> r.Digest:
+        """Without the padding between ZeRO-3's shards, which DeepSpeed 0.17 leaves uninitialized."""
+        fragments = zero.fragments(self.engine, holder) if self.engine is not None else ()
+        return digest_of([digest(each.within(holder)) for each in fragments] or [digest(holder)])
 
     def read_gradients_again(self, ledger: Ledger) -> None:
         """After a closure, which makes them inside the step."""
@@ -85,16 +90,18 @@ class StepReader:
                 self.update.gradients |= self._shares_in(holder)
 
     def _shares_in(self, flat: Tensor) -> dict[str, r.Share]:
+        if flat.grad is None:
+            return {}
         found = {}
-        for tensor, span, offset, team in zero.fragments(self.engine, flat) if flat.grad is not None else ():
-            for parameter in self._by_holder.get(id(tensor), ()):
-                values = local(flat.grad).flatten()[offset : offset + span.stop - span.start]
-                found[parameter.name] = r.Share(team, sketch(values, parameter.layout.shape, span))
+        for fragment in zero.fragments(self.engine, flat):
+            for parameter in self._by_holder.get(id(fragment.parameter), ()):
+                values = fragment.within(flat.grad)
+                found[parameter.name] = r.Share(fragment.team, sketch(values, parameter.layout.shape, fragment.span))
         return found
 
     def after(self, optimizer: Any) -> None:
         for holder in holders_of(optimizer):
-            self._digests["after"].append(digest(holder))
+            self._digests["after"].append(self._digest_of_weights(holder))
             if (earlier := self._samples.pop(id(holder), None)) is not None and holder.grad is not None:
                 moved, has_gradient = earlier != sample(holder, 256), sample(holder.grad, 256) != 0
                 self._moved.append(moved[has_gradient] if moved.shape == has_gradient.shape else moved)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safe_modules._check.observer.models import alone, ranks_of, zero3_span
 from safe_modules._check.records import Ranks, Span
+from safe_modules._check.tensors import local
 
 
 class Fragment(NamedTuple):
@@ -18,6 +19,9 @@ class Fragment(NamedTuple):
     """In the flat tensor."""
 
     team: Ranks
+
+    def within(self, flat: Tensor) -> Tensor:
+        return local(flat).flatten()[self.offset : self.offset + self.span.stop - self.span.start]
 
 
 def fragments(engine: Any, flat: Tensor) -> Iterator[Fragment]:
