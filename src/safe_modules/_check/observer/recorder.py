@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -48,6 +49,7 @@ class Recorder:
         self._capture: Capture | None = None
         self._may_capture = channel.orders.replay_bytes is not None
         self._epoch: r.Epoch | None = None
+        self._samplers, self._sampler_numbers = WeakIdKeyDictionary(), itertools.count()
         self._last_weights: r.Digest | None = None
         self._is_in_backward = False
         self._steps: list[Any] = []
@@ -193,7 +195,8 @@ class Recorder:
         return finish
 
     def sampler_begins(self, sampler: Any) -> None:
-        epoch = r.Epoch(id(sampler), sampler.seed, sampler.epoch, sampler.num_replicas, sampler.rank)
+        number = self._samplers.setdefault(sampler, next(self._sampler_numbers))  # A freed one's id() may come again.
+        epoch = r.Epoch(number, sampler.seed, sampler.epoch, sampler.num_replicas, sampler.rank)
         self._epoch = epoch if sampler.shuffle else None
 
     def hooked(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
