@@ -41,6 +41,11 @@ def simulated_rank(store, rank, size):
     return ranks
 
 
+def announce(ranks):
+    ranks.announce(FIX_ID)
+    return True
+
+
 def sign_in(ranks):
     census = census_of(ranks)
     census.reductions += 1
@@ -61,7 +66,7 @@ def measure(size):
         return tuple(map(max, zip(*spent, strict=True)))
 
     step = sign_in, lambda ranks: census_of(ranks).all_were_short(ranks)
-    building = cost(lambda r: r.announce(FIX_ID), lambda r: r.all_have(FIX_ID, have_met=True), census_of)
+    building = cost(announce, lambda r: r.all_have(FIX_ID, have_met=True), census_of)
     first, _, later = (cost(*step) for _ in range(3))
     return {"building the first DDP": building, "the first step": first, "a later step": later}
 
