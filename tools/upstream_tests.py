@@ -80,14 +80,15 @@ def main(names):
         for name in names or suites:
             stock, patched = pool.map(suites[name], launchers)
             print(
-                f"{name}: stock {dict(Counter(stock.values()))}, patched {dict(Counter(patched.values()))}", flush=True
+                f"{name}: unpatched {dict(Counter(stock.values()))}, patched {dict(Counter(patched.values()))}",
+                flush=True,
             )
             if "passed" not in stock.values():
                 sys.exit(f"none of the tests in {name} ran")
             for test in sorted(stock.keys() | patched.keys()):
                 if stock.get(test) != patched.get(test) or stock[test] not in ("passed", "skipped"):
                     differences += stock.get(test) != patched.get(test)
-                    print(f"  {test}: stock {stock.get(test)}, patched {patched.get(test)}", flush=True)
+                    print(f"  {test}: unpatched {stock.get(test)}, patched {patched.get(test)}", flush=True)
     return int(bool(differences))
 
 
