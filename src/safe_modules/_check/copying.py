@@ -113,6 +113,8 @@ def dumps(
         def reducer_override(self, value: Any) -> Any:
             if type(value) in weakref.ProxyTypes:  # It would pass for the object that it stands for.
                 return _same, (None,)
+            if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+                raise NotImplementedError("the model holds TorchScript, which cannot be copied for a replay")
             if isinstance(value, nn.Module):
                 if (inner := unwrapped(value)) is not value:
                     return _same, (inner,)

@@ -275,7 +275,7 @@ def assigns_the_gradients():
         optimizer.step()
 
 
-@healthy(replicas="verified", gradients="verified or not checked")
+@healthy(replicas="verified", gradients="not checked: holds TorchScript")
 def scripted():
     train(DDP(torch.jit.script(classifier())), data=batches(1))
 
