@@ -50,6 +50,24 @@ def _partial_loads(device, folder):
     return list(weights_only), list(settings_only["optimizer"]), fired()
 
 
+def _load_into_a_new_adapter(device, folder, by_name):
+    """Returns how many of the adapter's parameters were given the moments of the layer that was trained before."""
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, device=device))
+
+    def state_with(optimizer):
+        saved = get_optimizer_state_dict(model, optimizer) if by_name else optimizer.state_dict()
+        return {"model": model.state_dict(), "optimizer": saved}
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(2, device=device)).sum().backward()
+    optimizer.step()
+    dcp.save(state_with(optimizer), checkpoint_id=folder)
+    model.requires_grad_(False).append(torch.nn.Linear(2, 2, device=device)).zero_grad()
+    state = state_with(torch.optim.AdamW(model[1].parameters()))
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    return sum(bool(each["exp_avg"].any()) for each in state["optimizer"]["state"].values() if each)
+
+
 def _load_with_gradients(device, folder):
     model, optimizer = _dcp.build(device, Job())
     model(torch.ones(5, device=device)).sum().backward()
@@ -161,6 +179,10 @@ class TestResumeOptimizer:
         stock(_dcp.train, 2, device, Job(by_name=False), tmp_path)
         assert patched(_partial_loads, 2, device, tmp_path)[0] == (["model"], ["param_groups"], {})
         patched(_other_kind_of_state_dict, 2, device, tmp_path)
+
+    @pytest.mark.parametrize("by_name", [False, True])
+    def test_a_partial_load_gives_a_new_adapter_no_state(self, device, tmp_path, by_name):
+        assert patched(_load_into_a_new_adapter, 1, device, tmp_path, by_name) == [0]
 
     def test_a_healthy_resume_is_unchanged(self, device, tmp_path):
         unbroken = stock(_dcp.train, 2, device, Job(), tmp_path)[0]

@@ -10,7 +10,6 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
-from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
@@ -37,8 +36,11 @@ class _Handout(NamedTuple):
     had_settings: list[frozenset[str]]
     """What the caller has removed from these two since is left out on purpose."""
 
-    parameters: dict[Any, ReferenceType[Tensor] | None]
-    """By their keys in the state dict. `None` where the state is wanted whole, for FSDP1 to shard."""
+    parameters: dict[Any, int | None]
+    """Their ids, by their keys in the state dict. `None` where the state is wanted whole, for FSDP1 to shard.
+
+    A weak reference would make `swap_tensors`, and so `Module.to` of a sharded model, refuse the parameter.
+    """
 
 
 _handouts: Slot[deque[_Handout]] = Slot("handouts")
@@ -49,7 +51,7 @@ def note_handout(optimizer: Optimizer, state_dict: Any, parameters: Mapping[Any,
         return
     state, groups = state_dict["state"], state_dict["param_groups"]
     keys = (key for group in groups for key in group.get("params", ()))
-    by_key = {key: ref(parameters[key]) if key in parameters else None for key in keys}
+    by_key = {key: id(parameters[key]) if key in parameters else None for key in keys}
     had_state = frozenset(key for key, entries in state.items() if not isinstance(entries, dict) or entries)
     may_be_rebuilt = type(optimizer).state_dict is not Optimizer.state_dict
     while_empty = [state_dict] if may_be_rebuilt and not state else []
@@ -73,36 +75,41 @@ def _is_optimizers(value: Any) -> bool:
     )
 
 
-def _find(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if _is_optimizers(value):
-        yield path, value
-    elif isinstance(value, Mapping):
+def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """An optimizer's state dict counts as one."""
+    if isinstance(value, Mapping) and not _is_optimizers(value):
         for key, item in value.items():
-            yield from _find(item, (*path, str(key)))
+            yield from _leaves(item, (*path, str(key)))
     elif isinstance(value, list):
         for position, item in enumerate(value):
-            yield from _find(item, (*path, position))
+            yield from _leaves(item, (*path, position))
+    else:
+        yield path, value
 
 
 class Completion:
     """Creating one adapts, in place, every optimizer's state dict within `state_dict` to the checkpoint."""
 
-    def __init__(self, state_dict: Any, metadata: Any, *, keep_unsaved: bool) -> None:
+    def __init__(self, state_dict: Any, metadata: Any, *, is_partial: bool) -> None:
         self.changed: list[str] = []
         self.unknown: list[str] = []
         """State dicts that will stay without the saved state, because no optimizer is known to have made them."""
         self.paths: dict[str, Path] = {}
         """Where values belong. The planner would file those that are not tensors under "0" rather than 0."""
         self._metadata = metadata
-        self._keep_unsaved = keep_unsaved
-        for prefix, template in _find(state_dict):
-            saved = {
-                tuple(path[len(prefix) :]): key
-                for key, path in (metadata.planner_data or {}).items()
-                if tuple(path[: len(prefix)]) == prefix
-            }
-            if any(path[:1] == ("param_groups",) for path in saved):
-                self._complete(prefix, template, saved)
+        self._is_partial = is_partial
+        self._handouts = {id(each.groups): (owner, each) for owner, some in _handouts.items() for each in some}
+        leaves, places = dict(_leaves(state_dict)), set(map(tuple, (metadata.planner_data or {}).values()))
+        self._has_new_tensors = any(isinstance(each, Tensor) and path not in places for path, each in leaves.items())
+        templates = {path: each for path, each in leaves.items() if _is_optimizers(each)}
+        saved: dict[Path, dict[Path, str]] = {prefix: {} for prefix in templates}
+        for length in set(map(len, templates)):
+            for key, path in (metadata.planner_data or {}).items():
+                if (prefix := tuple(path[:length])) in saved and len(prefix) == length:
+                    saved[prefix][tuple(path[length:])] = key
+        for prefix, template in templates.items():
+            if any(path[:1] == ("param_groups",) for path in saved[prefix]):
+                self._complete(prefix, template, saved[prefix])
 
     def _complete(self, prefix: Path, template: Any, saved: dict[Path, str]) -> None:
         label = ".".join(map(str, prefix)) or "the state dict"
@@ -111,8 +118,7 @@ class Completion:
         for path, key in saved.items():
             if path[0] == "state" and len(path) > 1:
                 saved_state.setdefault(path[1], {})[path[2:]] = key
-        known = ((o, h) for o, handouts in _handouts.items() for h in handouts if h.groups is groups)
-        optimizer, handout = next(known, (None, None))
+        optimizer, handout = self._handouts.get(id(groups), (None, None))
         if optimizer is None or handout is None:
             if saved_state and not state:
                 self.unknown.append(label)
@@ -123,9 +129,10 @@ class Completion:
         )
         if not (id(state) == handout.state_id or is_rebuilt) or len(groups) != len(handout.had_settings):
             return
-        changed = self._add_settings(handout, saved)
         keys = {str(key): key for key in handout.parameters}
         if keys and not keys.keys() & saved_state.keys() and any(() not in s for s in saved_state.values()):
+            if self._is_partial:  # As when only a new adapter is trained.
+                return
             raise deliberate(
                 ValueError(
                     f"the checkpoint has the state of {label} under keys such as {next(iter(saved_state))!r}, but the "
@@ -133,12 +140,18 @@ class Completion:
                     "that made the saved one: optimizer.state_dict() or get_optimizer_state_dict()."
                 )
             )
+        members = {id(each): (each, group) for group in optimizer.param_groups for each in group["params"]}
+        if self._is_partial and self._may_be_renumbered(handout, members, saved_state):
+            return
+        changed = self._add_settings(handout, saved)
         for name, key in keys.items():
             if name in saved_state:
-                if key in state or key not in handout.had_state:
-                    changed |= self._add_state(optimizer, handout, state, key, saved_state[name])
+                if key not in handout.had_state:
+                    parameter, group = members.get(handout.parameters[key] or 0, (None, None))
+                    state[key], changed = self._new_state(optimizer, group, parameter, saved_state[name]), True
+                if key in state:
                     self.paths |= {k: (*prefix, "state", key, *place) for place, k in saved_state[name].items()}
-            elif state.get(key) and not self._keep_unsaved:
+            elif state.get(key) and not self._is_partial:
                 del state[key]  # It had had no gradient when the checkpoint was saved.
                 changed = True
         for name, entries in saved_state.items():
@@ -148,42 +161,45 @@ class Completion:
         if changed:
             self.changed.append(label)
 
+    def _may_be_renumbered(self, handout: _Handout, members: dict[int, Any], saved_state: dict[str, Any]) -> bool:
+        """A name identifies its parameter. A number may be another's once the model has changed."""
+        for key, identity in handout.parameters.items():
+            if isinstance(key, int) and identity in members:
+                shapes = set(map(self._shape, saved_state.get(str(key), {}).values())) - {()}
+                if self._has_new_tensors or (shapes and members[identity][0].shape not in shapes):
+                    return True
+        return False
+
+    def _shape(self, key: str) -> tuple[int, ...]:
+        return getattr(self._metadata.state_dict_metadata[key], "size", ())
+
     def _add_settings(self, handout: _Handout, saved: dict[Path, str]) -> bool:
         from safe_modules.checkpoint._saved_optimizer import assign
 
+        known = {number: had | handout.groups[number].keys() for number, had in enumerate(handout.had_settings)}
         changed = False
-        for number, (group, had) in enumerate(zip(handout.groups, handout.had_settings, strict=True)):
-            known = had | group.keys()
-            for path, key in saved.items():
-                if path[:2] == ("param_groups", number) and len(path) > 2 and path[2] not in known:
-                    assign(group, path[2:], self._placeholder(key))
-                    changed = True
+        for path, key in saved.items():
+            if path[0] == "param_groups" and len(path) > 2 and path[1] in known and path[2] not in known[path[1]]:
+                assign(handout.groups[path[1]], path[2:], self._placeholder(key))
+                changed = True
         return changed
 
-    def _add_state(
-        self, optimizer: Optimizer, handout: _Handout, state: dict[Any, Any], key: Any, saved: dict[Path, str]
-    ) -> bool:
+    def _new_state(self, optimizer: Optimizer, group: Any, parameter: Tensor | None, saved: dict[Path, str]) -> Any:
         from torch.distributed.tensor import DTensor
 
         from safe_modules.checkpoint._rehearsal import rehearse
         from safe_modules.checkpoint._saved_optimizer import assign
 
-        if key in handout.had_state:
-            return False
-        reference = handout.parameters[key]
-        parameter = reference and reference()
         entries: Any = {}
-        shapes = {getattr(self._metadata.state_dict_metadata[k], "size", ()) for k in saved.values()}
+        shapes = set(map(self._shape, saved.values()))
         rehearsed: Any = None
         if isinstance(parameter, DTensor) and not shapes <= {(), parameter.shape}:
             # Only the optimizer knows how it shards a factored moment.
-            group = next((g for g in optimizer.param_groups if any(p is parameter for p in g["params"])), None)
-            rehearsed = group and rehearse(optimizer, group, parameter)
+            rehearsed = rehearse(optimizer, group, parameter)
         for place, saved_key in saved.items():
             like = None if place == ("step",) else parameter
             entries = assign(entries, place, self._placeholder(saved_key, lookup(rehearsed, place), like))
-        state[key] = entries
-        return True
+        return entries
 
     def _placeholder(self, key: str, *layouts: Any) -> Tensor | None:
         saved = self._metadata.state_dict_metadata[key]

@@ -89,7 +89,7 @@ def _set_up_planner(
         return original(self, state_dict, metadata, *args, **kwargs)
     from safe_modules._resume.templates import Completion
 
-    completion = Completion(state_dict, metadata, keep_unsaved=getattr(self, "allow_partial_load", False))
+    completion = Completion(state_dict, metadata, is_partial=getattr(self, "allow_partial_load", False))
     original(self, state_dict, metadata, *args, **kwargs)
     self.mappings.update({key: path for key, path in completion.paths.items() if key in self.mappings})
     for label in completion.changed:
