@@ -19,7 +19,7 @@ class Subject(NamedTuple):
 SUBJECTS = {
     "engine": Subject(
         "installing fixes, and what all fixes share",
-        "contract design engine messages patch_all public_surface ranks run_ranks runtime",
+        "contract design engine messages patch_all public_surface ranks run_ranks runtime users_objects",
     ),
     "cli": Subject("the commands", "cli check_config explain report terminal verify", "config-keys"),
     "check": Subject("`safe-modules check`", "check_command check_isolation check_programs check_tensors"),

@@ -1,4 +1,4 @@
-"""Events, and state kept on objects."""
+"""Events, and state about objects."""
 
 import copy
 import gc
@@ -8,7 +8,7 @@ import weakref
 from argparse import Namespace
 
 from safe_modules._runtime import events
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Attachment, Slot
 
 
 def test_every_intervention_is_counted_and_each_topic_logged_once(caplog):
@@ -24,8 +24,21 @@ def test_every_intervention_is_counted_and_each_topic_logged_once(caplog):
     assert (events.count("toy.events"), events.kinds_made("toy.events")) == (6, {"repairs", "warns"})
 
 
-def test_a_slot_does_not_keep_its_owner_alive_even_if_the_value_leads_back_to_it():
-    slot, owner = Slot("test"), Namespace()
+def test_a_slot_leaves_its_owner_as_it_is_and_lets_go_with_it():
+    slot, owner, equal = Slot("test"), Namespace(), Namespace()
+    value = weakref.ref(slot.set(owner, events.Reporter()))
+    assert vars(owner) == {} and slot.get(equal) is None and slot.items() == [(owner, value())]
+    del owner
+    assert value() is None and slot.is_empty()
+
+
+def test_an_owner_that_cannot_be_weakly_referenced_keeps_no_value():
+    slot, owner = Slot("test"), (1, 2)
+    assert (slot.ensure(owner, list), slot.get(owner), slot.pop(owner)) == ([], None, None)
+
+
+def test_an_attachment_does_not_keep_its_owner_alive_even_if_the_value_leads_back_to_it():
+    slot, owner = Attachment("test"), Namespace()
     slot.set(owner, [owner])
     reference = weakref.ref(owner)
     del owner

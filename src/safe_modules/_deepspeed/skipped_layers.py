@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Attachment
 
 
 class Buffers:
@@ -41,7 +41,7 @@ class Buffers:
         self.discard()
 
 
-_buffers: Slot[Buffers] = Slot("buffers")
+_buffers: Attachment[Buffers] = Attachment("buffers")
 
 
 def buffers_of(optimizer: Any) -> Buffers:

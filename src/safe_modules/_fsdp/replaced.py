@@ -4,41 +4,40 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor, nn
 
-from safe_modules._runtime.state import CopiedSlot
+from safe_modules._runtime.state import Slot
 
-
-class _Mark:
-    """It lies on the parameter, since `swap_tensors` refuses one to which there is a weak reference."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = weakref.ref(module)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
-
-
-_marks: CopiedSlot[_Mark] = CopiedSlot("replaced")
-_alive: weakref.WeakSet[_Mark] = weakref.WeakSet()
+# By a parameter's storage, and then by its id: `swap_tensors` refuses a tensor to which there is a weak reference.
+_modules: Slot[dict[int, weakref.ref[nn.Module]]] = Slot("replaced")
 
 
 def note(parameters: Iterable[Tensor], module: nn.Module) -> None:
-    mark = _Mark(module)
-    _alive.add(mark)
     for parameter in parameters:
-        _marks.set(parameter, mark)
+        if (storage := _storage_of(parameter)) is not None:
+            _modules.ensure(storage, dict)[id(parameter)] = weakref.ref(module)
 
 
 def idle_among(parameters: list[Tensor]) -> list[Tensor]:
     """Those that have been replaced and have no gradient, while the module that they were in has some."""
-    idle = [(each, mark.module()) for each in parameters if each.grad is None and (mark := _marks.get(each))]
+    idle = [(each, _former_module(each)) for each in parameters if each.grad is None]
     modules = {module for _, module in idle if module is not None}
     trained = {module for module in modules if any(each.grad is not None for each in module.parameters())}
     return [each for each, module in idle if module in trained]
 
 
 def any_is_alive() -> bool:
-    return bool(_alive)
+    return not _modules.is_empty()
+
+
+def _former_module(parameter: Tensor) -> nn.Module | None:
+    reference = (_modules.get(_storage_of(parameter)) or {}).get(id(parameter))
+    return None if reference is None else reference()
+
+
+def _storage_of(parameter: Tensor) -> object:
+    try:
+        return parameter.untyped_storage()
+    except (RuntimeError, ValueError):  # It is sparse, or has not been initialized.
+        return None

@@ -1,1 +1,1 @@
-"""Internal. What every part may import: talking between ranks, events and messages, and state kept on objects."""
+"""Internal. What every part may import: talking between ranks, events and messages, and state about objects."""

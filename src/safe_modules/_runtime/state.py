@@ -1,7 +1,8 @@
-"""Keeps our state on the object that it is about, so that it lives as long as that object and no longer.
+"""Keeps our state about an object for as long as that object lives, and no longer.
 
-A table keyed by weak references would not do: a value that leads back to its key keeps the key alive for good. Both
-helpers write to the instance's `__dict__`, since the wrappers of modules forward `setattr` to what they wrap.
+Scripts pickle, copy and compare their objects' attributes, so a `Slot` keeps its values in a table beside them. Python
+has no table that lets go of a key to which its own value leads back. Such a value needs a weak reference, or an
+`Attachment`.
 """
 
 from __future__ import annotations
@@ -15,19 +16,25 @@ Value = TypeVar("Value")
 
 
 class Slot(Generic[Value]):
-    """One value for each object. Copies and pickles of the object do not get it, so they load without us."""
+    """One value for each object, by its identity. Copies and pickles of the object know nothing of it.
+
+    A value must not lead back to its owner, which would then live for good. An owner that cannot be weakly referenced
+    keeps no value. `swap_tensors` refuses a tensor that is an owner, as it does any that is weakly referenced.
+    """
 
     def __init__(self, name: str) -> None:
-        self._key = f"_safe_modules_{name}"
-        self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.name = name
+        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
 
     def get(self, owner: object) -> Value | None:
-        held = getattr(owner, "__dict__", {}).get(self._key)
-        return held.value if type(held) is _Held and held.owner == id(owner) else None
+        entry = self._entries.get(id(owner))
+        return None if entry is None else entry[1]
 
     def set(self, owner: object, value: Value) -> Value:
-        vars(owner)[self._key] = _Held(id(owner), value)
-        self._owners[id(owner)] = owner
+        entries, key = self._entries, id(owner)
+        with contextlib.suppress(TypeError):
+            # The callback runs before the owner's id can be given to another object.
+            entries[key] = weakref.ref(owner, lambda _: entries.pop(key, None)), value
         return value
 
     def ensure(self, owner: object, make: Callable[[], Value]) -> Value:
@@ -35,38 +42,44 @@ class Slot(Generic[Value]):
         return self.set(owner, make()) if value is None else value
 
     def pop(self, owner: object) -> Value | None:
-        value = self.get(owner)
-        vars(owner).pop(self._key, None)
-        return value
+        entry = self._entries.pop(id(owner), None)
+        return None if entry is None else entry[1]
 
     def items(self) -> list[tuple[Any, Value]]:
         """The objects that are alive and have a value."""
-        owners = (reference() for reference in self._owners.valuerefs())  # A copy, as other threads may add to it.
-        return [(owner, value) for owner in owners if (value := self.get(owner)) is not None]
+        entries = self._entries.copy().values()  # Other threads, and the collector, may change the table.
+        return [(owner, value) for ref, value in entries if value is not None and (owner := ref()) is not None]
+
+    def is_empty(self) -> bool:
+        return not self._entries
 
 
-class _Held:
-    def __init__(self, owner: int, value: Any) -> None:
-        self.owner, self.value = owner, value
+class Attachment(Slot[Value]):
+    """A value in its owner's `__dict__`, which may lead back to the owner, and which copies of the owner get too.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
-
-
-class CopiedSlot(Generic[Value]):
-    """One value for each object, which copies of the object get too. For state that belongs with a module's hooks."""
+    Only for what a library builds for its own use, such as ZeRO's wrapper of an optimizer. Never for a script's object.
+    """
 
     def __init__(self, name: str) -> None:
-        self._key = f"_safe_modules_{name}"
+        super().__init__(f"_safe_modules_{name}")
+        self._owners: Slot[bool] = Slot(name)
 
     def get(self, owner: object) -> Value | None:
-        return vars(owner).get(self._key)
+        return getattr(owner, "__dict__", {}).get(self.name)
 
-    def set(self, owner: object, value: Value) -> None:
-        vars(owner)[self._key] = value
+    def set(self, owner: object, value: Value) -> Value:
+        vars(owner)[self.name] = value  # Wrappers forward `setattr` to what they wrap.
+        self._owners.set(owner, True)
+        return value
 
     def pop(self, owner: object) -> Value | None:
-        return vars(owner).pop(self._key, None)
+        return vars(owner).pop(self.name, None)
+
+    def items(self) -> list[tuple[Any, Value]]:
+        return [(owner, value) for owner, _ in self._owners.items() if (value := self.get(owner)) is not None]
+
+    def is_empty(self) -> bool:
+        return not self.items()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -32,23 +33,33 @@ class _Calls:
 
 
 _calls: Slot[_Calls] = Slot("epoch_calls")
-_is_watched: Slot[bool] = Slot("is_watched")
 
 
-def _watch(kind: Any) -> None:
-    """On the class, since a copy of the dataset would share a wrapper that lay on the instance."""
-    method = kind.set_epoch
+class _Watched:
+    """A dataset class's `set_epoch`. Only an instance that is in a loader sees any but the class's own function.
 
-    @functools.wraps(method)
-    def set_epoch(dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (calls := _calls.get(dataset)) is not None:
+    It lies on the class, since a copy of the dataset would share a wrapper that lay on the instance.
+    """
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, dataset: Any, kind: Any = None) -> Any:
+        bound = self._method.__get__(dataset, kind)
+        if (calls := _calls.get(dataset)) is None:
+            return bound
+
+        @functools.wraps(bound)
+        def set_epoch(*args: Any, **kwargs: Any) -> Any:
             calls.is_the_scripts |= not calls.is_in_the_loader
             calls.epoch = args[0] if args else None
-        return method(dataset, *args, **kwargs)
+            return bound(*args, **kwargs)
 
-    if not _is_watched.get(method):
-        _is_watched.set(set_epoch, True)
-        kind.set_epoch = set_epoch
+        return set_epoch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle and dill send a script's class by value. It arrives with its own function."""
+        return operator.getitem, ((self._method,), 0)
 
 
 @FIX.wraps("accelerate.data_loader", "DataLoaderAdapter.__init__", "self", "dataset")
@@ -57,13 +68,16 @@ def _init(original: Callable[..., None], loader: Any, /, dataset: Any, *args: An
 
     original(loader, dataset, *args, **kwargs)
     method = inspect.getattr_static(dataset, "set_epoch", None)
-    is_plain = inspect.isfunction(method) and "set_epoch" not in getattr(dataset, "__dict__", ["set_epoch"])
+    is_watched = isinstance(method, _Watched)
+    is_the_classes = "set_epoch" not in getattr(dataset, "__dict__", ["set_epoch"])
+    is_plain = is_the_classes and (is_watched or inspect.isfunction(method))
     if is_plain and not isinstance(dataset, sys.modules["torch"].utils.data.IterableDataset):
         try:
             inspect.signature(dataset.set_epoch).bind(0)
         except TypeError:
             return
-        _watch(type(dataset))
+        if not is_watched:
+            type(dataset).set_epoch = _Watched(method)
         _calls.ensure(dataset, _Calls)
 
 

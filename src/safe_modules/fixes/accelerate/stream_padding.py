@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safe_modules._runtime.state import CopiedSlot, Slot
+from safe_modules._runtime.state import Attachment, Slot
 from safe_modules.engine.fix import Fix, Names
 
 _LOADERS = "accelerate.data_loader"
@@ -36,7 +36,7 @@ class _RealRows(list[Any]):
         return list, (list(self) if get_spawning_popen() else [],)  # Shared memory goes only to a new process.
 
 
-_real_rows: CopiedSlot[list[Any]] = CopiedSlot("real_rows")
+_real_rows: Attachment[list[Any]] = Attachment("real_rows")
 _stocks_remainder: Slot[int] = Slot("remainder")
 
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Attachment
 from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._shared import (
     RANKS,
@@ -44,7 +44,7 @@ FIX = Fix(
     ),
 )
 
-_orders: Slot[Any] = Slot("order")
+_orders: Attachment[Any] = Attachment("order")
 
 
 @FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.__init__")

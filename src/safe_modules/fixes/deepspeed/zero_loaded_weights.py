@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import is_being_traced, no_way_back
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Attachment, Slot
 from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes.deepspeed import BF16, ENGINE, STAGE_1_AND_2
 
@@ -42,7 +42,7 @@ FIX = Fix(
 
 _members: Slot[set[int]] = Slot("members")
 """For each optimizer with a master copy: its parameters' ids."""
-_loaded: Slot[dict[int, Any]] = Slot("loaded")
+_loaded: Attachment[dict[int, Any]] = Attachment("loaded")
 """The loads into this rank's part of that copy since the last step, by parameter id."""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import is_being_traced
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Attachment
 from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes.deepspeed import STAGE_1_AND_2, STAGE_3
 from safe_modules.fixes.torch import UNTRACED, untraced_itself
@@ -59,7 +59,7 @@ FIX = Fix(
     ),
 )
 
-_repeats: Slot[Any] = Slot("repeats")
+_repeats: Attachment[Any] = Attachment("repeats")
 
 
 def _report() -> None:

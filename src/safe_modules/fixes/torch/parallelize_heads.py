@@ -3,7 +3,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from safe_modules._runtime.state import CopiedSlot
+from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._tensor_parallel import (
     Sharded,
@@ -32,7 +32,7 @@ FIX = Fix(
     ),
 )
 
-_refusals: CopiedSlot[Any] = CopiedSlot("refusal")
+_refusals: Slot[Any] = Slot("refusal")
 
 
 @FIX.on(torch_shards)

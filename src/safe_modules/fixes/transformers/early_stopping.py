@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Attachment, Slot
 from safe_modules.engine.fix import Fix, arguments_of
 from safe_modules.fixes._shared import TRAINER
 
@@ -20,7 +20,7 @@ FIX = Fix(
     links=("https://github.com/huggingface/transformers/issues/28544",),
 )
 
-_counts: Slot[list[tuple[Any, int]]] = Slot("counts")
+_counts: Attachment[list[tuple[Any, int]]] = Attachment("counts")
 """For a callback handler until its first epoch begins: each callback, and its saved count."""
 _has_stopped: Slot[bool] = Slot("has_stopped")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import no_way_back
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Attachment, Slot
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes._shared import (
     trainer_resumes,
@@ -29,7 +29,7 @@ FIX = Fix(
 )
 
 _is_stream: Slot[bool] = Slot("is_stream")
-_resumed_pass: Slot[tuple[Any, str] | None] = Slot("resumed_pass")
+_resumed_pass: Attachment[tuple[Any, str] | None] = Attachment("resumed_pass")
 
 
 @FIX.wraps("transformers.trainer", "Trainer.set_initial_training_values")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import no_way_back
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Attachment, Slot
 from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.engine.upstream import release_numbers
 from safe_modules.fixes._shared import PASSES, TRAINER, active_fixes, trainer_resumes
@@ -34,9 +34,9 @@ FIX = Fix(
     ),
 )
 
-_resumes: Slot[tuple[Any, str]] = Slot("resume")
+_resumes: Attachment[tuple[Any, str]] = Attachment("resume")
 """For a callback handler until its first epoch begins: the trainer, and the checkpoint."""
-_places: Slot[tuple[Any, str, dict[str, Any]]] = Slot("place")
+_places: Attachment[tuple[Any, str, dict[str, Any]]] = Attachment("place")
 """For a loader until Trainer skips into its pass: the same, and the saved place."""
 _is_followed_here: Slot[bool] = Slot("is_followed_here")
 _has_random_state: Slot[bool] = Slot("has_random_state")

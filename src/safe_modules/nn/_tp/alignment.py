@@ -9,14 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safe_modules._runtime.state import CopiedSlot
 from safe_modules.nn._tp.decoding import ReplicatedWeights
 from safe_modules.nn._tp.exchange import Route, Team, exchange, plan_route
 from safe_modules.nn._tp.plan import HeadSplitError, RankHeads, Uneven, describe_split, plan_heads
 from safe_modules.nn._tp.splits import noted_split
 from safe_modules.nn._tp.survey import KEYS, OUTPUTS, VALUES, Attention
-
-_alignments: CopiedSlot[Alignment] = CopiedSlot("alignment")
 
 
 def align(
@@ -38,7 +35,8 @@ def align(
 
 
 def alignment_of(module: nn.Module) -> Alignment | None:
-    return _alignments.get(module)
+    owners = (getattr(hook, "__self__", None) for hook in module._forward_pre_hooks.values())
+    return next((owner for owner in owners if isinstance(owner, Alignment)), None)
 
 
 def local_kv_heads(module: Any) -> int | None:
@@ -105,7 +103,6 @@ class Alignment:
         self._values: tuple[Tensor, Tensor] | None = None
 
     def install(self, module: nn.Module) -> None:
-        _alignments.set(module, self)
         module.register_forward_pre_hook(self._enter, with_kwargs=True)
         module.register_forward_hook(self._exit, always_call=True)
         queries, per_slot = len(self.heads.query_heads) or 1, self.heads.queries_per_kv_head

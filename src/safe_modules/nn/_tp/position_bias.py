@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safe_modules._runtime.state import CopiedSlot
+from safe_modules._runtime.state import Slot
 from safe_modules.nn._tp.exchange import Team
 from safe_modules.nn._tp.plan import HeadSplitError, describe_split
 from safe_modules.nn._tp.shared_gradients import sum_gradients
 from safe_modules.nn._tp.splits import Split
 
-_is_hooked: CopiedSlot[bool] = CopiedSlot("narrows_bias")
+_is_hooked: Slot[bool] = Slot("narrows_bias")
 
 
 def is_t5_style(module: nn.Module) -> bool:

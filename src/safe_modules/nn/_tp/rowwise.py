@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from safe_modules._runtime.state import CopiedSlot
 from safe_modules.nn._tp.splits import Split
 
-_hidden_biases: CopiedSlot[Any] = CopiedSlot("bias")
+_hidden_biases: dict[int, Any] = {}
+"""By the id of their module, for the length of its forward."""
 
 
 def accept_uneven_input(module: nn.Module, split: Split | None, mesh: DeviceMesh) -> bool:
@@ -48,11 +48,11 @@ def keep_bias(module: nn.Module) -> None:
 
 
 def _hide_bias(module: nn.Module, args: tuple[Any, ...]) -> None:
-    _hidden_biases.set(module, module._parameters["bias"])
+    _hidden_biases[id(module)] = module._parameters["bias"]
     module._parameters["bias"] = None
 
 
 def _restore_and_add_bias(module: nn.Module, args: tuple[Any, ...], output: Tensor | None) -> Tensor | None:
-    bias: Any = _hidden_biases.pop(module)
+    bias: Any = _hidden_biases.pop(id(module), None)
     module._parameters["bias"] = bias
     return None if output is None else (output + bias.to_local()).to(output.dtype)

@@ -15,10 +15,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safe_modules._runtime.events import Reporter
-from safe_modules._runtime.state import CopiedSlot
 from safe_modules.nn._tp.exchange import Team
 
-_is_summed: CopiedSlot[bool] = CopiedSlot("sums_gradients")
 _unconfirmed: weakref.WeakSet[_Summer] = weakref.WeakSet()
 """Those that have summed a gradient which the script may still sum itself, in its first step."""
 _step_hooks: list[Any] = []
@@ -37,8 +35,7 @@ def sum_gradients(
     that is not zero decides: one that is already the same on every rank is left alone for good. A sum that the
     script makes after backward cannot be foreseen, so that is looked out for throughout the first step.
     """
-    if not _is_summed.get(module) and team.size > 1:
-        _is_summed.set(module, True)
+    if team.size > 1 and not any(isinstance(hook, _Summer) for hook in module._forward_pre_hooks.values()):
         module.register_forward_pre_hook(_Summer(team, before_first_use, on_sum, surely_partial))
 
 

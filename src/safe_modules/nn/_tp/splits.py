@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_module
 
-from safe_modules._runtime.state import CopiedSlot
+from safe_modules._runtime.state import Slot
 
-_styles: CopiedSlot[Any] = CopiedSlot("style")
+_styles: Slot[Any] = Slot("style")
 _LAYOUT_METHODS = {"_prepare_input_fn", "_prepare_output_fn"}
 
 
@@ -49,12 +49,18 @@ def style_kind(style: Any) -> str:
 
 
 def note_style(layer: nn.Module, style: Any) -> None:
-    """torch keeps no record of the style that it gave a layer."""
-    _styles.set(layer, style)
+    """torch keeps no record of the style that it gave a layer. A copy of the layer shares the style's hooks."""
+    for owner in (layer, *_hooks_of_styles(layer)):
+        _styles.set(owner, style)
 
 
 def noted_style(layer: nn.Module) -> Any:
-    return _styles.get(layer)
+    return next(filter(None, map(_styles.get, (layer, *_hooks_of_styles(layer)))), None)
+
+
+def _hooks_of_styles(layer: nn.Module) -> list[Any]:
+    hooks = layer._forward_hooks.values()
+    return [hook for hook in hooks if getattr(hook, "__module__", None) == distribute_module.__module__]
 
 
 def noted_split(layer: Any) -> Split | None:
