@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from safe_modules._runtime.agreement import Agreement
+
+patched_groups: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those whose ranks all have the fix. A copy reorders a transposed tensor, so all ranks must make one, or none."""
+
+
+def create_group(fix_id: str, create: Callable[[], Any], store: Any, name: str, rank: int, size: int) -> Any:
+    """gloo connects every pair of ranks as it creates a group, so by then all that have the fix have said so."""
+    agreement = Agreement(dist.PrefixStore(f"safe_modules/{name}/{size}", store), fix_id, rank, size)
+    result = create()
+    with contextlib.suppress(dist.DistError):  # The store's host may have nothing more to do, and have exited.
+        if not agreement.objection("a rank lacks it" if agreement.absent_ranks(None) else None, have_met=True):
+            patched_groups.add(result[0])
+    return result
 
 
 def has_gaps(tensor: Tensor) -> bool:

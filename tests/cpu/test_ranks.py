@@ -65,6 +65,20 @@ def test_an_attempt_that_died_while_announcing_does_not_block_the_next():
     assert run_ranks(check, 2) == [True, True]
 
 
+def test_a_rank_that_comes_back_from_a_restart_without_the_fix_is_noticed():
+    def check():
+        verdicts = []
+        for attempt in range(3):
+            if has_it := (attempt, dist.get_rank()) != (2, 0):
+                Ranks.of().announce("some.fix")
+            dist.barrier()
+            verdicts += [Ranks.of().all_have("some.fix", have_met=True)] if has_it else []
+            restart()
+        return verdicts
+
+    assert run_ranks(check, 3) == [[True, True], [True, True, False], [True, True, False]]
+
+
 def test_ranks_with_no_store_are_taken_on_trust():
     def check():
         lose_the_store()

@@ -187,6 +187,21 @@ def _steady_state(device):
     )
 
 
+def _gradients_outside_the_buckets(device):
+    """As the last one is about to arrive, in steps that are all held."""
+    model, counts = _ddp(device, lambda: Net(norm=True), gradient_as_bucket_view=True, bucket_cap_mb=25), []
+
+    def count(_):
+        gradients = [each.grad for each in model.parameters() if each.grad is not None]
+        counts.append((len(gradients), len({each.untyped_storage().data_ptr() for each in gradients})))
+
+    model.module.body[0].weight.register_hook(count)
+    for step in range(3):
+        _loss(model(_batch(device, step))).backward()
+        model.zero_grad()
+    return counts
+
+
 def _compiled_step(device):
     model, counter = _ddp(device, bucket_cap_mb=25), CompileCounter()
 
@@ -285,6 +300,9 @@ class TestDdpNoHarm:
         got = patched(_steady_state, 2, device)
         assert got == stock(_steady_state, 2, device)
         assert got[0][0] > 0
+
+    def test_a_held_step_keeps_no_second_copy_of_bucket_views(self, device):
+        assert patched(_gradients_outside_the_buckets, 2, device) == stock(_gradients_outside_the_buckets, 2, device)
 
     def test_a_compiled_step_makes_the_same_graphs(self, device):
         assert patched(_compiled_step, 2, device) == stock(_compiled_step, 2, device)

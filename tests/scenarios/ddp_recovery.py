@@ -123,6 +123,23 @@ class Ring(nn.Module):
         return (x if skips else self.optional(x)).sum()
 
 
+def _order_across_groups(device):
+    net, group, issued = Stack().to(device), dist.new_group(), []
+
+    def communicate(gradient):
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
+        issued.append("other group")
+
+    model = DistributedDataParallel(net, bucket_cap_mb=1e-5)
+    model.register_comm_hook(None, lambda _, bucket: issued.append("DDP") or allreduce_hook(None, bucket))
+    net[0].register_forward_hook(lambda _, inputs, output: output.register_hook(communicate) and None)
+    for step in range(4):
+        if (step, dist.get_rank()) == (3, 1):
+            net[2].forward = torch.clone
+        model(_batch(device, step, 0)).backward()
+    return issued
+
+
 def _order_of_operations(device, drop_in):
     net, with_messages = Ring().to(device), _reducer.collectives_so_far
     _reducer.collectives_so_far = lambda *args: with_messages(*args) - 2 * net.issued.count("swap")  # As NCCL counts.
@@ -162,17 +179,56 @@ def _armed_by_hand(device):
 
 
 def _freed_by_a_hook(device):
-    warnings, model = Warnings(), DistributedDataParallel(Stack().to(device))
+    model, gradients = DistributedDataParallel(Stack().to(device)), []
     weight = model.module[1].weight
     accumulator = torch.autograd.graph.get_gradient_edge(weight).node
     accumulator.register_hook(lambda *_: setattr(weight, "grad", None))
-    model(_batch(device, 0, 0)).backward()
+    for step in range(2):
+        model(_batch(device, step, dist.get_rank())).backward()
+        gradients.append(None if weight.grad is None else weight.grad.tolist())
+    return gradients
+
+
+def _fails_in_the_first_step(device, failing_ranks):
+    model = DistributedDataParallel(Stack().to(device))
+    if dist.get_rank() not in failing_ranks:
+        return model(_batch(device, 0, 0)).backward()
+    with pytest.raises(torch.OutOfMemoryError):
+        model(_batch(device, 0, 0), 1).backward()
+    model.zero_grad()
+    try:
+        model(_batch(device, 1, 0)).backward()
+    except RuntimeError as error:
+        return str(error)
+    return model.module[0].weight.grad.cpu()
+
+
+def _regularised_apart(device):
+    warnings, model = Warnings(), DistributedDataParallel(Stack().to(device))
+    optimizer, penalties = torch.optim.SGD(model.parameters(), 0.1), []
+    model.module.register_forward_hook(lambda net, *_: penalties.append(net[0].weight.square().sum()))
+    for step in range(3):
+        optimizer.zero_grad()
+        model(_batch(device, step, dist.get_rank())).backward(retain_graph=True)
+        penalties.pop().backward()
+        optimizer.step()
     return warnings.text
 
 
 class TestDdpRecovery:
-    def test_a_gradient_that_a_hook_frees_in_a_held_step_is_named(self, device):
-        assert "a hook freed the gradients of 1.weight during" in patched(_freed_by_a_hook, 2, device)[0]
+    def test_a_hook_may_free_a_gradient_that_the_reducer_has_seen(self, device):
+        assert patched(_freed_by_a_hook, 2, device) == stock(_freed_by_a_hook, 2, device)
+
+    def test_an_error_that_one_rank_catches_in_a_held_step_is_named(self, device):
+        assert "did not meet it" in patched(_fails_in_the_first_step, 2, device, [0])[0]
+
+    def test_one_that_all_catch_there_is_skipped(self, device):
+        (net := Stack())(_batch("cpu", 1, 0)).backward()
+        for gradient in patched(_fails_in_the_first_step, 2, device, [0, 1]):
+            torch.testing.assert_close(gradient, net[0].weight.grad)
+
+    def test_a_second_backward_that_is_the_same_on_all_ranks_is_not_named(self, device):
+        assert patched(_regularised_apart, 2, device) == ["", ""]
 
     def test_a_reducer_that_is_armed_outside_any_forward_is_left_to_stock(self, device):
         assert patched(_armed_by_hand, 3, device) == stock(_armed_by_hand, 3, device)
@@ -199,6 +255,10 @@ class TestDdpRecovery:
         (weights, said), (expected, _) = (run(_twice, 2, device, how, then)[0] for run in (patched, stock))
         assert weights == expected
         assert said.count("a second backward") == then.startswith("a step")
+
+    def test_collectives_on_another_group_keep_one_order_with_the_buckets(self, device):
+        first, second = patched(_order_across_groups, 2, device)
+        assert first == second
 
     @pytest.mark.parametrize(("run", "drop_in"), [(patched, False), (stock, True)])
     def test_sends_and_receives_keep_one_order_with_the_buckets(self, device, run, drop_in):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from transformers import Trainer, TrainerCallback
 
+import safe_modules
 from safe_modules.repro._lengths import DATA, EXAMPLES, GROUPING, Recorder, pad
 from safe_modules.repro._loaders import prepared
 from safe_modules.repro._logs import Warnings
@@ -84,6 +85,13 @@ def _strided(device):
 def _transposed_alike(device):
     dist.all_reduce(tensor := random_tensor(64, 32, seed=dist.get_rank()).t(), group=dist.new_group(backend="gloo"))
     return tensor.tolist(), fired()
+
+
+def _transposed_with_rank_0_unpatched(device):
+    if dist.get_rank():
+        safe_modules.patch_all()
+    dist.all_reduce(tensor := torch.arange(6.0).view(2, 3).t(), group=dist.new_group(backend="gloo"))
+    return tensor.tolist()
 
 
 def _waited_for_with_a_timeout(device):
@@ -186,6 +194,9 @@ class TestLoaders:
     def test_strided_collectives(self, device):
         patched(_strided, 3, device)
         assert patched(_transposed_alike, 3, device) == stock(_transposed_alike, 3, device)
+
+    def test_a_transposed_tensor_is_right_although_a_rank_lacks_the_fix(self, device):
+        assert stock(_transposed_with_rank_0_unpatched, 2, device) == [[[0, 6], [2, 8], [4, 10]]] * 2
 
     @pytest.mark.parametrize("reentrant", [True, False])
     def test_a_block_that_selects_its_own_adapter_is_unchanged(self, device, reentrant):

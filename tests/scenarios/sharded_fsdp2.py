@@ -61,6 +61,38 @@ def _take_an_input_gradient_in_one_replica(device):
     return [each.grad.to_local().tolist() for each in model.parameters()], fired()
 
 
+def _take_an_input_gradient_on_one_rank(device, how):
+    model = fully_shard(two_layers(device), mesh=init_device_mesh(device, (2,)), reshard_after_forward=False)
+    for step in range(2):
+        loss_of(model, step, device).backward()
+        model.unshard()
+        if dist.get_rank() == 0:
+            x = torch.ones(1, 8, device=device, requires_grad=True)
+            torch.autograd.grad(model(x).sum(), x) if how == "grad" else model(x).sum().backward(inputs=[x])
+        model.reshard()
+    return [each.grad.to_local().tolist() for each in model.parameters()]
+
+
+def _streams_of_the_flags(device):
+    """For each all-reduce of flags: its group, its stream, and whether that had just waited for the current one."""
+    mesh, handle = init_device_mesh(device, (2, 2), mesh_dim_names=("copy", "shard")), getattr(torch, device)
+    model, seen, waits, all_reduce = fully_shard(two_layers(device), mesh=mesh), [], [], dist.all_reduce
+    loss, context = loss_of(model, 0, device), model._get_fsdp_state()._comm_ctx
+    current, wait_stream, set_stream, entered = handle.current_stream(), handle.Stream.wait_stream, handle.stream, []
+    handle.Stream.wait_stream = lambda stream, other: waits.append((stream, other)) or wait_stream(stream, other)
+    handle.stream = lambda stream: entered.append(stream) or set_stream(stream)
+
+    def watched(tensor, op=dist.ReduceOp.SUM, group=None):
+        if tensor.dtype == torch.uint8:
+            name = next(name for name, each in vars(context).items() if each is entered[-1])
+            seen.append((group is mesh.get_group("copy"), name, waits[-1:] == [(entered[-1], current)]))
+        return all_reduce(tensor, op, group)
+
+    dist.all_reduce = watched
+    loss.backward()
+    return seen
+
+
 def _convert_by_swapping(device):
     torch.__future__.set_swap_module_params_on_conversion(True)
     mesh, tied = init_device_mesh(device, (2,)), two_layers(device)
@@ -133,6 +165,15 @@ class TestFsdp2Branches:
     def test_one_replica_may_take_an_input_gradient(self, device):
         job = _take_an_input_gradient_in_one_replica, 4, device
         assert patched(*job) == stock(*job)
+
+    @pytest.mark.parametrize("how", ["grad", "backward"])
+    def test_so_may_one_rank_while_the_weights_are_gathered(self, device, how):
+        job = _take_an_input_gradient_on_one_rank, 2, device, how
+        assert patched(*job) == stock(*job)
+
+    def test_each_groups_flags_go_on_its_own_stream_after_a_wait(self, device):
+        expected = [(False, "reduce_scatter_stream", True), (True, "all_reduce_stream", True)]
+        assert patched(_streams_of_the_flags, 4, device)[0] == expected
 
     def test_a_rank_without_the_fix_turns_it_off_for_all(self, device):
         job = Job([("abc", "abc")] * 2)

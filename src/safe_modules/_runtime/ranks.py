@@ -1,16 +1,14 @@
 """All that the fixes say between ranks: agreeing that each has a fix, sharing a value, and failing together.
 
 A collective that only some ranks make corrupts the others' sums with no error. So a fix that adds one first asks
-`all_have`, which uses the group's key-value store and is no collective itself. The store outlives a torchrun restart.
-That is harmless as long as each rank comes back with its fixes. Whatever else is kept there must make sure that it is
-from this attempt.
+`all_have`, which uses the group's key-value store and is no collective itself. The store outlives a torchrun restart,
+so whatever is kept there must make sure that it is from this attempt.
 """
 
 from __future__ import annotations
 
 import contextlib
 import datetime
-import itertools
 import math
 import os
 import weakref
@@ -20,13 +18,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from safe_modules._runtime.agreement import RANKS_NAMED, Agreement
 from safe_modules._runtime.events import Reporter, deliberate, labelled, listing
 
 Result = TypeVar("Result")
 
 TIMEOUT_VARIABLE = "SAFE_MODULES_AGREEMENT_TIMEOUT"
 _PATIENCE_AFTER_A_FAILURE = datetime.timedelta(seconds=15)
-_RANKS_NAMED = 8
 
 _shared: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -93,11 +91,9 @@ class Ranks:
 
     def _announce(self, fix_id: str) -> bool:
         """Returns whether that is news."""
-        if self.store is None or fix_id in (announced := self.once("announced", set[str])):
+        if self.store is None or fix_id in (announced := self.once("announced", dict[str, Agreement])):
             return False
-        if self.store.add(f"{fix_id}/{self.rank}", 1) == 1:
-            self.store.add(f"{fix_id}/count", 1)
-        announced.add(fix_id)
+        announced[fix_id] = Agreement(self.store, fix_id, self.rank, self.size)
         return True
 
     def all_have(self, fix_id: str, *, have_met: bool = False) -> bool:
@@ -115,28 +111,21 @@ class Ranks:
         return self.has_peers and _shared.get(self.group, {}).get(f"verdict on {fix_id}") is False
 
     def _agree(self, fix_id: str, may_wait: bool) -> bool:
-        patience, absence = self._patience(), None
-        if self.store.add(f"{fix_id}/count", 0) < self.size:  # Also if an earlier attempt died between its two adds.
-            keys = [f"{fix_id}/{rank}" for rank in range(self.size)]
-            if may_wait:
-                with contextlib.suppress(RuntimeError):
-                    self.store.wait(keys, patience)
-            absence = None if self.store.check(keys) else self._absence(keys)
+        agreement, patience = self.once("announced", dict[str, Agreement])[fix_id], self._patience()
+        absence = self._absence(agreement.absent_ranks(patience if may_wait else None))
         if absence and may_wait:
             advice = f"If they are only slow, set {TIMEOUT_VARIABLE} higher."
             waited = f"after {patience.total_seconds():g} s"
             raise deliberate(RuntimeError(labelled(fix_id, f"communicates, but {waited} {absence} {advice}")))
-        verdict = self.store.compare_set(f"{fix_id}/verdict", "", absence or "on").decode()
-        if verdict != "on":
-            Reporter(fix_id).tell(f"communicates, and is left off because {verdict}")
-        return verdict == "on"
+        if objection := agreement.objection(absence, have_met=not may_wait):
+            Reporter(fix_id).tell(f"communicates, and is left off because {objection}")
+        return not objection
 
-    def _absence(self, keys: list[str]) -> str | None:
-        missing = (rank for rank, key in enumerate(keys) if not self.store.check([key]))
-        absent = [dist.get_global_rank(self.group, rank) for rank in itertools.islice(missing, _RANKS_NAMED)]
+    def _absence(self, absent: list[int]) -> str | None:
         if not absent:
             return None
-        names = listing(map(str, absent)) + (", among others" if len(absent) == _RANKS_NAMED else "")
+        names = listing(str(dist.get_global_rank(self.group, rank)) for rank in absent)
+        names += ", among others" if len(absent) == RANKS_NAMED else ""
         return f"it is not on in rank{'s' * (len(absent) > 1)} {names}. Call patch_all() alike on every rank."
 
     def _patience(self) -> datetime.timedelta:
@@ -312,4 +301,4 @@ def _joint_error(reports: list[Any]) -> Exception | None:
         if problem:
             first_ranks.setdefault(problem, rank)
     lines = [f"on rank {rank}: {message}" for (_, message), rank in first_ranks.items()]
-    return next(iter(first_ranks))[0]("\n".join(lines[:_RANKS_NAMED])) if lines else None
+    return next(iter(first_ranks))[0]("\n".join(lines[:RANKS_NAMED])) if lines else None

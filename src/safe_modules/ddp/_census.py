@@ -12,6 +12,8 @@ rank overwrites a flag of its own instead.
 from __future__ import annotations
 
 import os
+import zlib
+from collections.abc import Callable
 
 import torch
 
@@ -55,6 +57,12 @@ class Census:
         if readers >= short_ranks:
             self._store.delete_key(self._key())
         return short_ranks == self._size
+
+    def compare(self, name: str, value: str) -> Callable[[], bool]:
+        """Returns whether the next rank has given the same value, to be asked once the next reduction has finished."""
+        key, digest = f"{self._key()}/{zlib.crc32(name.encode())}", str(zlib.crc32(value.encode()))
+        self._store.compare_set(f"{key}/{self._rank}", "", digest)  # Unlike `set`, it waits for the store.
+        return lambda: self._store.compare_set(f"{key}/{(self._rank + 1) % self._size}", "", "none") == digest.encode()
 
     def _key(self) -> str:
         # Unlike `get`, this does not wait for a first rank that lacks the fix.

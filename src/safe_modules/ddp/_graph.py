@@ -34,15 +34,15 @@ def reaches(roots: Sequence[Any], numbers: range) -> bool:
 
 
 class Arrivals:
-    """Calls `on_arrival(index, is_defined)` just before each parameter's gradient is accumulated, until `remove()`."""
+    """Calls `on_arrival(index)` just before each parameter's gradient is accumulated, until `remove()`."""
 
-    def __init__(self, parameters: Sequence[Tensor], on_arrival: Callable[[int, bool], None]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], on_arrival: Callable[[int], None]) -> None:
         method = weakref.WeakMethod(on_arrival)  # The parameters must not keep a discarded DDP's tracker alive.
 
         @untraced
         def hook(index: int, gradient: Tensor | None) -> None:
             if (call := method()) and _is_accumulating():
-                call(index, gradient is not None)
+                call(index)
 
         self._hooked = []
         for index, parameter in enumerate(parameters):

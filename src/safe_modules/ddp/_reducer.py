@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -55,6 +55,10 @@ def holds_the_gradients(ddp: Any) -> bool:
     return bool(ddp.gradient_as_bucket_view)
 
 
+def has_rebuilt_buckets(ddp: Any) -> bool:
+    return bool(ddp._has_rebuilt_buckets)
+
+
 def stamps(ddp: Any) -> list[int]:
     """When each gradient last arrived. One that changes has arrived; one that does not may, rarely, have too."""
     return ddp.reducer.get_backward_stats()
@@ -69,11 +73,12 @@ def is_waiting(ddp: Any) -> bool:
     return False
 
 
-def deliver(ddp: Any, indices: Iterable[int]) -> None:
+def deliver(ddp: Any, indices: Iterable[int], before_each: Callable[[int], None]) -> None:
     """Hand these parameters' gradients to the reducer, zeros for `None`, and wait for the reduction to finish."""
 
     def mark_ready(_: Tensor) -> None:
         for index in indices:
+            before_each(index)
             try:
                 ddp.reducer._autograd_hook(index)
             except RuntimeError as error:
@@ -87,9 +92,21 @@ def deliver(ddp: Any, indices: Iterable[int]) -> None:
         trigger.backward()
 
 
-def collectives_so_far(group: Any, device: torch.device) -> int | None:
-    """`None` on a back end that does not count them. gloo, NCCL and their like do."""
+def backend_of(group: Any, device: torch.device) -> Any:
     try:
-        return group._get_backend(device)._get_sequence_number_for_group()
+        return group._get_backend(device)
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def collectives_so_far(group: Any, device: torch.device) -> int | None:
+    """On this group, and all others with its kind of back end: NCCL needs one order across its communicators.
+
+    `None` on a back end that does not count them. gloo, NCCL and their like do.
+    """
+    own = backend_of(group, device)
+    others = (backend_of(each, device) for each in list(dist.distributed_c10d._world.pg_map) if each is not group)
+    try:
+        return sum(each._get_sequence_number_for_group() for each in (own, *others) if type(each) is type(own))
     except (AttributeError, RuntimeError):
         return None

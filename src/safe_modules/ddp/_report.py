@@ -47,17 +47,8 @@ class Report:
     def stepped_unsynchronised(self, parameters: Sequence[Tensor]) -> None:
         self._reporter.warn(
             f"a second backward through one DDP step added to the gradients of {self.names(parameters)} after they "
-            "had been averaged, and they are now being applied. Unless you average them yourself, the ranks' weights "
-            "drift apart. Add the losses and call backward once.",
+            "had been averaged, and the ranks' weights have drifted apart. Add the losses and call backward once.",
             topic="second backward",
-        )
-
-    def gradients_were_freed(self, parameters: Sequence[Tensor]) -> None:
-        self._reporter.warn(
-            f"a hook freed the gradients of {self.names(parameters)} during a backward that is reduced at its end, so "
-            "this step has zeros for them. Build DDP with find_unused_parameters=True, or set "
-            "SAFE_MODULES_DISABLE=torch.ddp-unused-parameters.",
-            topic="freed",
         )
 
     def went_on_after_an_error(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from safe_modules._runtime.state import Slot
 from safe_modules._runtime.untraced import untraced, untraced_itself
 from safe_modules.ddp import _reducer
 from safe_modules.ddp._census import FIX_ID
+from safe_modules.ddp._held import BucketView, finding_bucket_views
 from safe_modules.ddp._report import Report
 from safe_modules.ddp._tracker import Tracker
 
@@ -29,14 +29,29 @@ _threads_by_finished_task: dict[int, int] = {}
 """The backward passes that have ended their steps, and are now running other callbacks."""
 
 
-def track(ddp: Any, parameters: Sequence[Tensor], sparse: Sequence[bool], reporter: Reporter) -> None:
+def track(
+    ddp: Any,
+    parameters: Sequence[Tensor],
+    sparse: Sequence[bool],
+    reporter: Reporter,
+    views: dict[int, BucketView] | None = None,
+) -> None:
     """Unless a rank lacks the fix, or the group has no store, as on MPI. Stock's own error then stands."""
     if (tracker := _trackers.pop(ddp)) is not None:
         tracker.leave_to_stock()
     _was_offered.set(ddp, True)
     ranks = Ranks.of(ddp.process_group)
     if parameters and (not ranks.has_peers or (ranks.store is not None and not ranks.is_known_to_lack(FIX_ID))):
-        _trackers.set(ddp, Tracker(ddp, parameters, sparse, Report(ddp.module, reporter)))
+        _trackers.set(ddp, Tracker(ddp, parameters, sparse, views or {}, Report(ddp.module, reporter)))
+
+
+def build_reducer(
+    build: Callable[[], None], ddp: Any, parameters: Sequence[Tensor], sparse: Sequence[bool], reporter: Reporter
+) -> None:
+    views: dict[int, BucketView] = {}
+    with finding_bucket_views(parameters, views) if _reducer.holds_the_gradients(ddp) else contextlib.nullcontext():
+        build()
+    track(ddp, parameters, sparse, reporter, views)
 
 
 @untraced
@@ -81,7 +96,8 @@ def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs:
             f"the last step gave no gradient to some parameters ({tracker.names_without_gradient()}), and was not "
             "synchronised. Inside join() that cannot be repaired: build DDP with find_unused_parameters=True."
         )
-    inputs = original(ddp, *args, **kwargs)
+    with contextlib.nullcontext() if _has_its_own_protocol(ddp) else tracker.laying_out_buckets():
+        inputs = original(ddp, *args, **kwargs)
     tracker.forward_begins()
     return inputs
 
@@ -120,14 +136,14 @@ def _may_arm_now(ddp: Any, tracker: Tracker) -> bool:
     if tracker.is_left_to_stock or _has_its_own_protocol(ddp):
         tracker.leave_to_stock()
         return True
-    armed = (other for _, other in _trackers.items() if other is not tracker and other.mode in ("live", "held"))
-    return tracker.forward_ended([other for other in armed if other.group is tracker.group], _thread_of_the_step())
+    armed = [other for _, other in _trackers.items() if other is not tracker and other.mode in ("live", "held")]
+    return tracker.forward_ended(armed, _thread_of_the_step())
 
 
 @untraced
 def count_message(group: Any) -> None:
     for _, tracker in _trackers.items():
-        tracker.messages += tracker.group is group
+        tracker.count_message(group)
 
 
 def _thread_of_the_step() -> int:
@@ -213,11 +229,10 @@ class _Backward:
         self._is_finished = True
         trackers = self._in_a_step().values()
         live = [tracker for tracker in trackers if tracker.finish_live()]
-        busy_groups = [tracker.group for tracker in live]
-        learners = [tracker for tracker in trackers if tracker.group not in busy_groups and tracker.learn()]
+        learners = [] if live else [tracker for tracker in trackers if tracker.learn()]
         reduced = live + [tracker for tracker in trackers if tracker.finish_held()]
-        for earlier, later in itertools.combinations(sorted(reduced, key=lambda tracker: tracker.number), 2):
-            later.follows_another |= later.group is earlier.group
+        for later in sorted(reduced, key=lambda tracker: tracker.number)[1:]:
+            later.follows_another = True
         for tracker in reduced:
             tracker.expect_late_gradients(self._keeps_graph)
         self._collectives_when_finished = {tracker: tracker.collectives_so_far() for tracker in learners}
@@ -241,7 +256,7 @@ class _Backward:
         for tracker in self._ended:
             tracker.late.backward_ended()
         for tracker in () if self._is_finished else self._begun.values():
-            tracker.was_interrupted = tracker.mode == "live"
+            tracker.backward_failed()
         if self._task is None:
             self._leave()
         else:

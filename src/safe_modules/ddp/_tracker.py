@@ -2,7 +2,7 @@
 
 A step runs in one of two ways. *Live*, the reducer works exactly as on stock, and a short rank hands it the missing
 gradients when backward ends. *Held*, the reducer is armed only when backward ends, and gets all the gradients then.
-Live is right only if nothing else uses the process group during backward; docs/ddp.md says why.
+Live is right only if nothing else communicates during backward; docs/ddp.md says why.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from safe_modules._runtime.ranks import Ranks
 from safe_modules.ddp import _reducer
 from safe_modules.ddp._census import census_of
 from safe_modules.ddp._graph import Arrivals, next_node_number, reaches
+from safe_modules.ddp._held import BucketView, HeldGradients, finding_bucket_views
 from safe_modules.ddp._late import LateGradients
 from safe_modules.ddp._report import Report
 
@@ -49,24 +50,32 @@ class HeldBackward:
 
     continues_step: bool
     collectives_before: int
-    arrived: dict[int, bool] = dataclasses.field(default_factory=dict)
-    """In their order, each with whether it was a tensor. An autograd function may give `None`."""
+    gradients: HeldGradients
+    arrived: dict[int, None] = dataclasses.field(default_factory=dict)
+    """In their order."""
 
     arrived_twice: bool = False
 
 
 class Tracker:
-    def __init__(self, ddp: Any, parameters: Sequence[Tensor], sparse: Sequence[bool], report: Report) -> None:
+    def __init__(
+        self,
+        ddp: Any,
+        parameters: Sequence[Tensor],
+        sparse: Sequence[bool],
+        views: dict[int, BucketView],
+        report: Report,
+    ) -> None:
         self._ddp = weakref.ref(ddp)
-        self._parameters, self._sparse = parameters, sparse
+        self._parameters, self._sparse, self._views = parameters, sparse, views
         self._report = report
         self.number = next(_numbers)
         """Modules reduce in the order in which they were built. That of their forwards may differ between ranks."""
         self.follows_another = False
-        """It has shared a backward with an earlier module on its group, so it is always held."""
+        """It has shared a backward with an earlier module, so it is always held."""
         self._census = census_of(Ranks.of(ddp.process_group))
         self._has_group_alone: dict[int, bool] = {}
-        """Whether backward has the process group to itself, by the number of collectives in the forwards before it."""
+        """Whether backward has no other collectives, by the number of collectives in the forwards before it."""
 
         self.mode: Literal["live", "held", "reopened"] | None = None
         """`reopened`: the step was reduced while short, and a later backward may bring the rest."""
@@ -82,8 +91,8 @@ class Tracker:
         """The call that arms the reducer is ours, or one that we have let through."""
         self.is_in_forward = self.was_interrupted = False
         self.messages = 0
-        """Sends and receives on the group. NCCL leaves them out of its count, and yet runs them in order with it."""
-        self.late = LateGradients(parameters, report)
+        """Sends and receives. NCCL leaves them out of its count, and yet runs them in order with it."""
+        self.late = LateGradients(parameters, report, self._census)
 
         self._arrivals: Arrivals | None = None
         self._backward: HeldBackward | None = None
@@ -94,6 +103,16 @@ class Tracker:
 
     def collectives_so_far(self) -> int:
         return (_reducer.collectives_so_far(self.group, self._parameters[0].device) or 0) + self.messages
+
+    def count_message(self, group: Any) -> None:
+        device = self._parameters[0].device
+        self.messages += type(_reducer.backend_of(group, device)) is type(_reducer.backend_of(self.group, device))
+
+    def laying_out_buckets(self) -> contextlib.AbstractContextManager[None]:
+        """Around a call in which the reducer may do so for the second time, which is the last."""
+        if _reducer.holds_the_gradients(ddp := self._ddp()) and not _reducer.has_rebuilt_buckets(ddp):
+            return finding_bucket_views(self._parameters, self._views)
+        return contextlib.nullcontext()
 
     def _can_count_collectives(self) -> bool:
         return self._census is None or _reducer.collectives_so_far(self.group, self._parameters[0].device) is not None
@@ -110,7 +129,7 @@ class Tracker:
         self.late.forward_begins()
 
     def forward_ended(self, neighbours: Sequence[Tracker], thread: int) -> bool:
-        """Decide whether the step runs live. `neighbours` are the other armed modules on the group."""
+        """Decide whether the step runs live. `neighbours` are the other armed modules."""
         first_node, collectives_before = self._forward_start
         nodes = range(first_node if self.mode is None else self.forward.nodes.start, next_node_number())
         collectives = self.collectives_so_far() - collectives_before
@@ -138,7 +157,7 @@ class Tracker:
             self.is_arming = False
 
     def _arm(self) -> None:
-        with self.arming():
+        with self.arming(), self.laying_out_buckets():
             _reducer.arm(self._ddp())
 
     def _watch_arrivals(self, watch: bool) -> None:
@@ -148,7 +167,7 @@ class Tracker:
             self._arrivals.remove()
             self._arrivals = None
 
-    def _on_arrival(self, index: int, is_defined: bool) -> None:
+    def _on_arrival(self, index: int) -> None:
         if (backward := self._backward) is None:
             if self.mode == "held":  # A backward that we were not told of must still be synchronised.
                 self.mode = None
@@ -158,15 +177,25 @@ class Tracker:
             # What the loss communicated came before any gradient, on every rank alike.
             backward.collectives_before = self.collectives_so_far()
         backward.arrived_twice |= index in backward.arrived
-        backward.arrived[index] = is_defined
+        backward.arrived[index] = None
+        if self.mode == "held":
+            backward.gradients.expect(index)
 
     def backward_begins(self, roots: Sequence[Any]) -> None:
         if self.mode != "live":
             self._watch_arrivals(True)
             continues_step = self.mode == "reopened" and reaches(roots, self.forward.nodes)
-            self._backward = HeldBackward(continues_step, self.collectives_so_far())
+            self._backward = HeldBackward(
+                continues_step, self.collectives_so_far(), HeldGradients(self._parameters, self._views)
+            )
+
+    def backward_failed(self) -> None:
+        has_begun = self._backward is not None and bool(self._backward.arrived)
+        self.was_interrupted = self.mode == "live" or (self.mode == "held" and has_begun)
 
     def backward_ended(self) -> None:
+        if self._backward is not None:
+            self._backward.gradients.close()
         self._backward = None
 
     def learn(self) -> bool:
@@ -203,13 +232,15 @@ class Tracker:
             if len(missing) == len(self._parameters):
                 return False
             missing = []
-        self._backward = None
+        self.backward_ended()
         self._reduce(missing, missing)
         return True
 
     def finish_held(self) -> bool:
         """Returns whether it has reduced anything."""
-        backward, self._backward = self._backward, None
+        if (backward := self._backward) is not None:
+            backward.gradients.put_back()
+        self.backward_ended()
         if backward is None or not (backward.arrived or backward.continues_step):
             return False
         arrived, everything = backward.arrived, range(len(self._parameters))
@@ -225,14 +256,12 @@ class Tracker:
                     "first backward skipped parameters on this rank but not on every rank, so the others take the "
                     "step to be over. Add the losses and call backward once."
                 )
-        if freed := [n for n, was_defined in arrived.items() if was_defined and self._parameters[n].grad is None]:
-            self._report.gradients_were_freed([self._parameters[index] for index in freed])
         if _reducer.has_comm_hook(self._ddp()):
             self._allow_for_comm_hook(arrived)
         missing = [n for n in (self._missing if self.mode == "reopened" else everything) if n not in arrived]
         self._arm()
         # In their order of arrival, from which the reducer lays out its buckets, as it would have on stock.
-        self._reduce([*arrived, *(n for n in everything if n not in arrived)], missing)
+        self._reduce([*arrived, *(n for n in everything if n not in arrived)], missing, backward.gradients)
         return True
 
     def _allow_for_comm_hook(self, arrived: Collection[int]) -> None:
@@ -254,14 +283,15 @@ class Tracker:
             self.late.watch(self.forward.nodes)
 
     def finish_interrupted(self) -> None:
-        """At the forward after a live backward that raised, which shows that the script caught the error.
+        """At the forward after a backward that raised, which shows that the script caught the error.
 
         Each rank may have sent another number of buckets, so each sends the rest, and drops the result.
         """
         self.was_interrupted, ddp = False, self._ddp()
-        if not _reducer.is_waiting(ddp):
+        is_held, kept = self.mode == "held", [parameter.grad for parameter in self._parameters]
+        if not (is_held or _reducer.is_waiting(ddp)):
             return
-        missing, kept = self._unstamped()[0], [parameter.grad for parameter in self._parameters]
+        missing = list(reversed(range(len(kept)))) if is_held else self._unstamped()[0]
         if not missing:
             raise self._report.cannot_go_on("it came after the last gradient, when the reducer could not be stopped")
         if _reducer.has_comm_hook(ddp):
@@ -272,6 +302,8 @@ class Tracker:
                 "Call zero_grad(set_to_none=True) before the next forward."
             )
         self._set_gradients([None] * len(kept))
+        if is_held:
+            self._arm()
         self._complete_reduction(missing, is_short=True)
         self._set_gradients(kept)
         # A rank that finished the step, and was short in it, has used some parameter.
@@ -286,19 +318,19 @@ class Tracker:
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
 
-    def _reduce(self, undelivered: list[int], missing: list[int]) -> None:
+    def _reduce(self, undelivered: list[int], missing: list[int], held: HeldGradients | None = None) -> None:
         if self.mode == "reopened":
             self._report.withdraw()
         self._missing = missing
         without_gradient = {index for index in missing if self._parameters[index].grad is None}
-        self._complete_reduction(undelivered, is_short=bool(missing))
+        self._complete_reduction(undelivered, bool(missing), held)
         self.late.were_averaged()
         if missing:
             self._peers_will_follow = self._restore_none(without_gradient)
             self.mode = "reopened"
             self._report.suspect(lambda: self._names(missing))
 
-    def _complete_reduction(self, undelivered: list[int], is_short: bool) -> None:
+    def _complete_reduction(self, undelivered: list[int], is_short: bool, held: HeldGradients | None = None) -> None:
         self.mode, self.was_interrupted = None, False
         must_wait = False
         if self._census is not None:
@@ -308,7 +340,7 @@ class Tracker:
             if is_short:
                 self._census.sign_in()
         if undelivered:
-            self._deliver(undelivered)
+            self._deliver(undelivered, held)
         for device in {self._parameters[n].device for n in (0, -1)} - {torch.device("cpu")} if must_wait else ():
             torch.accelerator.current_stream(device).synchronize()
         self._stamps = _reducer.stamps(self._ddp())
@@ -330,7 +362,7 @@ class Tracker:
                 self._parameters[index].grad = None
         return True
 
-    def _deliver(self, indices: list[int]) -> None:
+    def _deliver(self, indices: list[int], held: HeldGradients | None) -> None:
         for parameter in (self._parameters[index] for index in indices if self._sparse[index]):
             if parameter.grad is None:  # The reducer has no zeros of its own for these.
                 parameter.grad = (
@@ -338,7 +370,7 @@ class Tracker:
                     .to_sparse(1)
                     .sparse_resize_(parameter.shape, 1, parameter.dim() - 1)
                 )
-        _reducer.deliver(self._ddp(), indices)
+        _reducer.deliver(self._ddp(), indices, held.before_delivery if held else lambda index: None)
 
     def _names(self, indices: Sequence[int]) -> str:
         return self._report.names([self._parameters[index] for index in indices])

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,7 @@ FIX = Fix(
             "dist.Reducer",
             "_autograd_hook _check_reducer_finalized _rebuild_buckets get_backward_stats prepare_for_backward",
         ),
+        Names("torch.distributed.distributed_c10d", "_world", "pg_map"),
         Names(DDP, "dist.ProcessGroupGloo", "_get_sequence_number_for_group"),
         Names("torch", "_C", "_current_graph_task_id _current_autograd_node _will_engine_execute_node"),
         UNTRACED,
@@ -72,8 +74,8 @@ def _build_reducer(
 ) -> None:
     from safe_modules.ddp import _steps
 
-    original(ddp, parameters, expect_sparse_gradient, *args, **kwargs)
-    _steps.track(ddp, parameters, expect_sparse_gradient, FIX)
+    build = functools.partial(original, ddp, parameters, expect_sparse_gradient, *args, **kwargs)
+    _steps.build_reducer(build, ddp, parameters, expect_sparse_gradient, FIX)
 
 
 @FIX.wraps(DDP, "_verify_param_shape_across_processes", "process_group")

@@ -6,7 +6,7 @@ from typing import Any
 from safe_modules._runtime.events import is_being_traced, listing
 from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._shared import RANKS
-from safe_modules.fixes.torch import FSDP2_PARAMETER, FSDP2_UNIT, UNTRACED, untraced
+from safe_modules.fixes.torch import FSDP2_PARAMETER, FSDP2_UNIT, UNTRACED, untraced, untraced_itself
 
 FIX = Fix(
     id="torch.fsdp2-branches",
@@ -27,7 +27,7 @@ FIX = Fix(
             "fsdp_params mesh_info device device_handle comm_ctx reduce_grads all_reduce_grads "
             "_reduce_scatter_process_group",
         ),
-        Names(FSDP2_UNIT, "FSDPCommContext", "reduce_scatter_stream"),
+        Names(FSDP2_UNIT, "FSDPCommContext", "reduce_scatter_stream all_reduce_stream"),
         Names(
             FSDP2_PARAMETER,
             "FSDPParam",
@@ -50,6 +50,9 @@ FIX = Fix(
     ),
 )
 
+_restricted_passes: list[None] = []
+"""An entry for each backward with `inputs` that is running. Not by thread: a device runs backward on its own."""
+
 
 @FIX.wraps(FSDP2_UNIT, "FSDPParamGroup.__init__")
 def _init(original: Callable[..., None], unit: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -64,8 +67,20 @@ def _post_backward(original: Callable[..., Any], unit: Any, /, *args: Any, **kwa
     if not is_being_traced() and unit.reduce_grads and not getattr(unit, "reduce_scatter_unused_params", False):
         from safe_modules._fsdp.branches import fill_gaps
 
-        if gaps := fill_gaps(FIX.id, unit):
+        if gaps := fill_gaps(FIX.id, unit, bool(_restricted_passes)):
             FIX.repaired(
                 f"sent zeros for {listing((str(each._param_fqn) for each in gaps), 4)}, which only other ranks used"
             )
     return original(unit, *args, **kwargs)
+
+
+@FIX.wraps("torch.autograd.graph", "_engine_run_backward", "t_outputs", prepare=untraced_itself)
+def _run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # Before `inputs` come the roots, their gradients, `retain_graph` and `create_graph`.
+    if len(args) < 5 or not args[4]:
+        return original(*args, **kwargs)
+    _restricted_passes.append(None)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _restricted_passes.pop()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import no_way_back
-from safe_modules.engine.fix import BugReport, Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
 
 _MODULE = "torch.distributed.distributed_c10d"
 
@@ -46,14 +46,15 @@ def _strided(group: Any, tensors: Any) -> Any:
 def _run(name: str, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args or (tensor := _strided(group, args[0])) is None:
         return original(group, *args, **kwargs)
-    from safe_modules._gloo import has_gaps, through_copy
+    from safe_modules._gloo import has_gaps, patched_groups, through_copy
 
     is_sum = name != "broadcast"
     if has_gaps(tensor):
         FIX.repaired(
             f"sent a tensor with strides {tensor.stride()} through a copy, since gloo takes every tensor for contiguous"
         )
-    elif is_sum and group.size() > 2:  # Ranks that transpose alike are right, and a copy would change their rounding.
+    elif group not in patched_groups or (is_sum and group.size() > 2):
+        # Ranks that transpose alike are right, and on more than two a copy would change their rounding.
         return original(group, *args, **kwargs)
     is_source = not is_sum and len(args) > 1 and getattr(args[1], "rootRank", args[1]) == group.rank()
     with no_way_back():
@@ -67,3 +68,16 @@ def _run(name: str, original: Callable[..., Any], group: Any, /, *args: Any, **k
 # Dynamo knows `dist.all_reduce` by its identity, so the hooks sit below it, on the group's own methods.
 for _name in ("allreduce", "reduce", "broadcast"):
     FIX.wraps(_MODULE, f"ProcessGroup.{_name}")(functools.partial(_run, _name))
+
+
+@FIX.wraps(
+    _MODULE, "_new_process_group_helper", "group_size", "group_rank", "global_ranks_in_group", "backend", "store"
+)
+def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call, create = arguments_of(original, *args, **kwargs), functools.partial(original, *args, **kwargs)
+    backend, rank, size = str(call["backend"]).lower(), call["group_rank"], call["group_size"]
+    if not ("gloo" in backend or backend == "undefined") or rank is None or not 0 <= rank < size or size == 1:
+        return create()
+    from safe_modules._gloo import create_group
+
+    return create_group(FIX.id, create, call["store"], call["group_name"], rank, size)
