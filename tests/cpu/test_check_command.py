@@ -16,8 +16,11 @@ import pytest
 
 from check.forked import check
 from safe_modules._check.findings import not_checked, verified, wrong
+from safe_modules._check.job import Job
 from safe_modules._check.judges.patching import Patching
 from safe_modules._check.procedure import NAMES, Report
+from safe_modules._check.records import Orders
+from safe_modules._check.trace import give_orders
 from safe_modules.cli.check_command import as_text
 from safe_modules.testing import run_ranks
 from safe_modules.testing._ranks import _free_port
@@ -94,6 +97,29 @@ def test_a_crash_shows_the_commands_own_error(job):
 def test_what_cannot_be_checked_exits_with_2(job, arguments, message):
     done = run(*arguments)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize(("line", "options"), [("ssh", []), ("./bin/ssh", []), ("ssh", ["--in-place"])])
+def test_a_launch_script_cannot_call_a_remote_launcher(job, monkeypatch, line, options):
+    (job / "bin").mkdir()
+    (job / "bin" / "ssh").write_text("#!/bin/sh\necho the launcher ran\nexit 3\n")  # It connects to nothing.
+    (job / "bin" / "ssh").chmod(0o755)
+    (job / "launch.sh").write_text(f"{line} node1 python train.py")
+    monkeypatch.setenv("PATH", f"{job / 'bin'}:{os.environ['PATH']}")
+    done = run(*options, "--", "sh", "launch.sh")
+    assert done.returncode == 2 and "kept from running ssh" in done.stderr and "the launcher ran" not in done.stderr
+
+
+def test_a_process_that_gets_outside_the_overlay_exits(job):
+    """As one would that a launcher which we do not know has started with the command's environment."""
+    with Job(is_in_place=False) as checked:
+        give_orders(folder := checked.new_folder("run"), Orders(1, 0, None, False, False))
+        environment = checked.environment(folder, is_patched=False)
+        command = [sys.executable, "-c", "open('last.pt', 'w')"]
+        with checked.start(command, environment, folder, checked.new_folder("layers")) as inside:
+            assert inside.wait() == 0
+        outside = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "out of the check's reach" in outside.stderr and (job / "last.pt").read_text() == "precious"
 
 
 def test_without_namespaces_it_refuses_unless_in_place(job):

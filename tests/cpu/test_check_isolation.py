@@ -43,7 +43,7 @@ def inside(request):
                 return os.waitpid(child, 0)[1]
             try:
                 scratch = Path(tempfile.mkdtemp(dir=home))
-                isolation.enter(home / layers, scratch, {home / "cache": home / "shared"}, home / "real", [])
+                isolation.enter(home / layers, scratch, {home / "cache": home / "shared"}, home / "real", [], {})
                 (home / "real" / "result").write_text(repr(function()))
             except BaseException as error:
                 (home / "real" / "result").write_text(repr(error))

@@ -24,7 +24,14 @@ _SHARED_MEMORY = Path("/dev/shm")
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def enter(layers: Path, scratch: Path, caches: dict[Path, Path], real: Path, favoured: Sequence[Path]) -> None:
+def enter(
+    layers: Path,
+    scratch: Path,
+    caches: dict[Path, Path],
+    real: Path,
+    favoured: Sequence[Path],
+    replaced: dict[Path, Path],
+) -> None:
     """Raises `OSError` if this machine does not allow it.
 
     Args:
@@ -33,6 +40,7 @@ def enter(layers: Path, scratch: Path, caches: dict[Path, Path], real: Path, fav
         caches: Folders whose writes go to other layers, which several runs can share.
         real: The one folder that stays as it is.
         favoured: Folders that the job is likely to write in.
+        replaced: Files, each with the one that is seen in its place.
     """
     here = Path.cwd()
     view = _View(scratch, is_privileged=_unshare(), favoured=[here, *favoured])
@@ -48,6 +56,9 @@ def enter(layers: Path, scratch: Path, caches: dict[Path, Path], real: Path, fav
         _mount("tmpfs", memory, "tmpfs")
         view.overlay(_SHARED_MEMORY.resolve(), memory, work=memory)
     _mount(real, view.inside(real), flags=_BIND)
+    for file, replacement in replaced.items():
+        if view.inside(file).exists():
+            _mount(replacement, view.inside(file), flags=_BIND)
     os.chroot(view.root)
     os.chdir(here)
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from safe_modules._check import keeper
+from safe_modules._check import keeper, launchers
 from safe_modules._check.records import FOLDER_VARIABLE
 
 PACKAGE = Path(__file__).absolute().parent.parent
@@ -78,6 +78,7 @@ class Job:
             FOLDER_VARIABLE: str(run_folder),
             "PYTHON_SAFE_MODULES": "1" if is_patched else os.environ.get("PYTHON_SAFE_MODULES", "observe"),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(PACKAGE / "_bootstrap"), os.environ.get("PYTHONPATH")])),
+            "PATH": os.pathsep.join([str(launchers.stand_ins_in(run_folder)), *os.get_exec_path()]),
             "PYTHONUNBUFFERED": "1",  # A killed rank would lose the end of its output.
             "TORCH_FR_BUFFER_SIZE": "256",
             "SAFE_MODULES_REPORT": "",
@@ -96,7 +97,8 @@ class Job:
         self, command: Sequence[str], environment: dict[str, str], run_folder: Path, layers: Path
     ) -> Iterator[subprocess.Popen[bytes]]:
         """The command writes into `layers`, and its output goes to `log` in the run's folder."""
-        launch = keeper.Launch(list(command), environment, self._isolation(run_folder, layers, command))
+        stand_ins = launchers.write_stand_ins(run_folder)
+        launch = keeper.Launch(list(command), environment, self._isolation(run_folder, layers, command, stand_ins))
         process = self._start_keeper(launch, run_folder)
         try:
             yield process
@@ -114,7 +116,9 @@ class Job:
                 start_new_session=True,  # Ctrl-C is for the supervisor alone.
             )
 
-    def _isolation(self, run_folder: Path, layers: Path, command: Sequence[str]) -> dict[str, Any] | None:
+    def _isolation(
+        self, run_folder: Path, layers: Path, command: Sequence[str], stand_ins: dict[Path, Path]
+    ) -> dict[str, Any] | None:
         if self.is_in_place:
             return None
         named = (Path(word.rpartition("=")[2]) for word in (*command, os.path.expanduser("~")))
@@ -125,6 +129,7 @@ class Job:
             "caches": dict.fromkeys(_caches(), self.folder / "caches"),
             "real": run_folder,
             "favoured": favoured,
+            "replaced": stand_ins | launchers.mark_the_outside(run_folder),
         }
 
     def _why_not_isolated(self) -> str:
@@ -134,7 +139,10 @@ class Job:
 
 def python_calling(python: str, module: str) -> list[str]:
     """A command that calls `main` of one of our modules. Neither the working folder nor `run` gets in its way."""
-    program = "import importlib, sys; sys.path.append(sys.argv.pop(1)); importlib.import_module(sys.argv.pop(1)).main()"
+    program = (
+        "import importlib, sys; sys.path.insert(0, sys.argv.pop(1)); import safe_modules; "  # This copy, and no other.
+        "sys.path.append(sys.path.pop(0)); importlib.import_module(sys.argv.pop(1)).main()"
+    )
     return [python, "-I", "-B", "-c", program, str(PACKAGE.parent), f"safe_modules._check.{module}"]
 
 

@@ -1,28 +1,11 @@
-"""What a check cannot cover, and can tell before it starts anything."""
+"""How much memory a check may use."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import resource
-import shlex
-from collections.abc import Sequence
 from pathlib import Path
-
-_REMOTE_PROGRAMS = {"srun", "sbatch", "salloc", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "kubectl"}
-_MANY_MACHINES = re.compile(r"--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1(:1)?( |$))\S+|--hostfile\b")
-
-
-def why_out_of_reach(command: Sequence[str]) -> str:
-    """Processes that start elsewhere would be neither observed nor kept from the user's files."""
-    if (program := os.path.basename(command[0])) in _REMOTE_PROGRAMS:
-        return (
-            f"{program} starts the job out of reach. Put the check inside it: {program} ... safe-modules check -- ..."
-        )
-    if found := _MANY_MACHINES.search(shlex.join(command)):
-        return f"a check is for one machine, and the command has {found[0]}"
-    return ""
 
 
 def free_memory() -> int:

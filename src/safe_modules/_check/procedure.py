@@ -10,8 +10,8 @@ import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from safe_modules._check import launchers, replay
 from safe_modules._check import records as r
-from safe_modules._check import replay
 from safe_modules._check.findings import Finding, count, not_checked, wrong
 from safe_modules._check.job import Job, python_calling
 from safe_modules._check.judges import comparison, data, gradients, hang, optimizer, patching, replicas, resume
@@ -208,6 +208,11 @@ _START = (comparison.WEIGHTS, comparison.BATCH, comparison.RANDOM)
 def _why_unobserved(run: Run) -> str:
     if run.is_deadlocked or hang.was_left_waiting(run):
         return ""
+    if (refused := launchers.what_was_refused(run.folder)) and not run.trainers:
+        return (
+            f"the command was kept from running {refused} out of reach, where your files are not protected. Check the "
+            "command that one machine runs, with no hostfile"
+        )
     if run.error:
         return f"the command {run.error}"
     if not run.ranks:

@@ -24,6 +24,12 @@ INEXACT_RESUME = ("ignore_data_skip", "save_only_model")
 FOLDER_VARIABLE = "_SAFE_MODULES_CHECK"
 """Names the folder of a run. It holds `orders`, the traces, and the tensors for the replay."""
 
+OUTSIDE = "outside"
+"""In a run's folder, a file that only a process outside the run's overlay finds to have content."""
+
+REFUSED = "refused"
+"""In a run's folder, the names of the programs that were kept from starting or running a process out of reach."""
+
 KEEPER_VARIABLE = "_SAFE_MODULES_KEEPER"
 """The id of the command's parent process."""
 

@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _request(arguments: argparse.Namespace) -> Request:
-    from safe_modules._check import limits
+    from safe_modules._check import launchers, limits
     from safe_modules._check.procedure import Request
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
@@ -66,7 +66,7 @@ def _request(arguments: argparse.Namespace) -> Request:
     except ValueError as error:
         raise UsageError(f"--resume-command: {str(error).lower()}") from None
     for each in filter(None, (command, resume_command)):
-        if reason := limits.why_out_of_reach(each):
+        if reason := launchers.why_out_of_reach(each):
             raise UsageError(reason)
         if shutil.which(each[0]) is None:
             raise UsageError(f"cannot run {each[0]!r}: there is no such program")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safe_modules._check.observer import hooks
 from safe_modules._check.observer.channel import Channel
-from safe_modules._check.records import FOLDER_VARIABLE
+from safe_modules._check.records import FOLDER_VARIABLE, OUTSIDE, REFUSED
 
 _has_started = False
 
@@ -19,4 +19,15 @@ def start() -> None:
     global _has_started
     if not _has_started:  # Both the `.pth` file and `sitecustomize` may call.
         _has_started = True
-        hooks.install(Channel(Path(os.environ[FOLDER_VARIABLE])))
+        _refuse_to_run_outside(folder := Path(os.environ[FOLDER_VARIABLE]))
+        hooks.install(Channel(folder))
+
+
+def _refuse_to_run_outside(folder: Path) -> None:
+    """A launcher has carried the check's environment to another machine, or to a daemon's child on this one."""
+    is_outside = (folder / OUTSIDE).exists() and (folder / OUTSIDE).stat().st_size > 0
+    if is_outside:
+        with (folder / REFUSED).open("a") as names:
+            print("Python", file=names)
+    if is_outside or not folder.is_dir():
+        raise RuntimeError("this process was started out of the check's reach, where it could change your real files")
