@@ -12,7 +12,7 @@ from safe_modules._runtime.events import Reporter, listing
 
 class Report:
     def __init__(self, module: nn.Module, reporter: Reporter) -> None:
-        self._module = module
+        self._module = weakref.proxy(module)  # Its hooks may lead back to the DDP that we are kept for.
         self._reporter = reporter
         self._logged = False
         self._unconfirmed: weakref.finalize[[str], Report] | None = None
