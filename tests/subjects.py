@@ -43,7 +43,7 @@ SUBJECTS = {
     ),
     "data": Subject(
         "loaders, and their order after a resume",
-        "epochs loaders resume_data resume_anywhere resume_trainer shared_seeds streams",
+        "epochs loaders resume_data resume_anywhere resume_loops resume_trainer shared_seeds streams",
         "data-order gather-dict iterable-position length-* predict-order sampler-* seedable-* stream-* shuffle-buffer "
         "dataset-epoch resumed-draws changed-global-batch",
     ),

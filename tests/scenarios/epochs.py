@@ -19,6 +19,7 @@ from scenarios import fired, patched, stock
 def _sample(device, habit):
     sampler, warnings, orders = DistributedSampler(range(16), shuffle=habit != "does not shuffle"), Warnings(), []
     loader = DataLoader(range(16), sampler=sampler)
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
     if habit == "peeks, and makes one pass":
         next(iter(loader))
     for epoch in range(1 if habit.startswith("peeks") else 3):
@@ -26,7 +27,8 @@ def _sample(device, habit):
             sampler.set_epoch(epoch // 2)
         sampler.epoch += habit == "sets the attribute"
         with torch.set_grad_enabled(habit != "evaluates"):
-            orders.append([int(batch) for batch in loader])
+            orders.append([int(batch) for batch in loader if habit == "validates" or not optimizer.step()])
+        optimizer.step()
     return orders, warnings.text
 
 
@@ -64,6 +66,24 @@ def _calls_by_the_script(device, kind, arguments):
     return dataset.calls, fired()
 
 
+class _Slices(Epochs):
+    def __init__(self):
+        self.source = Epochs()
+
+    def set_epoch(self, epoch):
+        self.source.set_epoch(epoch)
+
+    def __getitem__(self, index):
+        return self.source[index]
+
+
+def _told_before_prepare(device, kind):
+    config, dataset, method = DataLoaderConfiguration(use_seedable_sampler=True), kind(), kind.set_epoch
+    dataset.set_epoch(3)
+    loader = prepared(Accelerator(cpu=device == "cpu", dataloader_config=config), dataset, shuffle=True)
+    return [{int(batch.max()) for batch in loader} for _ in range(2)], kind.set_epoch is method, list(vars(dataset))
+
+
 def _gather_several_rows_each(device):
     accelerator = Accelerator(cpu=device == "cpu", dataloader_config=DataLoaderConfiguration(dispatch_batches=False))
     with torch.inference_mode():
@@ -89,7 +109,15 @@ class TestEpochs:
         assert orders == stock(_sample, 2, device, "forgets")[0][0] and warnings.count("set_epoch") == 1
 
     @pytest.mark.parametrize(
-        "habit", ["calls set_epoch", "sets the attribute", "evaluates", "does not shuffle", "peeks, and makes one pass"]
+        "habit",
+        [
+            "calls set_epoch",
+            "sets the attribute",
+            "evaluates",
+            "validates",
+            "does not shuffle",
+            "peeks, and makes one pass",
+        ],
     )
     def test_other_samplers_get_none(self, device, habit):
         assert patched(_sample, 2, device, habit)[0][1] == ""
@@ -108,6 +136,10 @@ class TestEpochs:
     def test_and_gets_no_further_calls(self, device, kind, arguments):
         job = _calls_by_the_script, 2, device, kind, arguments
         assert patched(*job) == stock(*job)
+
+    @pytest.mark.parametrize("kind", [Epochs, _Slices])
+    def test_a_dataset_that_was_told_before_prepare_is_left_as_it_is(self, device, kind):
+        assert patched(_told_before_prepare, 2, device, kind) == stock(_told_before_prepare, 2, device, kind)
 
     def test_several_rows_for_each_example_are_gathered_as_before(self, device):
         assert patched(_gather_several_rows_each, 2, device) == stock(_gather_several_rows_each, 2, device)

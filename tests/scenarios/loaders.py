@@ -38,7 +38,7 @@ def _main_rank_looks_alone(device):
     accelerator = Accelerator(cpu=device == "cpu", dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True))
     if accelerator.is_main_process:
         next(iter(prepared(accelerator, range(10), shuffle=True)))
-    return seedable_rank_seeds.epochs(device, (7, 11))
+    return seedable_rank_seeds.epochs(device, True)
 
 
 def _mixed_batches(device):
@@ -158,8 +158,8 @@ class TestLoaders:
         assert sorted(first + second) == list(range(EXAMPLES))
 
     def test_the_seedable_sampler_follows_rank_0_which_may_act_alone(self, device):
-        expected = stock(_with_report, 2, device, seedable_rank_seeds.epochs, (7, 7))
-        assert patched(_with_report, 2, device, seedable_rank_seeds.epochs, (7, 7)) == expected
+        expected = stock(_with_report, 2, device, seedable_rank_seeds.epochs, False)
+        assert patched(_with_report, 2, device, seedable_rank_seeds.epochs, False) == expected
         assert patched(_main_rank_looks_alone, 2, device) == [epochs for epochs, _, _ in expected]
 
     def test_no_warning_for_full_windows_or_an_unsharded_sampler(self, device):

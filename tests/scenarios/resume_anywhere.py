@@ -52,12 +52,13 @@ class Job(NamedTuple):
     dispatches: bool
     stop: int
     by_signal: bool
+    persistent: bool = False
 
     def is_promised(self):
         """All but the limits in docs/resume.md."""
         if self.loop == "trainer" and transformers.__version__.startswith("4.55.") and self.accumulation == 3:
             return "stream" in self.data
-        return not (self.loop == "stateful" and self.workers and (self.draws or self.data != "shuffled stream"))
+        return not (self.persistent and self.workers and self.data == "stream")
 
 
 def jobs(loop):
@@ -73,6 +74,7 @@ def jobs(loop):
         st.booleans(),
         st.integers(1, STEPS - 1),
         st.booleans() if has_trainer and HAS_SIGTERM else st.just(False),
+        st.booleans(),
     ).filter(Job.is_promised)
 
 
@@ -153,6 +155,7 @@ def _trainer(device, job, model, folder, phase):
         "max_steps": STEPS,
         "learning_rate": 0.01,
         "dataloader_num_workers": job.workers,
+        "dataloader_persistent_workers": job.persistent and job.workers > 0,
         "dataloader_pin_memory": False,
         "gradient_accumulation_steps": job.accumulation,
         "remove_unused_columns": False,
@@ -181,7 +184,12 @@ def _accelerate(device, job, model, folder, phase):
         cpu=device == "cpu", dataloader_config=config, gradient_accumulation_steps=job.accumulation
     )
     loader = DataLoader(
-        _data(job), 2, shuffle="stream" not in job.data, num_workers=job.workers, collate_fn=_Collator(job.draws)
+        _data(job),
+        2,
+        shuffle="stream" not in job.data,
+        num_workers=job.workers,
+        collate_fn=_Collator(job.draws),
+        persistent_workers=job.persistent and job.workers > 0,
     )
     model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.01), loader)
     accelerator.register_for_checkpointing(place := _Place(step=0, batches=0))

@@ -38,7 +38,8 @@ def _resumed_without_skipping(device, folder, seedable):
         loader = prepared(accelerator, range(32), shuffle=True)
         if is_resumed:
             accelerator.load_state(folder)
-            return [torch.cat(list(loader)).tolist() for _ in range(2)], log.text
+            optimizer = torch.optim.SGD([torch.zeros(1)])
+            return [[batch.tolist() for batch in loader if not optimizer.step()] for _ in range(2)], log.text
         list(loader)
         for _ in zip(range(3), unfinished := iter(loader), strict=False):
             accelerator.save_state(folder)

@@ -1,17 +1,15 @@
 """What a resume cannot make exact, what it costs, and checkpoints that others wrote."""
 
-import random
 import shutil
 from pathlib import Path
 
-import numpy
 import pytest
 import torch
 from accelerate import Accelerator
-from torch.utils.data import Dataset, WeightedRandomSampler
+from torch.utils.data import WeightedRandomSampler
 from transformers import Trainer, TrainerCallback
 
-from safe_modules._data import data_order, replay
+from safe_modules._data import data_order
 from safe_modules.repro._loaders import prepared
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data, weights
@@ -51,42 +49,6 @@ def _train_on_weighted_samples(device, folder, step, seed):
     )
     trainer.train(resume_from_checkpoint=step and f"{folder}/checkpoint-{step}")
     return weights(trainer.model).tolist()
-
-
-class _Logged(Dataset):
-    """Notes in a file each example that is read."""
-
-    def __init__(self, log, draws):
-        self.log, self.draws, self.generator_of_its_own = log, draws, numpy.random.default_rng(0)
-
-    def __len__(self):
-        return 200
-
-    def __getitem__(self, number):
-        with self.log.open("a") as file:
-            file.write(".")
-        draws = {
-            "torch": lambda: torch.rand(()).item(),
-            "by its number": lambda: random.seed(number) or random.random(),
-            "its own": self.generator_of_its_own.random,
-        }
-        return number + draws.get(self.draws, float)()
-
-
-def _read_with_workers(device, folder, draws, start, options):
-    replay._SECONDS_BETWEEN_LINES = 0
-    torch.manual_seed(0)
-    accelerator, warnings, seen = Accelerator(cpu=device == "cpu"), Warnings(), []
-    loader = prepared(accelerator, _Logged(folder / f"read-{start}", draws), num_workers=2, **options)
-    if start:
-        accelerator.load_state(folder)
-    for batch in accelerator.skip_first_batches(loader, start) if start else loader:
-        seen.append(batch.tolist())
-        if not start and len(seen) == 90:
-            accelerator.save_state(folder)
-    if options.get("persistent_workers"):
-        next(iter(loader))
-    return seen, len((folder / f"read-{start}").read_text()), warnings.text
 
 
 def _skip_with_another_batch(device, folder, skipped):
@@ -134,21 +96,6 @@ class TestResumeTrainer:
         unbroken = patched(_train_with_dropout, 2, device, tmp_path, None, settings)
         for step in (4, 8):  # Inside an epoch, and at its end.
             assert patched(_train_with_dropout, 2, device, tmp_path, step, settings) == unbroken
-
-    @pytest.mark.parametrize("draws", ["torch", "its own", "by its number", None])
-    def test_skipped_batches_are_read_again_only_if_workers_draw(self, device, tmp_path, draws):
-        unbroken = patched(_read_with_workers, 1, device, tmp_path, draws, 0, {})[0][0]
-        seen, read, messages = patched(_read_with_workers, 1, device, tmp_path, draws, 90, {})[0]
-        assert seen == unbroken[90:]
-        assert (read >= 200, "45 of 90" in messages) == (draws in ("torch", "its own"),) * 2
-
-    @pytest.mark.parametrize("draws", ["torch", None])
-    def test_persistent_workers_that_draw_get_a_warning(self, device, tmp_path, draws):
-        for start in (0, 90):
-            warnings = patched(_read_with_workers, 1, device, tmp_path, draws, start, {"persistent_workers": True})[0][
-                2
-            ]
-        assert warnings.count("turn persistent workers off") == bool(draws)
 
     @pytest.mark.parametrize("saved_by", [patched, stock])
     @pytest.mark.parametrize(

@@ -1,38 +1,29 @@
-"""Saves and restores where accelerate's loaders stand, in one small file for each rank."""
+"""Saves and loads where accelerate's loaders stand, in one small file for each rank."""
 
 from __future__ import annotations
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import load
+from accelerate.utils import OPTIMIZER_NAME, load
 
-from safe_modules._data import randomness as randomness
-from safe_modules._data.passes import progress_of
-from safe_modules._runtime.events import no_way_back
+from safe_modules._data import identity, loaders, passes, randomness, replay
+from safe_modules._data.passes import Record, progress_of
+from safe_modules._runtime.events import Reporter, no_way_back
 from safe_modules._saves import integrity, versioned
 from safe_modules._saves import manifest as manifests
 
-VERSION = 1
+VERSION = 2
 Folder = str | os.PathLike[str]
 
 
 def _file(folder: Folder, rank: int) -> Path:
     return Path(folder, f"data_order_{rank}.pt")
-
-
-def _dataset_length(loader: Any) -> int | None:
-    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
-        return None  # A rank's share of one depends on the number of ranks.
-    try:
-        return len(loader.dataset)
-    except Exception:  # A dataset whose sampler supplies its keys needs none, and says so in any way that it likes.
-        return None
 
 
 def _own_state(loader: Any) -> torch.Tensor | None:
@@ -43,52 +34,77 @@ def _own_state(loader: Any) -> torch.Tensor | None:
     return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
 
 
-def load_own_state(loader: Any, saved: dict[str, Any], options: dict[str, Any]) -> None:
-    if loader.use_stateful_dataloader and saved.get("state") is not None and has_same_ranks(saved):
-        loader.load_state_dict(load(io.BytesIO(saved["state"].numpy().tobytes()), **options))
-
-
-def has_same_ranks(saved: dict[str, Any]) -> bool:
-    return saved.get("ranks") == PartialState().num_processes
-
-
-def _describe(loader: Any) -> dict[str, Any]:
-    progress, sampler = progress_of(loader), randomness.seedable_sampler(loader)
-    if progress.if_skipped is not None:
-        return progress.if_skipped[0]
-    current, epoch = progress.current, loader.iteration
-    unfinished = None
+def _describe(loader: Any) -> Record:
+    progress, sampler = progress_of(loader), loaders.seedable_sampler(loader)
+    offer = progress.offer
+    if offer and offer.is_restart and offer.passes_at_load == progress.passes and passes.offered_record(loader):
+        return passes.offered_record(loader) or {}
+    current, epoch, unfinished = progress.current, loader.iteration, None
     if current is not None:
-        unfinished = {
-            **vars(current),
-            "random_at_start": randomness.storable(current.random_at_start),
-            "random_at_last_batch": randomness.storable(current.random_at_last_batch),
-        }
+        unfinished = vars(current) | {"epoch": int(current.epoch)}
+        for name in ("random_at_start", "random_at_last_batch"):
+            state = getattr(current, name)
+            unfinished[name] = state and randomness.storable(randomness.global_state() | state)
+        if progress.log is not None:
+            unfinished["workers"] = replay.describe_workers(loader, progress.log, current.batches)
         # accelerate counts an epoch only when the loop asks for a batch after the last.
         if current.is_on_last_batch and not current.was_left and epoch == current.epoch:
             epoch += 1
     return {
-        "length": _dataset_length(loader),
-        "global_batch": randomness.global_batch(loader),
+        "identity": passes.identity_of(loader),
+        "global_batch": loaders.global_batch(loader),
         "ranks": PartialState().num_processes,
         "state": _own_state(loader),
         "epoch": int(epoch),
         "passes": progress.passes,
         "seed": None if sampler is None else int(sampler.initial_seed),
-        "generators": randomness.states_of(randomness.generators(loader)),
-        "unfinished": unfinished and {**unfinished, "epoch": int(unfinished["epoch"])},
+        "generators": randomness.states_of(loaders.generators(loader)),
+        "workers": progress.workers_for_next_pass() if loader.persistent_workers else None,
+        "unfinished": unfinished,
     }
 
 
-def save(loaders: Sequence[Any], folder: Folder, rank: int) -> None:
-    if loaders:
-        described = [_describe(loader) if randomness.is_prepared(loader) else None for loader in loaders]
+def _worth_saving(prepared: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """accelerate keeps every loader, although a script may build one for each epoch, rollout or evaluation.
+
+    One is finished when another of its kind has been prepared since it was last read. And if the newest has served for
+    as many passes as its twin before it, it is finished too: a restart will build the next.
+    """
+    latest: dict[Any, tuple[int, Any]] = {}
+    kept = {}
+    for number, loader in reversed(list(enumerate(prepared))):
+        if not loaders.is_prepared(loader):
+            continue
+        progress = progress_of(loader)
+        kind = progress.identity and progress.identity.kind, progress.has_trained
+        successor_number, successor = latest.setdefault(kind, (number, loader))
+        newest, is_running = progress_of(successor), progress.current and not progress.current.was_left
+        if successor is loader or is_running or not (0 <= progress.last_read_at < newest.prepared_at):
+            kept[number] = loader
+        elif newest.current is None and newest.passes == progress.passes and _are_twins(successor, loader):
+            kept.pop(successor_number, None)
+    return reversed(kept.items())
+
+
+def _are_twins(one: Any, other: Any) -> bool:
+    return passes.identity_of(one) == passes.identity_of(other)
+
+
+def save(prepared: Sequence[Any], folder: Folder, rank: int) -> None:
+    if prepared:
+        records = [_describe(loader) | {"number": number} for number, loader in _worth_saving(prepared)]
         with no_way_back():  # A full disk stops the save, as it would at accelerate's first file.
-            versioned.write(_file(folder, rank), VERSION, loaders=described)
+            versioned.write(_file(folder, rank), VERSION, loaders=records)
 
 
-def _read(folder: Folder, rank: int) -> list[Any] | None:
-    return versioned.read(_file(folder, rank), VERSION, "loaders")
+def _read(folder: Folder, rank: int) -> list[Record] | None:
+    if (records := versioned.read(_file(folder, rank), VERSION, "loaders")) is None:
+        return None
+    return [
+        saved if "identity" in saved else saved | {"identity": identity.of_format_1(saved), "number": number}
+        for number, saved in enumerate(records)
+        if saved is not None
+    ]
 
 
 def _was_left_behind(folder: Folder) -> bool:
@@ -99,50 +115,89 @@ def _was_left_behind(folder: Folder) -> bool:
     return integrity.was_overwritten(Path(folder), manifest)
 
 
-def _place(saved: dict[str, Any] | None) -> Any:
-    return saved and (saved["epoch"], saved["unfinished"] and saved["unfinished"]["batches"])
+def _place(saved: Record) -> Any:
+    return saved["epoch"], saved["unfinished"] and saved["unfinished"]["batches"]
 
 
-def _shared_part(saved: dict[str, Any]) -> dict[str, Any]:
+def _shared_part(saved: Record) -> Record:
     """What another rank can use of rank 0's record: the order, but not the draws that each rank makes for itself."""
 
-    def shared(generators: dict[str, Any]) -> dict[str, Any]:
-        return {name: state for name, state in generators.items() if name != "loader"}
+    def without(entries: dict[str, Any], *names: str) -> dict[str, Any]:
+        return {name: value for name, value in entries.items() if name not in names}
 
-    unfinished = saved["unfinished"] and {
-        **saved["unfinished"],
-        "generators": shared(saved["unfinished"]["generators"]),
-        "random_at_start": None,
-        "random_at_last_batch": None,
-    }
-    return {**saved, "generators": shared(saved["generators"]), "unfinished": unfinished, "state": None}
+    shared = without(saved, "workers", "state") | {"generators": without(saved["generators"], "loader")}
+    shared["identity"] = without(saved["identity"], "seed of loader", "content")
+    if unfinished := saved["unfinished"]:
+        own = {"generators": without(unfinished["generators"], "loader"), "random_at_start": None}
+        shared["unfinished"] = unfinished | own | {"random_at_last_batch": None}
+        if known := unfinished.get("workers"):
+            shared["unfinished"]["workers"] = known | dict.fromkeys(
+                ("at_start", "states"), [None] * len(known["states"])
+            )
+    return shared
 
 
-def read(folder: Folder, rank: int) -> list[Any] | None:
+def read(folder: Folder, rank: int) -> list[Record] | None:
     """This rank's records. A save by the main rank alone leaves the others none, or those of an earlier save."""
     if _was_left_behind(folder):
         return None
     own, main = _read(folder, rank), _read(folder, 0) if rank else None
-    if main is None or (own is not None and _place(own[0]) == _place(main[0]) and _agree(own, main)):
-        return own
-    return [saved and _shared_part(saved) for saved in main]
+    return own if main is None or (own is not None and _agree(own, main)) else list(map(_shared_part, main))
 
 
-def _agree(own: list[Any], main: list[Any]) -> bool:
+def _agree(own: list[Record], main: list[Record]) -> bool:
     """Loaders that only one rank has, or runs, say nothing about the age of the file."""
-    pairs = zip(own, main, strict=False)
-    return all(_place(a) == _place(b) for a, b in pairs if a and b and a["passes"] and b["passes"])
+    pairs = enumerate(zip(own, main, strict=False))
+    return all(_place(a) == _place(b) for number, (a, b) in pairs if not number or (a["passes"] and b["passes"]))
 
 
-def fits(loader: Any, saved: dict[str, Any]) -> bool:
-    return saved["length"] == _dataset_length(loader)
+def restore(call: dict[str, Any], records: list[Record] | None, report: Reporter) -> None:
+    """`call` has the arguments of `load_accelerator_state`, which has just returned."""
+    folder, optimizers = call["input_dir"], call["optimizers"]
+    prepared = {number: each for number, each in enumerate(call["dataloaders"]) if loaders.is_prepared(each)}
+    if call["models"] and not optimizers and Path(folder, f"{OPTIMIZER_NAME}.bin").exists():
+        return  # The script only looks at the weights.
+    is_restart = not any(_is_in_use(progress_of(each), bool(optimizers)) for each in prepared.values())
+    if records is None:
+        if is_restart and any(map(loaders.order_can_vary, prepared.values())):
+            report.warn(
+                f"{folder} does not hold the data loaders' epoch and shuffle, so they start as in a new run. Examples "
+                "may repeat in this resume; later checkpoints will hold them."
+            )
+        return
+    for number, loader in prepared.items():
+        # A record with no kind is known only by its number. One that fits the loader of its number is that one's.
+        own = [each for each in records if each["number"] == number]
+        others = [each for each in reversed(records) if "kind" in each["identity"] and not _is_claimed(each, prepared)]
+        passes.offer(loader, own + others, is_restart, report)
+        saved = next((each for each in own + others if _fits(loader, each)), None)
+        if saved and loader.use_stateful_dataloader and saved.get("state") is not None and _has_same_ranks(saved):
+            loader.load_state_dict(load(io.BytesIO(saved["state"].numpy().tobytes()), **call.get("load_kwargs") or {}))
 
 
-def is_same_loader(loader: Any, saved: dict[str, Any]) -> bool:
-    """In its data, its batches and its own seeds: a new seed is the usual way round a bad stretch of data."""
-    if not (has_same_ranks(saved) and fits(loader, saved) and saved["global_batch"] == randomness.global_batch(loader)):
+def _is_in_use(progress: passes.Progress, has_optimizers: bool) -> bool:
+    """A script may run through its data before it loads, as to count tokens. Its optimizers then show that it did."""
+    return progress.has_trained or (progress.is_used and (progress.was_restored or not has_optimizers))
+
+
+def _fits(loader: Any, saved: Record) -> bool:
+    return not identity.differences(saved["identity"], passes.identity_of(loader))
+
+
+def _is_claimed(saved: Record, prepared: dict[int, Any]) -> bool:
+    return saved["number"] in prepared and _fits(prepared[saved["number"]], saved)
+
+
+def _has_same_ranks(saved: Record) -> bool:
+    return saved.get("ranks") == PartialState().num_processes
+
+
+def is_trainers_own(loader: Any, saved: Record) -> bool:
+    """Trainer seeds every generator, so even those that accelerate adds show a new seed."""
+    is_alike = _has_same_ranks(saved) and saved["global_batch"] == loaders.global_batch(loader)
+    if not is_alike or saved["identity"]["length"] != identity.length_of(loader):
         return False
-    if saved["seed"] is not None or isinstance(loader.dataset, torch.utils.data.IterableDataset):
+    if saved["seed"] is not None or loaders.is_stream(loader):
         return True  # Their generators are seeded anew in each epoch.
-    then = {name: torch.Generator().set_state(state).initial_seed() for name, state in saved["generators"].items()}
-    return all(then.get(name) == each.initial_seed() for name, each in randomness.generators(loader).items())
+    then = {name: identity.seed_of(state) for name, state in saved["generators"].items()}
+    return all(then.get(name) == each.initial_seed() for name, each in loaders.generators(loader).items())

@@ -8,14 +8,14 @@ from typing import Any
 
 from transformers.trainer_utils import has_length
 
-from safe_modules._data import randomness
+from safe_modules._data import loaders
 from safe_modules._saves import versioned
 
 FILE, VERSION = "global_batch.pt", 1
 
 
 def of(loader: Any, arguments: Any) -> int | None:
-    size = randomness.global_batch(loader) if randomness.is_prepared(loader) else None
+    size = loaders.global_batch(loader) if loaders.is_prepared(loader) else None
     return size and size * arguments.gradient_accumulation_steps
 
 

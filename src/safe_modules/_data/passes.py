@@ -1,49 +1,81 @@
-"""Follows a loader that accelerate prepared through its passes, and repeats the one that a checkpoint interrupted."""
+"""Follows a loader that accelerate prepared through its passes, and takes it to the place that a checkpoint describes.
+
+A script may load a checkpoint for many reasons, so a loaded place is only *offered*, and taken on evidence:
+
+- At once, if it lies between epochs and this process has not used its loaders: that is a restart. The loader then comes
+  back to it after each pass that trains on nothing, for a loop that gets there by running through the earlier epochs.
+- Otherwise when the script skips batches. One that does not may skip by hand, may want a new shuffle, or may be rolling
+  back from a bad batch. These look alike, so they get what they would get unpatched.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safe_modules._data import randomness, replay
+import torch
+from accelerate import PartialState
+from torch.utils.data import RandomSampler
+
+from safe_modules._data import identity, loaders, randomness, replay, workers
+from safe_modules._data.replay import Pass
 from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.state import Slot
 
+Record = dict[str, Any]
+"""One loader's entry in the checkpoint."""
+
 _progress: Slot[Progress] = Slot("progress")
 _skips: Slot[_Skip] = Slot("skip")
-has_given_seed: Slot[bool] = Slot("has_given_seed")
-"""A `data_seed` stands after a resume: a new one is the usual way round a bad stretch of data."""
+_clock = itertools.count()
+
+_optimizer_steps = 0
 
 
 @dataclasses.dataclass
-class Pass:
-    """An unfinished pass, and what decided its order when it began."""
+class Offer:
+    records: list[Record]
+    """The likeliest first. The script may yet seed the loader, so they are matched when one is taken."""
 
-    epoch: int
-    generators: dict[str, Any]
-    random_at_start: dict[str, Any] | None
-    random_at_last_batch: dict[str, Any] | None = None
-    batches: int = 0
-
-    is_on_last_batch: bool = False
-    was_left: bool = False
+    is_restart: bool
+    epoch_at_load: int
+    passes_at_load: int
 
 
 @dataclasses.dataclass
 class Progress:
+    identity: identity.Identity | None = None
+    prepared_at: int = dataclasses.field(default_factory=_clock.__next__)
+    last_read_at: int = -1
     passes: int = 0
     current: Pass | None = None
+    has_trained: bool = False
+    is_used: bool = False
+    """It has given more than a preview."""
+
+    last_break: int | None = None
+    offer: Offer | None = None
+    held: tuple[Record, int, int] | None = None
+    """The place of a restart, the idle passes that may yet come before it, and the optimizers' steps so far."""
 
     restored_epoch: int | None = None
-    """Set by a load until the next pass begins, to tell whether the program has chosen another epoch since."""
+    """Set when a place is taken until the next pass begins, to tell whether the script has chosen another since."""
 
     was_restored: bool = False
+    log: workers.Log | None = None
+    restored_workers: workers.States | None = None
+    as_prepared: Pass | None = None
+    """A stateful loader with workers begins its first pass in `prepare`, with `first_sampler`."""
 
-    if_skipped: tuple[dict[str, Any], int] | None = None
-    """A place inside a pass that was loaded and is not taken yet, and the loader's epoch at that time."""
-
+    first_sampler: Any = None
     watch: randomness.FetchWatch = dataclasses.field(default_factory=randomness.FetchWatch)
+
+    def workers_for_next_pass(self) -> workers.States | None:
+        return self.log.for_next_pass() if self.log else self.restored_workers
 
 
 @dataclasses.dataclass
@@ -51,6 +83,11 @@ class _Skip:
     origin: Any
     batches: int
     epoch: int
+
+
+def note_step() -> None:
+    global _optimizer_steps
+    _optimizer_steps += 1
 
 
 def origin_of(loader: Any) -> Any:
@@ -61,176 +98,282 @@ def progress_of(loader: Any) -> Progress:
     return _progress.ensure(origin_of(loader), Progress)
 
 
-def is_inside_a_pass(saved: dict[str, Any]) -> bool:
-    unfinished = saved["unfinished"]
-    return bool(unfinished) and not (unfinished["is_on_last_batch"] or unfinished["was_left"])
+def identity_of(loader: Any) -> dict[str, Any]:
+    known = progress_of(loader).identity
+    return known.describe(loader) if known else {"length": identity.length_of(loader)}
 
 
-def restore(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
-    """Bring a loader to the place that a checkpoint describes.
-
-    A place inside a pass is taken only once the program skips into that pass. A program that does not may skip by
-    hand, or may want a new shuffle. The two look alike, so both get what they would get unpatched. So does a program
-    that rolls a running job back, and would otherwise try the same epoch again for ever.
-    """
-    if (is_inside_a_pass(saved) or loader.iteration > saved["epoch"]) and not loader.use_stateful_dataloader:
-        progress_of(loader).if_skipped = saved, loader.iteration
-    else:
-        _take_place(loader, saved, report)
+def is_inside_a_pass(saved: Record) -> bool:
+    return bool(saved["unfinished"]) and not saved["unfinished"]["is_on_last_batch"]
 
 
-def _take_place(loader: Any, saved: dict[str, Any], report: Reporter) -> None:
+def offered_record(loader: Any) -> Record | None:
+    offer = progress_of(loader).offer
+    present = identity_of(loader) if offer else {}
+    return next((r for r in (offer.records if offer else ()) if not identity.differences(r["identity"], present)), None)
+
+
+def offer(loader: Any, records: list[Record], is_restart: bool, report: Reporter) -> None:
+    progress = progress_of(loader)
+    progress.offer, progress.held = Offer(records, is_restart, loader.iteration, progress.passes), None
+    if (saved := offered_record(loader)) is None:
+        return
+    if is_restart and not is_inside_a_pass(saved):
+        _take(loader, saved, report)
+        progress.held = None if loader.use_stateful_dataloader else (saved, saved["epoch"], _optimizer_steps)
+    elif loader.use_stateful_dataloader and is_inside_a_pass(saved):  # It skips by itself.
+        _take(loader, saved, report)
+
+
+def _take(loader: Any, saved: Record, report: Reporter) -> None:
     if changes_the_order(loader, saved):
-        report.repaired(
-            f"restored a data loader to epoch {saved['epoch']} and its shuffle. If the loop gets there by running "
-            "through the earlier epochs itself, set SAFE_MODULES_DISABLE=accelerate.data-order."
-        )
+        report.repaired(f"restored a data loader to epoch {saved['epoch']} and its shuffle")
     go_to(loader, saved)
-    sampler = randomness.seedable_sampler(loader)
-    if sampler is not None and saved["seed"] is not None and not has_given_seed.get(sampler):
+    if (sampler := loaders.seedable_sampler(loader)) is not None and saved["seed"] is not None:
         sampler.initial_seed = saved["seed"]
 
 
-def go_to(loader: Any, saved: dict[str, Any]) -> None:
-    progress = progress_of(loader)
+def go_to(loader: Any, saved: Record) -> None:
+    progress, base = progress_of(loader), loader.base_dataloader
     loader.iteration = progress.restored_epoch = saved["epoch"]
-    progress.passes, progress.was_restored, progress.if_skipped = saved["passes"], True, None
+    progress.passes, progress.was_restored, progress.offer = saved["passes"], True, None
     progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
-    randomness.set_states(randomness.generators(loader), saved["generators"])
+    progress.log, progress.restored_workers = None, saved.get("workers")
+    if saved.get("workers") and not loader.use_stateful_dataloader:
+        base._iterator = None  # Persistent workers take on their states as they start.
+    randomness.set_states(loaders.generators(loader), saved["generators"])
 
 
-def changes_the_order(loader: Any, saved: dict[str, Any]) -> bool:
+def changes_the_order(loader: Any, saved: Record) -> bool:
     """Within its first epoch, a loader that the program has built in the same way is often in place already."""
-    if not randomness.order_can_vary(loader):
+    if not loaders.order_can_vary(loader):
         return False
-    place, sampler = saved["unfinished"] or saved, randomness.seedable_sampler(loader)
+    place, sampler = saved["unfinished"] or saved, loaders.seedable_sampler(loader)
     if sampler is not None:
         return (place["epoch"], saved["seed"]) != (loader.iteration, sampler.initial_seed)
-    states = randomness.states_of(randomness.generators(loader))
+    states = randomness.states_of(loaders.generators(loader))
     if not states:  # It shuffles with the global generator, which is restored to the save and not to the pass's start.
         return bool(saved["unfinished"]) or place["epoch"] != loader.iteration
     is_equal = all(name in states and state.equal(states[name]) for name, state in place["generators"].items())
     return place["epoch"] != loader.iteration or not is_equal
 
 
-def _skip_into_loaded_pass(loader: Any, report: Reporter) -> None:
-    if (loaded := progress_of(loader).if_skipped) is not None:
-        (saved, epoch_at_load), epoch = loaded, loader.iteration
-        _take_place(loader, saved, report)
-        if epoch != epoch_at_load:  # The program has chosen it.
-            loader.iteration = epoch
-
-
-def _warn_of_another_batch(loader: Any, skipped: int, report: Reporter) -> None:
-    saved = (progress_of(loader).if_skipped or [None])[0]
-    if not saved or not is_inside_a_pass(saved):
+def _take_the_offer(loader: Any, skipped: int, report: Reporter) -> None:
+    progress = progress_of(loader)
+    progress.held = None
+    if (offered := progress.offer) is None:
         return
-    then, now = saved.get("global_batch"), randomness.global_batch(loader)
-    if then and now and then != now and abs(gap := saved["unfinished"]["batches"] * then - skipped * now) >= now:
+    if (saved := offered_record(loader)) is None:
+        progress.offer = None
+        _warn_of_other_data(loader, [each for each in offered.records if is_inside_a_pass(each)], report)
+        return
+    then, now = saved.get("global_batch"), loaders.global_batch(loader)
+    gap = saved["unfinished"]["batches"] * then - skipped * now if then and now and is_inside_a_pass(saved) else 0
+    if now and then != now and abs(gap) >= now:
         report.warn(
             f"the global batch was {then} and is now {now}, so skipping {skipped} batches "
             f"{'repeats' if gap > 0 else 'leaves out'} {abs(gap)} examples. Keep the batch size times the world size, "
             f"or skip {skipped + gap // now}."
         )
+    epoch = loader.iteration
+    _take(loader, saved, report)
+    if epoch != offered.epoch_at_load:  # The script has chosen it.
+        loader.iteration = epoch
+
+
+def _warn_of_other_data(loader: Any, records: list[Record], report: Reporter) -> None:
+    present = identity_of(loader)
+    changes = [identity.differences(each["identity"], present) for each in records]
+    if loaders.order_can_vary(loader) and any(each and each <= {"length", "content"} for each in changes):
+        report.warn(
+            "this data loader has other examples, or another length, than the one in the checkpoint, so its order is "
+            "not restored. To resume exactly, keep the data."
+        )
 
 
 def link(copy: Any, loader: Any, batches: int, report: Reporter) -> None:
     """Make the result of `skip_first_batches` run the loader's own pass."""
-    earlier = skip.batches if (skip := _skips.get(loader)) else 0
+    skipped = batches + (skip.batches if (skip := _skips.get(loader)) else 0)
     if batches:
-        _warn_of_another_batch(origin_of(loader), earlier + batches, report)
-        _skip_into_loaded_pass(origin_of(loader), report)
-    if copy.iteration != loader.iteration and randomness.order_can_vary(loader):
+        _take_the_offer(origin_of(loader), skipped, report)
+    if copy.iteration != loader.iteration and loaders.order_can_vary(loader):
         report.repaired(
             f"skip_first_batches skipped within epoch {loader.iteration}, where the job stopped, not the first"
         )
     copy.iteration = loader.iteration
-    _skips.set(copy, _Skip(origin_of(loader), earlier + batches, loader.iteration))
+    _skips.set(copy, _Skip(origin_of(loader), skipped, loader.iteration))
 
 
-def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | None:
-    saved = progress.current
-    if (
-        saved is None
-        or progress.restored_epoch is None
-        or loader.iteration not in (saved.epoch, progress.restored_epoch)
-    ):
-        return None
-    skips_by_itself = loader.use_stateful_dataloader and not (saved.is_on_last_batch or saved.was_left)
-    return saved if skipped or skips_by_itself else None
+def prepare(build: Callable[[], Any], loader: Any, data_seed: int | None) -> Any:
+    """`build` prepares the script's `loader`."""
+    known, prepared = identity.Identity(loader, data_seed), build()
+    if loaders.is_prepared(prepared):
+        progress_of(prepared).identity = known
+    return prepared
+
+
+def build_stateful(build: Callable[..., None], loader: Any, options: dict[str, Any]) -> None:
+    """For one with workers, which start, and are given their first indices, while it is built."""
+    parts = types.SimpleNamespace(**{"dataset": None, "generator": None} | options)
+    begun = Pass(0, randomness.states_of(loaders.generators(parts)), randomness.global_state())
+    reads = PartialState().num_processes if loaders.is_dispatcher(loader) else 1
+    log = replay.new_log(options["num_workers"], options.get("prefetch_factor") or 2, reads)
+    own = {name: options.get(name) for name in ("collate_fn", "worker_init_fn")}
+    sender = workers.Sender(log, *own.values())
+    build(**options | {"collate_fn": sender, "worker_init_fn": sender.start})
+    vars(loader.base_dataloader).update(own)
+    replay.logs.set(loader.base_dataloader, log)
+    progress = progress_of(loader)
+    progress.as_prepared = begun
+    progress.first_sampler = next((each for each in loaders.samplers(parts) if isinstance(each, RandomSampler)), None)
 
 
 def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]], report: Reporter) -> Iterator[Any]:
     """Yield what `iterate(loader)` does, which is accelerate's own pass."""
     # What looks into the user's objects comes before the generator, where trouble can still leave the pass to stock.
-    origin, progress, skip = origin_of(loader), progress_of(loader), _skips.get(loader)
+    origin, skip = origin_of(loader), _skips.get(loader)
     if skip and skip.batches:
-        _skip_into_loaded_pass(origin, report)
-    elif progress.if_skipped is not None:
-        (saved, epoch_at_load), progress.if_skipped = progress.if_skipped, None
-        if epoch_at_load <= saved["epoch"] and randomness.order_can_vary(origin):
-            batches = saved["unfinished"]["batches"]
-            report.warn(
-                f"the checkpoint was saved {batches} batches into an epoch, and this loader starts a pass without "
-                "skipping any, so its epoch and shuffle are not restored. To go on exactly where the job stopped, "
-                f"iterate over accelerator.skip_first_batches(loader, {batches}).",
-                topic="not skipped",
-            )
-    return _run_pass(loader, iterate, progress, randomness.generators(origin), report)
+        _take_the_offer(origin, skip.batches, report)
+    return _run_pass(loader, iterate, progress_of(loader), loaders.generators(origin), report)
 
 
-def _was_a_peek(inner: Pass, outer: Pass | None) -> bool:
-    """As when a callback previews a batch while the training pass goes on."""
-    is_running = outer is not None and not (outer.was_left or outer.is_on_last_batch) and outer.batches >= inner.batches
-    return is_running and not inner.is_on_last_batch
+def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | None:
+    saved, restored = progress.current, progress.restored_epoch
+    if saved is None or restored is None or loader.iteration not in (saved.epoch, restored):
+        return None
+    return saved if skipped or (loader.use_stateful_dataloader and not saved.is_on_last_batch) else None
 
 
-def _run_pass(
-    loader: Any,
-    iterate: Callable[[Any], Iterator[Any]],
-    progress: Progress,
-    generators: dict[str, Any],
-    report: Reporter,
-) -> Iterator[Any]:
-    origin, skip, watch = origin_of(loader), _skips.get(loader), progress.watch
+def _begin(
+    loader: Any, batches: Iterator[Any], progress: Progress, generators: dict[str, Any], report: Reporter
+) -> tuple[Pass, list[Any]]:
+    """Returns the pass, and its first batch if it has one."""
+    origin, skip, base = origin_of(loader), _skips.get(loader), loader.base_dataloader
     skipped = skip.batches if skip else 0
-    if skip and loader.iteration == skip.epoch:  # Otherwise the program has set the copy's epoch itself.
+    if skip and loader.iteration == skip.epoch:  # Otherwise the script has set the copy's epoch itself.
         loader.iteration = origin.iteration
-    repeated = _pass_to_repeat(loader, progress, skipped)
-    was_just_restored, progress.restored_epoch = progress.restored_epoch is not None, None
+    repeated, was_just_restored = _pass_to_repeat(loader, progress, skipped), progress.restored_epoch is not None
+    as_prepared, progress.as_prepared, progress.restored_epoch = progress.as_prepared, None, None
     if repeated is not None:
         loader.iteration = repeated.epoch
         progress.passes -= 1
-    if progress.was_restored and progress.passes:
-        replay.start_persistent_workers(loader, generators, report)
-    if was_just_restored and repeated is None:
-        replay.start_stateful_loader(loader, generators)
     if skip:
         origin.set_epoch(loader.iteration)  # The copy's own call does not reach a sampler behind its extra wrapper.
-    before = randomness.global_state()
-    if repeated is None:
-        current = Pass(loader.iteration, randomness.states_of(generators), before)
-        before = dict(before)
-        batches = replay.noting_the_read_ahead(loader, iterate(loader), before)
-    else:
-        current = dataclasses.replace(repeated, is_on_last_batch=False, was_left=False)
+    is_late = bool(base.persistent_workers and progress.was_restored and progress.passes)
+    carried = progress.workers_for_next_pass() if is_late and not replay.has_workers(loader) else None
+    if repeated is not None:
+        current = dataclasses.replace(repeated, is_on_last_batch=False, was_left=False, workers=None)
         randomness.set_states(generators, repeated.generators)
-        batches = replay.repeat(loader, iterate, repeated, skipped, not progress.passes, report)
-    current.batches, enclosing = skipped, None if was_just_restored else progress.current
-    progress.current, progress.passes, watch.is_checking = current, progress.passes + 1, False
+        if skipped:
+            current.batches, first = skipped, replay.skip_into(loader, batches, repeated, skipped, is_late, report)
+        else:
+            first = replay.resume_stateful(loader, batches, repeated, not progress.passes, progress.first_sampler)
+        current.random_at_last_batch = None
+    else:
+        if was_just_restored and loader.use_stateful_dataloader:
+            with replay.starting_workers(loader, carried, is_late):
+                replay.take_up_state(loader)
+        before = randomness.global_state()
+        current = Pass(loader.iteration, randomness.states_of(generators), dict(before), before, skipped)
+        if as_prepared is not None and not was_just_restored and replay.has_workers(loader):
+            current.generators, current.random_at_start = as_prepared.generators, as_prepared.random_at_start
+        with replay.starting_workers(loader, carried, is_late):
+            first = replay.start(loader, batches, before)
+    progress.passes, progress.first_sampler = progress.passes + 1, None
+    return current, first
+
+
+class _Body:
+    """Notices that the loop trains: between two batches it steps an optimizer, builds a graph or draws a number."""
+
+    def __init__(self) -> None:
+        self.trains = False
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        before = self._marks()
+        try:
+            yield
+        finally:
+            self.trains = self._marks() != before
+
+    def _marks(self) -> tuple[Any, ...]:
+        return _optimizer_steps, torch.autograd._get_sequence_nr(), torch.get_rng_state().numpy().tobytes()
+
+
+def _run_pass(
+    loader: Any, iterate: Callable[[Any], Iterator[Any]], progress: Progress, generators: Any, report: Reporter
+) -> Iterator[Any]:
+    origin, skip, watch = origin_of(loader), _skips.get(loader), progress.watch
+    outer, outer_log = progress.current if progress.restored_epoch is None else None, progress.log
+    passed_over = offered_record(origin) if progress.offer and progress.offer.is_restart else None
+    is_in_place = passed_over is not None and not changes_the_order(origin, passed_over)
+    current, first = _begin(loader, batches := iterate(loader), progress, generators, report)
+    progress.current, progress.log, progress.last_read_at = (
+        current,
+        replay.logs.get(loader.base_dataloader),
+        next(_clock),
+    )
+    body, steps, before, watch.is_checking = _Body(), _optimizer_steps, current.random_at_last_batch, False
     try:
-        for batch in batches:
+        for batch in itertools.chain((first.pop() for _ in range(len(first))), batches):  # No batch is kept.
             if watch.is_checking:
-                watch.check(before)
+                watch.check(before or {})
             current.batches += 1
             current.random_at_last_batch, current.is_on_last_batch = before, loader.end_of_dataloader
-            yield batch
+            progress.is_used |= current.batches > 1 or current.is_on_last_batch
+            if body.trains or not (progress.held or progress.offer):
+                progress.has_trained |= _optimizer_steps != steps
+                yield batch
+            else:
+                with body.watched():
+                    yield batch
+                if body.trains:
+                    _training_goes_on(origin, passed_over, is_in_place, current.batches, report)
             before = watch.before_fetch()
     finally:
-        current.was_left = True
-        if progress.current is current and _was_a_peek(current, enclosing):
-            progress.current = enclosing
+        current.was_left, has_stepped = True, _optimizer_steps != steps
+        progress.has_trained |= has_stepped
+        if body.trains:
+            progress.held = progress.offer = None
+        if progress.current is current and not current.is_on_last_batch:
+            if (
+                outer is not None
+                and not (outer.was_left or outer.is_on_last_batch)
+                and outer.batches >= current.batches
+            ):
+                progress.current, progress.log = outer, outer_log  # As when a callback previews a batch.
+            elif _is_left_for_good(current, has_stepped, progress):
+                progress.current = None
     if progress.current is current:
         progress.current = None
     if skip:
         origin.iteration = skip.epoch = loader.iteration = current.epoch + 1
+    if progress.offer:
+        progress.offer.epoch_at_load += 1
+    if progress.held and progress.held[1] and progress.held[2] == _optimizer_steps:
+        go_to(origin, progress.held[0])
+        progress.held = progress.held[0], progress.held[1] - 1, _optimizer_steps
+    else:
+        progress.held = None
+
+
+def _is_left_for_good(left: Pass, has_stepped: bool, progress: Progress) -> bool:
+    """A preview, a part of a validation set, or an epoch of a fixed number of steps. Any other may be resumed."""
+    is_habit, progress.last_break = progress.last_break == left.batches, left.batches
+    return is_habit or (not has_stepped and (left.batches <= 1 or _optimizer_steps > 0))
+
+
+def _training_goes_on(loader: Any, passed_over: Record | None, is_in_place: bool, batch: int, report: Reporter) -> None:
+    progress = progress_of(loader)
+    progress.held = progress.offer = None
+    if passed_over is None or not is_inside_a_pass(passed_over) or not loaders.order_can_vary(loader):
+        return
+    batches = passed_over["unfinished"]["batches"]
+    if not is_in_place or batch <= batches:
+        report.warn(
+            f"the checkpoint was saved {batches} batches into an epoch, and this loader has begun a pass without "
+            "skipping any, so its epoch and shuffle are not restored. To go on exactly where the job stopped, "
+            f"iterate over accelerator.skip_first_batches(loader, {batches}).",
+            topic="not skipped",
+        )

@@ -1,4 +1,4 @@
-"""Brings a loader back to the middle of a pass, with the random numbers that each of its next batches had.
+"""Starts a loader's pass, or brings it back to the middle of one, with the random numbers that its batches had.
 
 The global generators are wound back for what the first run had drawn before the save, and only for that. A loader
 reads one batch ahead, so that includes the first batch to train on.
@@ -7,127 +7,241 @@ reads one batch ahead, so that includes the first batch to train on.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch.utils.data import IterableDataset
+import torch
+from accelerate.data_loader import SkipBatchSampler
 
-from safe_modules._data import randomness
-from safe_modules._data.workers import workers_draw
+from safe_modules._data import loaders, randomness, workers
 from safe_modules._runtime.events import Reporter
-from safe_modules._runtime.state import shadowed
-
-if TYPE_CHECKING:
-    from safe_modules._data.passes import Pass
+from safe_modules._runtime.state import Slot, shadowed
 
 _SECONDS_BETWEEN_LINES = 20
+_BATCHES_READ_AGAIN = 2
+_TURNS_OF_A_TRIAL = 4
+
+logs: Slot[workers.Log] = Slot("workers")
+"""For one of torch's loaders, that of its latest workers."""
 
 
-def repeat(
-    loader: Any,
-    iterate: Callable[[Any], Iterator[Any]],
-    saved: Pass,
-    skipped: int,
-    is_first_pass: bool,
-    report: Reporter,
-) -> Iterator[Any]:
-    now = randomness.global_state()
-    with contextlib.ExitStack() as skipping:
-        skipping.callback(randomness.set_global_state, now)
-        if skipped:
-            to_discard = skipping.enter_context(_skipping_less(loader, skipped, report))
-            randomness.set_global_state(saved.random_at_start)
-            _discard(batches := iterate(loader), to_discard, saved if skipped == saved.batches > 1 else None, report)
-            randomness.set_global_state(now)
-            first = list(itertools.islice(batches, 1))
+@dataclasses.dataclass
+class Pass:
+    """An unfinished pass, and what decided its order when it began."""
+
+    epoch: int
+    generators: randomness.State
+    random_at_start: randomness.State | None
+    random_at_last_batch: randomness.State | None = None
+    batches: int = 0
+    is_on_last_batch: bool = False
+    was_left: bool = False
+
+    workers: dict[str, Any] | None = None
+    """In a saved pass, their states `at_start`, and their `states` after so many `batches`. Format 1 has none."""
+
+
+def describe_workers(loader: Any, log: workers.Log, batches: int) -> dict[str, Any]:
+    if not loader.use_stateful_dataloader:
+        batches = 0 if loaders.is_stream(loader) else _place_to_read_from(loader, batches)
+    elif loaders.is_stream(loader) and not hasattr(loader.dataset, "state_dict"):
+        batches = 0  # The loader reads such a stream again from its start.
+    states = log.after(batches * loaders.reads_per_batch(loader)) if batches else log.at_start
+    return {"at_start": log.at_start, "batches": batches, "states": states}
+
+
+def _place_to_read_from(loader: Any, batches: int) -> int:
+    """A little before the next batch, where it is the first worker's turn."""
+    turn = max(loader.num_workers, 1)
+    return max(batches - _BATCHES_READ_AGAIN, 0) // turn * turn
+
+
+def new_log(count: int, prefetch: int, reads_per_batch: int, at_start: workers.States | None = None) -> workers.Log:
+    """Deep enough to reach from the batches that are prefetched back to the place to read from."""
+    depth = prefetch + 2 + reads_per_batch * (count + _BATCHES_READ_AGAIN + 1) // count
+    return workers.Log(count, depth, at_start if at_start and len(at_start) == count else None)
+
+
+@contextlib.contextmanager
+def starting_workers(
+    loader: Any, states: workers.States | None, is_late: bool, jump: workers.States | None = None
+) -> Iterator[None]:
+    """Around a pass's first fetch. New workers take on `states`, and after their first turn `jump`.
+
+    They are late if they are persistent, and the first run had started them in an earlier pass.
+    """
+    base, reads = loader.base_dataloader, loaders.reads_per_batch(loader)
+    with contextlib.ExitStack() as stack:
+        if base.num_workers and not has_workers(loader):
+            log = logs.set(base, new_log(base.num_workers, base.prefetch_factor, reads, states))
+            is_usable = jump is not None and len(jump) == base.num_workers
+            sender = workers.Sender(
+                log, base.collate_fn, base.worker_init_fn, (reads, jump) if jump and is_usable else None
+            )
+            stack.enter_context(shadowed(base, "collate_fn", sender))
+            stack.enter_context(shadowed(base, "worker_init_fn", sender.start))
+            if is_late:  # Their seed is drawn from a copy of its generator.
+                copy = torch.Generator().set_state((base.generator or torch.default_generator).get_state())
+                stack.enter_context(shadowed(base, "generator", copy))
+        elif base.num_workers and not _is_prefetching(base) and (used := logs.get(base)) is not None:
+            put_index, calls = base._iterator._try_put_index, itertools.count()
+
+            def put_first_index() -> None:
+                if not next(calls):
+                    used.begin_next_pass()
+                put_index()
+
+            stack.enter_context(shadowed(base._iterator, "_try_put_index", put_first_index))
+        yield
+
+
+def has_workers(loader: Any) -> bool:
+    """Whether the next pass finds its workers running."""
+    base = loader.base_dataloader
+    return base._iterator is not None and (
+        base.persistent_workers or (_is_prefetching(base) and not base._iterator._finished)
+    )
+
+
+def _is_prefetching(base: Any) -> bool:
+    """A stateful loader makes the next pass's iterator when it is asked for its state."""
+    return getattr(base, "_initial_iter_for_state_dict", False)
+
+
+def start(loader: Any, batches: Iterator[Any], state: randomness.State) -> list[Any]:
+    """The first batch of a new pass, if it has one.
+
+    A stateful loader never reads that again, so for one `state` becomes that from before it read the second.
+    """
+    with _before_the_first_reads(loader, lambda: state.update(randomness.global_state())):
+        return list(itertools.islice(batches, 1))
+
+
+def skip_into(
+    loader: Any, batches: Iterator[Any], saved: Pass, skipped: int, is_late: bool, report: Reporter
+) -> list[Any]:
+    """The first batch after the skipped ones, for a result of `skip_first_batches`."""
+    base, now, known = loader.base_dataloader, randomness.global_state(), saved.workers or {}
+    turn, place = max(base.num_workers, 1), _place_to_read_from(loader, skipped)
+    # A wrapper that prefetches makes the script skip a batch or two fewer than the loader had handed out.
+    fits = len(known.get("states", ())) == turn and 0 <= skipped - known["batches"] <= 2 * turn + _BATCHES_READ_AGAIN
+    place = known["batches"] if fits else place
+    with contextlib.ExitStack() as stack:
+        stack.callback(randomness.set_global_state, now)
+        stack.enter_context(
+            starting_workers(loader, known.get("at_start"), is_late, known["states"] if fits and place else None)
+        )
+        randomness.set_global_state(saved.random_at_start)
+        if loaders.is_stream(loader):
+            stack.enter_context(shadowed(loader, "skip_batches", 0))
+            count = skipped
         else:
-            first, batches = _resume_by_itself(loader, iterate, saved, is_first_pass, now, report)
-        after = randomness.global_state()
+            count = stack.enter_context(_reading_from(loader, batches, place, skipped, saved.workers is None))
+        _discard(batches, count, saved.random_at_last_batch if skipped == saved.batches > 1 else None, report)
+        randomness.set_global_state(now)
+        first, after = list(itertools.islice(batches, 1)), randomness.global_state()
     randomness.set_global_state(after)
-    if skipped and not randomness.are_equal(now, after):
+    if not randomness.are_equal(now, after) or ((log := logs.get(base)) is not None and log.show_draws()):
         report.repaired("gave the resumed epoch's batches the random numbers that they would have had")
-    yield from itertools.chain(first, batches)
+    return first
 
 
-def _discard(batches: Iterator[Any], count: int, saved: Pass | None, report: Reporter) -> None:
+class _Shortcut(SkipBatchSampler):
+    """Leaves out the reads from number `head` up to `skip_batches`. Both may change while it is iterated."""
+
+    head = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return (each for number, each in enumerate(self.batch_sampler) if not self.head <= number < self.skip_batches)
+
+
+@contextlib.contextmanager
+def _reading_from(loader: Any, batches: Iterator[Any], place: int, skipped: int, is_format_1: bool) -> Iterator[int]:
+    """Makes the loader go on at batch `place`, and yields how many of the skipped batches it has yet to hand out.
+
+    Each worker first reads one batch of the pass's start, since generators may be created at their first use, and a
+    dispatcher pads its last batch from the first.
+    """
+    base, reads = loader.base_dataloader, loaders.reads_per_batch(loader)
+    name = "batch_sampler" if base.batch_sampler is not None else "sampler"
+    if not isinstance(source := getattr(base, name), SkipBatchSampler):
+        yield 0
+        return
+    while isinstance(source, SkipBatchSampler):
+        source = source.batch_sampler
+    shortcut, head, done = _Shortcut(source), base.num_workers or int(loaders.is_dispatcher(loader)), 0
+    with shadowed(base, name, shortcut):
+        if is_format_1 and base.num_workers:
+            # It lacks the workers' states, which only reading every batch again brings back. A trial shows whether they
+            # draw, but to one rank alone if that dispatches.
+            head *= _TURNS_OF_A_TRIAL + base.prefetch_factor + 2
+            if place > head and not loaders.is_dispatcher(loader):
+                done = sum(1 for _ in itertools.islice(batches, _TURNS_OF_A_TRIAL * base.num_workers))
+            if not done or (log := logs.get(base)) is None or log.show_draws():
+                place = 0
+        shortcut.head, shortcut.skip_batches = head * reads, place * reads
+        yield skipped - max(place - head, 0) - done
+    shortcut.head, shortcut.skip_batches = 0, skipped * reads  # Persistent workers' iterator keeps it.
+
+
+def _discard(batches: Iterator[Any], count: int, before_last: randomness.State | None, report: Reporter) -> None:
     next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
     for done in range(count):
-        if done == count - 1 and saved is not None:
-            randomness.set_global_state(saved.random_at_last_batch)
+        if done == count - 1:
+            randomness.set_global_state(before_last)
         next(batches, None)
         if time.monotonic() > next_line:
             report.tell(f"reading this epoch's first batches again, to resume it exactly: {done + 1} of {count}.")
             next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
 
-@contextlib.contextmanager
-def _skipping_less(loader: Any, skipped: int, report: Reporter) -> Iterator[int]:
-    """Yields how many of the skipped batches the loader will now hand out after all."""
-    owners = (loader, *randomness.samplers(loader))
-    owner = next((owner for owner in owners if getattr(owner, "__dict__", {}).get("skip_batches")), None)
-    if owner is None:
-        yield 0
-        return
-    planned = count = owner.skip_batches  # A stream is read from its start in any case.
-    if owner is not loader:
-        if workers_draw(loader):
-            report.repaired(
-                f"read {skipped} batches again, so that the workers' random numbers go on as they would have"
-            )
-        elif not randomness.is_dispatcher(loader):  # That pads the last batch from the first that it saw.
-            count = min(planned, 2)
-    owner.skip_batches = planned - count
-    try:
-        yield min(count, skipped) if owner is not loader else count  # A dispatcher's sampler counts all ranks' batches.
-    finally:
-        owner.skip_batches = planned
-
-
-def _resume_by_itself(
-    loader: Any, iterate: Callable[[Any], Iterator[Any]], saved: Pass, is_first_pass: bool, now: Any, report: Reporter
-) -> tuple[list[Any], Iterator[Any]]:
-    """For a stateful loader. Returns its first batch, and the others."""
-    if is_first_pass:  # accelerate made this pass's iterator when it prepared the loader.
-        if loader.num_workers and not isinstance(loader.dataset, IterableDataset) and randomness.order_can_vary(loader):
-            report.warn(
-                "a stateful loader with workers draws its first shuffle when it is prepared, which no checkpoint "
-                "holds. This epoch may repeat and miss examples: resume with skip_first_batches instead."
-            )
-        randomness.set_global_state(saved.random_at_start)
-        start_stateful_loader(loader, randomness.generators(loader))
+def resume_stateful(
+    loader: Any, batches: Iterator[Any], saved: Pass, is_first_pass: bool, first_sampler: Any
+) -> list[Any]:
+    """The next batch of a stateful loader, which finds its own place."""
+    base, now = loader.base_dataloader, randomness.global_state()
     randomness.set_global_state(saved.random_at_start)
     states = [saved.random_at_last_batch, now]
-    with _before_the_first_reads(loader, lambda: randomness.set_global_state(states.pop(0))):
-        first = list(itertools.islice(batches := iterate(loader), 1))
+    with contextlib.ExitStack() as stack:
+        is_late = base.persistent_workers and not is_first_pass
+        stack.enter_context(starting_workers(loader, (saved.workers or {}).get("states"), is_late))
+        if is_first_pass and base.num_workers:
+            # `prepare` had started this pass, before it put a seedable sampler in and made the ranks' generators equal.
+            with contextlib.ExitStack() as as_prepared:
+                for owner in loaders.samplers(loader) if first_sampler is not None else ():
+                    if "sampler" in getattr(owner, "__dict__", {}):
+                        as_prepared.enter_context(shadowed(owner, "sampler", first_sampler))
+                randomness.set_states(loaders.generators(loader), saved.generators)
+                base.state_dict()
+        elif is_first_pass:
+            take_up_state(loader)
+        stack.enter_context(_before_the_first_reads(loader, lambda: randomness.set_global_state(states.pop(0))))
+        first = list(itertools.islice(batches, 1))
     if states:
         randomness.set_global_state(now)
-    return first, batches
+    return first
 
 
-def noting_the_read_ahead(loader: Any, batches: Iterator[Any], state: dict[str, Any]) -> Iterator[Any]:
-    """A stateful loader never reads its first batch again, so `state` becomes that from before it read the second."""
-    if loader.use_stateful_dataloader:
-        with _before_the_first_reads(loader, lambda: state.update(randomness.global_state())):
-            first = list(itertools.islice(batches, 1))
-        yield from first
-    yield from batches
+def take_up_state(loader: Any) -> None:
+    """That makes a stateful loader's iterator, and so draws a seed, which the first run did not draw here."""
+    with randomness.kept(loaders.generators(loader)):
+        loader.base_dataloader.state_dict()
 
 
 @contextlib.contextmanager
 def _before_the_first_reads(loader: Any, listener: Callable[[], None]) -> Iterator[None]:
-    """Calls it before this process reads the examples of the first batch that it hands out, and of the second."""
-    base, start, reads = loader.base_dataloader, loader.base_dataloader.__iter__, itertools.count()
-    is_dealt = randomness.is_dispatcher(loader) and not loader.split_batches
-    reads_per_batch = loader.state.num_processes if is_dealt else 1
+    """Calls it before a stateful loader with no workers reads the first batch that it hands out, and the second."""
+    base, begin, reads = loader.base_dataloader, loader.base_dataloader.__iter__, itertools.count()
 
     def watch() -> Any:
-        iterator = start()
+        iterator = begin()
         read = iterator._dataset_fetcher.fetch
 
         def fetch(indices: Any) -> Any:
-            if next(reads) in (0, reads_per_batch):
+            if next(reads) in (0, loaders.reads_per_batch(loader)):
                 listener()
             return read(indices)
 
@@ -135,26 +249,6 @@ def _before_the_first_reads(loader: Any, listener: Callable[[], None]) -> Iterat
         return iterator
 
     with contextlib.ExitStack() as watching:
-        if not base.num_workers:
+        if loader.use_stateful_dataloader and not base.num_workers:
             watching.enter_context(shadowed(base, "__iter__", watch))
         yield
-
-
-def start_stateful_loader(loader: Any, generators: dict[str, Any]) -> None:
-    """Taking up its loaded state makes an iterator, and so draws a seed, which the first run did not draw here."""
-    if loader.use_stateful_dataloader:
-        with randomness.kept(generators):
-            loader.base_dataloader.state_dict()
-
-
-def start_persistent_workers(loader: Any, generators: dict[str, Any], report: Reporter) -> None:
-    """Starting them draws a seed, which the first run did in its first pass only."""
-    base = loader.base_dataloader
-    if base.persistent_workers and base._iterator is None and not loader.use_stateful_dataloader:
-        if workers_draw(loader):
-            report.warn(
-                "persistent workers carry their random numbers from epoch to epoch, so a resume draws others. "
-                "For an exact resume, turn persistent workers off."
-            )
-        with randomness.kept(generators):
-            iter(base)

@@ -1,63 +1,176 @@
-"""Finds out whether a loader's workers draw random numbers. Only then must a resume read the skipped batches again."""
+"""Has a loader's workers send their generators' states along with each batch, and gives them back to new workers.
+
+Workers take turns, so the batches that the program has had show which read of each worker comes next.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import collections
+import functools
+import gc
+import os
+import pickle
+import types
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-import numpy
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import get_worker_info
 
 from safe_modules._data import randomness
 
-_EXAMPLES = 16
+States = list[dict[str, Any] | None]
+"""For each worker, how many `reads` it has made in the pass, and its `generators` then. `None` is a new worker."""
+
+_OBJECTS_SEARCHED, _LONGEST_LIST_SEARCHED = 1000, 64
+
+_logs: weakref.WeakValueDictionary[bytes, Log] = weakref.WeakValueDictionary()
 
 
-def workers_draw(loader: Any) -> bool:
-    """Reads a few examples twice, in a worker of its own. A stream is never tried, since reading may use it up."""
-    base = loader.base_dataloader
-    if not base.num_workers or isinstance(base.dataset, IterableDataset):
-        return False
-    try:
-        size, length = getattr(randomness.batch_sampler(loader), "batch_size", None) or 1, len(base.dataset)
-        keys = [key * length // max(size, _EXAMPLES) for key in range(max(size, _EXAMPLES))]
-        batches = [keys[start : start + size] for start in range(0, len(keys), size)]
-        readings = DataLoader(
-            base.dataset,
-            batch_sampler=[batch for batch in batches for _ in range(2)],
-            num_workers=1,
-            collate_fn=_Trial(base.collate_fn),
-            worker_init_fn=base.worker_init_fn,
-            multiprocessing_context=base.multiprocessing_context,
-            timeout=base.timeout,
-            generator=torch.Generator(),
-        )
-        return any(list(readings))
-    except Exception:  # Its keys may not be numbers. Reading the batches again is right in either case.
-        return True
+class Log:
+    """The latest states of one set of workers, in the main process."""
+
+    def __init__(self, workers: int, depth: int, at_start: States | None = None) -> None:
+        self.token, self.at_start = os.urandom(16), at_start or [None] * workers
+        _logs[self.token] = self
+        self._received = [collections.deque[tuple[int, bytes]](maxlen=depth) for _ in range(workers)]
+        self._earlier_reads = [0] * workers
+        for received, state in zip(self._received, self.at_start, strict=True):
+            received.extend([(state["reads"], _pack(state["generators"]))] if state else [])
+
+    def receive(self, worker: int, reads: int, packed: bytes) -> None:
+        self._received[worker].append((reads, packed))
+
+    def _reads(self) -> list[int]:
+        return [each[-1][0] - earlier if each else 0 for each, earlier in zip(self._received, self._earlier_reads)]  # noqa: B905
+
+    def _state(self, worker: int, reads: int) -> dict[str, Any] | None:
+        packed = dict(self._received[worker].copy()).get(reads + self._earlier_reads[worker])
+        return packed and {"reads": reads, "generators": _unpack(packed)}  # type: ignore[return-value]
+
+    def after(self, reads: int) -> States:
+        """When the loader had made that many reads. A worker whose stream has ended leaves its turns to the others."""
+        limits = self._reads()
+        shares = [0] * len(limits)
+        while reads and (active := [worker for worker, limit in enumerate(limits) if shares[worker] < limit]):
+            turns = max(min(reads // len(active), *(limits[worker] - shares[worker] for worker in active)), 1)
+            for worker in active[:reads]:
+                shares[worker] += turns
+            reads -= turns * len(active[:reads])
+        return [self._state(worker, share) for worker, share in enumerate(shares)]
+
+    def for_next_pass(self) -> States:
+        """Persistent workers carry their generators on."""
+        states = (self._state(worker, reads) for worker, reads in enumerate(self._reads()))
+        return [state and state | {"reads": 0} for state in states]
+
+    def begin_next_pass(self) -> None:
+        """Call it once all of the last pass's batches have arrived, and before any of the next is asked for."""
+        self.at_start = self.for_next_pass()
+        self._earlier_reads = [each[-1][0] if each else 0 for each in self._received]
+
+    def show_draws(self) -> bool:
+        states = ([_unpack(packed) for _, packed in each.copy()] for each in self._received)
+        return any(not randomness.are_equal(each[0], other) for each in states for other in each[1:])
 
 
-class _Trial:
-    """Runs in the worker."""
+class Sender:
+    """Runs in each worker: `start` in place of `worker_init_fn`, and itself in place of `collate_fn`."""
 
-    def __init__(self, collate: Any) -> None:
-        self._collate = collate
-        self._first: tuple[Any, randomness.State] | None = None
+    def __init__(self, log: Log, collate: Any, init: Any, jump: tuple[int, States] | None = None) -> None:
+        """`jump` has the states that the workers take on after that many reads each."""
+        self._token, self._at_start, self._jump = log.token, log.at_start, jump
+        self._collate, self._init = collate, init
+        self._reads = 0
+        self._own: dict[str, Any] = {}
+        self._undrawn: randomness.State = {}
+        self._has_read = False
 
-    def __call__(self, examples: Any) -> bool:
-        """Whether a second reading gives another batch than the first, or leaves the generators elsewhere."""
-        batch, state = self._collate(examples), randomness.global_state()
-        first, self._first = self._first, None if self._first else (batch, state)
-        return first is not None and not (_are_equal(first[0], batch) and randomness.are_equal(first[1], state))
+    def start(self, worker: int) -> None:
+        if self._init is not None:
+            self._init(worker)
+        self._find_generators()
+        self._undrawn = randomness.states_of(self._own)
+        self._take_on(self._at_start[worker])
+
+    def _find_generators(self) -> None:
+        self._own = _generators_in({"dataset": get_worker_info().dataset, "collate_fn": self._collate})  # type: ignore[union-attr]
+
+    def _take_on(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            self._reads = state["reads"]
+            randomness.set_states(randomness.GLOBAL | self._own, state["generators"])
+
+    def __call__(self, examples: Any) -> _Parcel:
+        batch, worker = self._collate(examples), get_worker_info().id  # type: ignore[union-attr]
+        self._reads += 1
+        if not self._has_read:  # Some are created at their first use.
+            self._has_read = True
+            self._find_generators()
+        if self._jump is not None and self._reads == self._jump[0]:
+            self._take_on(self._jump[1][worker])
+            self._jump = None
+        # One that was never drawn from may only hold a seed, which the script is free to change at a restart.
+        own = randomness.states_of(self._own).items()
+        drawn = {name: state for name, state in own if not randomness.are_equal(state, self._undrawn.get(name))}
+        return _Parcel(batch, self._token, worker, self._reads, _pack(randomness.global_state() | drawn))
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    """Objects of other kinds count as equal."""
-    if isinstance(a, torch.Tensor | numpy.ndarray):
-        return a.shape == b.shape and bool(((a == b) | (a != a)).all())
-    if isinstance(a, Mapping):
-        return _are_equal(list(a.values()), list(b.values()))
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_are_equal, a, b))
-    return a == b or a != a if isinstance(a, str | bytes | int | float) else True
+class _Parcel:
+    """Unpickles as the bare batch, so the main process never has one: not even a thread that pins memory."""
+
+    def __init__(self, *contents: Any) -> None:
+        self._contents = contents
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _open, self._contents
+
+
+def _open(batch: Any, token: bytes, *state: Any) -> Any:
+    if (log := _logs.get(token)) is not None:
+        log.receive(*state)
+    return batch
+
+
+def _pack(states: randomness.State) -> bytes:
+    """A tensor would be sent through shared memory, with a file descriptor of its own."""
+    return pickle.dumps({n: s.numpy().tobytes() if isinstance(s, torch.Tensor) else s for n, s in states.items()})
+
+
+def _unpack(packed: bytes) -> randomness.State:
+    return {
+        name: torch.frombuffer(bytearray(state), dtype=torch.uint8)
+        if type(state) is bytes
+        else randomness.storable(state)
+        for name, state in pickle.loads(packed).items()
+    }
+
+
+def _generators_in(roots: dict[str, Any]) -> dict[str, Any]:
+    """By their paths. It runs none of the user's code."""
+    found, seen, pending = {}, set[int](), collections.deque(roots.items())
+    while pending and len(seen) < _OBJECTS_SEARCHED:
+        path, value = pending.popleft()
+        if id(value) not in seen and type(value) not in (str, bytes, int, float, bool):
+            seen.add(id(value))
+            if randomness.is_generator(type(value)):
+                found[path] = value
+            else:
+                pending.extend((f"{path}.{name}", part) for name, part in _parts(value) if type(name) in (str, int))
+    return found
+
+
+def _parts(value: Any) -> Any:
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        return () if len(value) > _LONGEST_LIST_SEARCHED else value.items() if kind is dict else enumerate(value)
+    if kind is functools.partial:
+        return enumerate((value.func, value.args, value.keywords))
+    if kind is types.MethodType:
+        return enumerate([value.__self__])
+    if kind is types.FunctionType:
+        return enumerate(gc.get_referents(*value.__closure__ or ()))  # Unlike `cell_contents`, it allows an empty cell.
+    if issubclass(kind, type | types.ModuleType) or not kind.__dictoffset__:
+        return ()
+    return object.__getattribute__(value, "__dict__").items()

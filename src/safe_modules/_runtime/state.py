@@ -83,8 +83,8 @@ class Attachment(Slot[Value]):
 
 
 @contextlib.contextmanager
-def shadowed(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Intercept one object's method for the length of the block."""
+def shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Replace one object's method or attribute for the length of the block."""
     attributes = vars(owner)
     previous = {name: attributes[name]} if name in attributes else {}
     attributes[name] = replacement

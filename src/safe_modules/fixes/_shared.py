@@ -15,7 +15,7 @@ RANKS = (
 )
 LOADERS = (
     Names(_LOADERS, "DataLoaderShard", "iteration skip_batches base_dataloader use_stateful_dataloader"),
-    Names(_LOADERS, "DataLoaderDispatcher", "iteration skip_batches end_of_dataloader"),
+    Names(_LOADERS, "DataLoaderDispatcher", "iteration skip_batches end_of_dataloader submesh_tp"),
     Names(_LOADERS, "BatchSamplerShard", "batch_sampler num_processes"),
     Names(_LOADERS, "SkipBatchSampler", "batch_sampler skip_batches"),
     Names(_LOADERS, "IterableDatasetShard", "dataset"),
@@ -25,6 +25,10 @@ PASSES = (
     *LOADERS,
     Names("torch.utils.data.dataloader", "DataLoader", "_iterator"),
     Names("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter", "_dataset_fetcher"),
+    Names("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter", "_try_put_index"),
+    Names("torchdata.stateful_dataloader.stateful_dataloader", "StatefulDataLoader", "_initial_iter_for_state_dict"),
+    Names("torchdata.stateful_dataloader.stateful_dataloader", "_StatefulBaseDataLoaderIter", "_finished"),
+    Names("torch", "autograd", "_get_sequence_nr"),
 )
 ITEM_COUNT = (
     Names(TRAINER, "Trainer", "model_accepts_loss_kwargs compute_loss_func"),

@@ -1,10 +1,13 @@
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
 from safe_modules.fixes._shared import PASSES
+from safe_modules.fixes.torch import at_steps
 
 FIX = Fix(
     id="accelerate.data-order",
@@ -16,7 +19,7 @@ FIX = Fix(
         "save_state holds neither a loader's epoch nor its shuffle, and skip_first_batches returns a copy whose "
         "epoch the loader never hears of."
     ),
-    remedy="Save what each pass began with, repeat a pass that the program skips into, and share its epoch.",
+    remedy="Save each loader's epoch, shuffle and workers' generators; restore them at a restart or a skip.",
     affected="accelerate 1.7.0 to 1.16.0",
     links=(
         "https://github.com/huggingface/accelerate/issues/3996",
@@ -64,8 +67,8 @@ def _fetch_batches(original: Callable[..., Any], loader: Any, /, *args: Any, **k
 def _skip_first_batches(
     original: Callable[..., Any], /, dataloader: Any, num_batches: int = 0, *args: Any, **kwargs: Any
 ) -> Any:
+    from safe_modules._data.loaders import is_prepared
     from safe_modules._data.passes import link
-    from safe_modules._data.randomness import is_prepared
 
     copy = original(dataloader, num_batches, *args, **kwargs)
     if is_prepared(dataloader) and is_prepared(copy):
@@ -104,35 +107,32 @@ def _save_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwarg
 )
 def _load_accelerator_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._data import data_order
-    from safe_modules._data.passes import restore
-    from safe_modules._data.randomness import is_prepared, order_can_vary
 
     call = arguments_of(original, *args, **kwargs)
-    loaders, folder = call["dataloaders"], call["input_dir"]
-    records = data_order.read(folder, call["process_index"]) if loaders else []
+    records = data_order.read(call["input_dir"], call["process_index"]) if call["dataloaders"] else []
     result = original(*args, **kwargs)
-    if records is None and any(is_prepared(loader) and order_can_vary(loader) for loader in loaders):
-        FIX.warn(
-            f"{folder} does not hold the data loaders' epoch and shuffle, so they start as in a new run. Examples may "
-            "repeat in this resume; later checkpoints will hold them."
-        )
-    for number, (loader, saved) in enumerate(zip(loaders, records or (), strict=False)):
-        if saved is None or not is_prepared(loader):
-            continue
-        if data_order.fits(loader, saved):
-            data_order.load_own_state(loader, saved, call.get("load_kwargs") or {})
-            restore(loader, saved, FIX)
-        elif order_can_vary(loader):
-            FIX.warn(
-                f"data loader {number} has another length than in {folder}, so its order is not restored. To resume "
-                "exactly, keep the data, the batch size and the number of ranks."
-            )
+    data_order.restore(call, records, FIX)
     return result
 
 
-@FIX.wraps("accelerate.data_loader", "SeedableRandomSampler.__init__")
-def _init_sampler(original: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:
-    from safe_modules._data.passes import has_given_seed
+@FIX.wraps("accelerate.data_loader", "prepare_data_loader", "dataloader")
+def _prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules._data.passes import prepare
 
-    original(sampler, *args, **kwargs)
-    has_given_seed.set(sampler, kwargs.get("data_seed") is not None)
+    call = arguments_of(original, *args, **kwargs)
+    return prepare(lambda: original(*args, **kwargs), call["dataloader"], call.get("data_seed"))
+
+
+@FIX.wraps("accelerate.data_loader", "DataLoaderAdapter.__init__")
+def _init(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    if not all(map(kwargs.get, ("use_stateful_dataloader", "num_workers", "collate_fn"))):
+        return original(loader, *args, **kwargs)
+    from safe_modules._data.passes import build_stateful
+
+    build_stateful(functools.partial(original, loader, *args), loader, kwargs)
+
+
+@at_steps(FIX, "post")
+def _count_step(*_: Any) -> None:
+    if note_step := getattr(sys.modules.get("safe_modules._data.passes"), "note_step", None):
+        note_step()

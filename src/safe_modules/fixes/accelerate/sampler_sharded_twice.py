@@ -25,7 +25,7 @@ FIX = Fix(
 def _prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from torch.utils.data import DistributedSampler
 
-    from safe_modules._data.randomness import is_dispatcher, samplers, shard_count
+    from safe_modules._data.loaders import is_dispatcher, samplers, shard_count
 
     loader = original(*args, **kwargs)
     replicas = next((part.num_replicas for part in samplers(loader) if isinstance(part, DistributedSampler)), 1)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.state import Slot
-from safe_modules.engine.fix import BugReport, Fix
+from safe_modules.engine.fix import BugReport, Fix, Names
+from safe_modules.fixes.torch import at_steps
 
 _MODULE = "torch.utils.data.distributed"
 
@@ -16,7 +17,7 @@ FIX = Fix(
     added_in="0.2.0",
     symptom="Without set_epoch, DistributedSampler silently gives each rank the same share, in one order, every epoch.",
     cause="It seeds its shuffle with an epoch that only the script can advance.",
-    remedy="Warn when a whole pass comes again. Advancing the epoch would part the ranks after one rank's peek.",
+    remedy="Warn when a pass that trained comes again. Advancing the epoch would part the ranks after one rank's peek.",
     affected="torch 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/31771", "https://github.com/pytorch/pytorch/issues/11324"),
     no_diff_because="Upstream answered it in the docs, and a sampler can only guess whether it serves training.",
@@ -25,16 +26,26 @@ FIX = Fix(
         proposal=(
             "The docs warn of this, but a run gives no sign. Warn once when a shuffling sampler starts again after a "
             "whole pass, with the same seed and epoch, and set_epoch has never been called. Since shuffle=True is the "
-            "default, evaluation loaders do that too, and rightly. Staying silent while gradients are off spares most "
-            "of them, but not one that turns them off inside its loop. Advancing the epoch instead would put the "
+            "default, evaluation loaders do that too, and rightly. Requiring an optimizer's step during the pass "
+            "spares them. Advancing the epoch instead would put the "
             "ranks out of step once one of them has peeked at a batch."
         ),
     ),
 )
 
 _is_told: Slot[bool] = Slot("is_told")
-_last_pass: Slot[tuple[Any, Any]] = Slot("last_pass")
-"""What seeded it, and its iterator."""
+_last_pass: Slot[_Pass] = Slot("last_pass")
+_has_a_model = [False]
+
+
+class _Pass:
+    def __init__(self, seeds: tuple[int, int], indices: Any) -> None:
+        self.seeds, self.indices = seeds, indices
+        self.has_trained = not _has_a_model[0]  # With no model, nothing could show what a pass is for.
+
+
+def _is_finished(each: _Pass) -> bool:
+    return not operator.length_hint(each.indices, 1)
 
 
 @FIX.wraps(_MODULE, "DistributedSampler.set_epoch")
@@ -47,13 +58,24 @@ def _set_epoch(original: Callable[..., None], sampler: Any, /, *args: Any, **kwa
 @FIX.wraps(_MODULE, "DistributedSampler.__iter__")
 def _iter(original: Callable[..., Any], sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
     indices = original(sampler, *args, **kwargs)
-    # An evaluation rightly keeps its order.
     if sampler.shuffle and not _is_told.get(sampler) and sys.modules["torch"].is_grad_enabled():
         seeds, last = (sampler.seed, sampler.epoch), _last_pass.get(sampler)
-        if last is not None and last[0] == seeds and not operator.length_hint(last[1], 1) and len(sampler) > 1:
+        # An evaluation rightly keeps its order.
+        if last is not None and last.seeds == seeds and last.has_trained and _is_finished(last) and len(sampler) > 1:
             FIX.warn(
                 "this DistributedSampler is repeating its last pass, so each rank sees the same examples in the same "
                 "order. For training, call sampler.set_epoch(epoch) before each epoch. Otherwise, pass shuffle=False."
             )
-        _last_pass.set(sampler, (seeds, indices))
+        _last_pass.set(sampler, _Pass(seeds, indices))
     return indices
+
+
+@at_steps(FIX, "post")
+def _note_step(*_: Any) -> None:
+    for _sampler, each in _last_pass.items():
+        each.has_trained |= not _is_finished(each)
+
+
+@FIX.hears(Names("torch.nn.modules.module", "", "register_module_parameter_registration_hook"))
+def _note_parameter(*_: Any) -> None:
+    _has_a_model[0] = True

@@ -36,7 +36,7 @@ _trainers: Slot[weakref.ref[Any]] = Slot("trainer")
 def _sampler(loader: Any) -> Any:
     from transformers.trainer_pt_utils import LengthGroupedSampler
 
-    from safe_modules._data.randomness import is_prepared, samplers
+    from safe_modules._data.loaders import is_prepared, samplers
 
     if not is_prepared(loader):  # The program shards its data itself, and each rank may shuffle its own.
         return None
@@ -45,7 +45,7 @@ def _sampler(loader: Any) -> Any:
 
 def _sharing(loader: Any, arguments: Any, handler: Any) -> Any:
     """The ranks that cut their shares from one shuffle. A dispatcher's is drawn by rank 0 alone."""
-    from safe_modules._data.randomness import shard_count
+    from safe_modules._data.loaders import shard_count
 
     ranks, trainer = ranks_of_trainer(arguments), _trainers.get(handler)
     # Building either of these wrappers is a collective.

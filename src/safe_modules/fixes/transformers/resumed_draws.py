@@ -16,7 +16,7 @@ FIX = Fix(
     changes_results=True,
     symptom="Trainer, resumed inside an epoch, silently draws other masks and augmentations than an unbroken run.",
     cause="It restores the random state after its first fetch, the loader reads ahead, and workers start afresh.",
-    remedy="Save what the epoch began with, and what the last fetch did. Read the first batches again if workers draw.",
+    remedy="Save the random state from the epoch's start, from before the last fetch, and of each worker.",
     affected="transformers 4.55.2 to 5.27.1, at least",
     links=(
         "https://github.com/huggingface/transformers/issues/39215",
@@ -29,7 +29,7 @@ FIX = Fix(
         proposal=(
             "Restoring the random state before the first fetch is not enough, since the loader had read one batch "
             "ahead. Save the state from before that read, and the one from the epoch's start, which decides the "
-            "workers' seeds. With workers that draw, read the skipped batches again rather than skipping their indices."
+            "workers' seeds. Have each worker send its generators' states along with its batch, and save those too."
         ),
     ),
 )
@@ -54,25 +54,25 @@ def _resume(trainer: Any, checkpoint: str | None) -> None:
 def _on_epoch_begin(
     original: Callable[..., Any], handler: Any, /, args: Any, state: Any, *more: Any, **kwargs: Any
 ) -> Any:
-    from safe_modules._data import data_order, passes, randomness
+    from safe_modules._data import data_order, loaders, passes
 
     control, loader = original(handler, args, state, *more, **kwargs), handler.train_dataloader
     resume = _resumes.pop(handler)
-    if not randomness.is_prepared(loader):
+    if not loaders.is_prepared(loader):
         return control
     _is_followed_here.set(loader, "accelerate.data-order" not in active_fixes())  # That fix follows every loader.
     if resume is None:
         return control
     trainer, checkpoint = resume
     _warn_of_a_lost_step(loader, args, state)
-    saved = (data_order.read(checkpoint, args.process_index) or [None])[0]
+    saved = next(iter(data_order.read(checkpoint, args.process_index) or ()), None)
     if saved is None:
         if state.epoch and state.epoch % 1 and not args.save_only_model:
             FIX.warn(
                 f"{checkpoint} does not hold its epoch's random numbers. If the collator or the dataset draws any, "
                 "they differ from those of an unbroken run. Later checkpoints will hold them."
             )
-    elif data_order.is_same_loader(loader, saved):
+    elif data_order.is_trainers_own(loader, saved):
         if passes.is_inside_a_pass(saved):
             _places.set(loader, (trainer, checkpoint, saved))
         else:

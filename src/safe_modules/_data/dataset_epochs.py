@@ -1,0 +1,89 @@
+"""Tells a dataset its epoch, unless its attributes show that the script does so. The dataset is never marked."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from multiprocessing.sharedctypes import Synchronized
+from typing import Any
+
+import torch
+
+from safe_modules._data import randomness
+
+_DEPTH, _LONGEST_LIST = 3, 64
+_SCALARS = int, float, str
+
+
+class Snapshot:
+    """A dataset's attributes, and those of the parts to which it may pass `set_epoch` on."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._parts = [(part, _contents(part)) for part in _parts(dataset, _DEPTH)]
+
+    def changes(self) -> Iterator[tuple[Any, Any]]:
+        """Each value that has changed since, old and new. A class's attribute stands in for a missing one."""
+        for part, before in self._parts:
+            for name, new in (after := _contents(part)).items():
+                old = before.get(name, getattr(type(part), name, None) if type(name) is str else None)
+                if old is not new and not (type(old) in _SCALARS and type(new) in _SCALARS and old == new):
+                    yield old, new
+            yield from ((before[name], None) for name in before.keys() - after.keys())
+
+    def put_back(self) -> None:
+        for part, before in self._parts:
+            if isinstance(part, torch.Tensor):
+                part.fill_(before["value"])
+            elif isinstance(part, Synchronized | ctypes._SimpleCData):
+                part.value = before["value"]
+            elif type(part) is list:
+                part[:] = before.values()
+            else:
+                vars(part).clear()
+                vars(part).update(before)
+
+
+def _is_a_shared_number(value: Any) -> bool:
+    """Such as reach persistent workers."""
+    is_tensor = type(value) is torch.Tensor and value.numel() == 1 and value.is_cpu and not value.is_floating_point()
+    return is_tensor or issubclass(type(value), Synchronized | ctypes._SimpleCData)
+
+
+def _contents(part: Any) -> dict[Any, Any]:
+    if _is_a_shared_number(part):
+        return {"value": part.item() if isinstance(part, torch.Tensor) else part.value}
+    return dict(enumerate(part) if type(part) is list else vars(part))
+
+
+def _parts(value: Any, depth: int) -> Iterator[Any]:
+    is_told = hasattr(type(value), "set_epoch") and type(value).__dictoffset__
+    if is_told or _is_a_shared_number(value) or (type(value) is list and len(value) <= _LONGEST_LIST):
+        yield value
+        for each in _contents(value).values() if depth else ():
+            yield from _parts(each, depth - 1)
+
+
+def marks_of(dataset: Any) -> list[dict[Any, Any]]:
+    """What a snapshot compares, with nothing held alive."""
+    contents = map(_contents, _parts(dataset, _DEPTH))
+    return [{name: each if type(each) in (int, str) else id(each) for name, each in part.items()} for part in contents]
+
+
+def was_told_before(dataset: Any) -> bool:
+    """Tries `set_epoch(0)`. If that takes the dataset back from another epoch, it is undone.
+
+    It may well fill in or reshuffle a new dataset. That is told from the former by its keeping the epoch, 0, as well.
+    """
+    before, random_state = Snapshot(dataset), randomness.global_state()
+    try:
+        dataset.set_epoch(0)
+    except Exception:  # Its epochs may count from 1, and unpatched it is never given this one.
+        before.put_back()
+        return True
+    replaced = [old for old, _ in before.changes() if old is not None and not (type(old) is int and old < 0)]
+    values = (vars(dataset).get(name) for name in type(dataset).set_epoch.__code__.co_names)
+    keeps_the_epoch = any(type(each) is int and each == 0 for each in values)
+    if is_told := any(type(old) in _SCALARS or not keeps_the_epoch for old in replaced):
+        before.put_back()
+        randomness.set_global_state(random_state)
+    return is_told

@@ -1,0 +1,254 @@
+"""Loops that load a checkpoint in their own way, or for another reason than a restart."""
+
+import random
+import shutil
+from pathlib import Path
+
+import datasets
+import numpy
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from safe_modules.repro._logs import Warnings
+from scenarios import patched, stock
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+class Job:
+    def __init__(self, device, trains=True, **config):
+        torch.manual_seed(0)
+        self.accelerator = Accelerator(cpu=device == "cpu", dataloader_config=DataLoaderConfiguration(**config))
+        self.model, self.seen, self.warnings = self.accelerator.prepare(torch.nn.Linear(1, 1)), [], Warnings()
+        if trains:
+            self.optimizer = self.accelerator.prepare(torch.optim.SGD(self.model.parameters(), 0.1))
+
+    def loader(self, data=range(16), **options):
+        return self.accelerator.prepare(DataLoader(data, 2, **options))
+
+    def step(self, batch):
+        self.seen.append(batch.tolist())
+        self.optimizer.step()
+
+    def epoch(self, loader, steps=None):
+        for number, batch in enumerate(loader, start=1):
+            self.step(batch)
+            if number == steps:
+                break
+
+    def save(self, folder):
+        self.accelerator.save_state(folder)
+        self.accelerator.wait_for_everyone()
+
+
+def _skips_by_hand_after_a_break(device, folder, resumes):
+    job = Job(device)
+    loader = job.loader(shuffle=True)
+    if not resumes:
+        job.epoch(loader, 2)
+        return job.save(folder)
+    job.accelerator.load_state(folder)
+    for number, batch in enumerate(loader):
+        if number >= 2:
+            job.step(batch)
+    return job.seen, job.warnings.text
+
+
+def _rolls_back(device, folder, resumes):
+    job = Job(device)
+    job.epoch(loader := job.loader(shuffle=True))
+    job.save(folder)
+    for _ in range(2):
+        job.epoch(loader, 2)
+        job.accelerator.load_state(folder)
+    return job.seen, job.warnings.text
+
+
+def _visits_another_checkpoint(device, folder, resumes):
+    job = Job(device, use_seedable_sampler=True)
+    loader = job.loader(shuffle=True)
+    for epoch in range(3):
+        job.epoch(loader)
+        job.save(folder / str(epoch))
+        job.accelerator.load_state(folder / "0")
+    return job.seen, job.warnings.text
+
+
+def _builds_a_loader_for_each_epoch(device, folder, resumes, seeds=True):
+    job = Job(device, use_seedable_sampler=not seeds)
+    for epoch in (2, 3) if resumes else (0, 1):
+        loader = job.loader(shuffle=True, generator=torch.Generator().manual_seed(epoch) if seeds else None)
+        if epoch == 2:
+            job.accelerator.load_state(folder)
+        job.epoch(loader)
+        job.save(folder)
+    return job.seen, job.warnings.text
+
+
+def _builds_the_same_loader_for_each_epoch(device, folder, resumes):
+    return _builds_a_loader_for_each_epoch(device, folder, resumes, seeds=False)
+
+
+def _predicts(device, folder, resumes, trains=False):
+    job = Job(device, trains=trains or not resumes, dispatch_batches=False)
+    rows = datasets.Dataset.from_dict({"x": range(100 * resumes * trains, 100 * resumes * trains + 32)})
+    loader = job.loader(rows.to_iterable_dataset(num_shards=8), collate_fn=lambda rows: torch.tensor(rows[0]["x"]))
+    if resumes:
+        job.accelerator.load_state(folder)
+        return [batch.tolist() for batch in loader], job.warnings.text
+    job.epoch(loader)
+    return job.save(folder)
+
+
+def _goes_on_with_another_stream(device, folder, resumes):
+    return _predicts(device, folder, resumes, trains=True)
+
+
+class _Shuffler(Sampler):
+    def __init__(self):
+        self.chance = random.Random(0)
+
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        return iter(self.chance.sample(range(16), 16))
+
+    def state_dict(self):
+        return {"chance": self.chance.getstate()}
+
+    def load_state_dict(self, state):
+        self.chance.setstate(state["chance"])
+
+
+def _registers_its_sampler(device, folder, resumes):
+    job = Job(device)
+    job.accelerator.register_for_checkpointing(sampler := _Shuffler())
+    loader = job.loader(sampler=sampler, num_workers=1, persistent_workers=True)
+    if resumes:
+        job.accelerator.load_state(folder)
+    job.epoch(loader)
+    job.save(folder)
+    return job.seen, job.warnings.text
+
+
+def _epochs(device, folder, habit, resumes):
+    """Four epochs, with a save after the second."""
+    job = Job(device, use_seedable_sampler=habit.endswith("seedable"))
+    loader = job.loader(shuffle=True)
+    if resumes:
+        if habit == "counts its examples first":
+            list(loader)
+        job.accelerator.load_state(folder)
+    for epoch in range(2 * (resumes and not habit.startswith("runs through")), 4):
+        if resumes and epoch < 2:
+            list(loader)
+            continue
+        job.epoch(loader, 3 if habit == "has epochs of three steps" else None)
+        if epoch == 1:
+            job.save(folder)
+            job.seen.clear()
+    return job.seen
+
+
+def _size_after_rollouts(device, folder):
+    job, sizes = Job(device), []
+    for rollout in range(1, 31):
+        job.epoch(job.loader(range(rollout), shuffle=True, generator=torch.Generator()))
+        if rollout % 15 == 0:
+            job.save(folder)
+            sizes.append((folder / "data_order_0.pt").stat().st_size)
+    return sizes
+
+
+class Noisy(Dataset):
+    """Notes in a file each example that is read."""
+
+    def __init__(self, log, draws):
+        self.log, self.draws, self.own = log, draws, numpy.random.default_rng(0)
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, number):
+        with self.log.open("a") as file:
+            file.write(".")
+        if self.draws == "made at first use" and not hasattr(self, "lazy"):
+            self.lazy = random.Random(torch.utils.data.get_worker_info().id)
+        draws = {
+            "torch": lambda: torch.rand(()).item(),
+            "its own": self.own.random,
+            "made at first use": lambda: self.lazy.random(),
+        }
+        return number + draws.get(self.draws, float)()
+
+
+def read_with_workers(device, folder, draws, options, resumes):
+    """Returns the batches after the save, which is 90 into the second epoch, and the examples read to get the first."""
+    torch.manual_seed(0)
+    accelerator, log, seen = Accelerator(cpu=device == "cpu"), folder / f"read-{resumes}", []
+    loader = accelerator.prepare(DataLoader(Noisy(log, draws), 2, shuffle=True, num_workers=2, **options))
+    if resumes:
+        accelerator.load_state(folder / "checkpoint")
+        first = next(rest := iter(accelerator.skip_first_batches(loader, 90))).tolist()
+        count = len(log.read_text())
+        return [first, *(batch.tolist() for batch in rest), next(iter(loader)).tolist()], count
+    list(loader)
+    for number, batch in enumerate(loader, start=1):
+        seen.append(batch.tolist())
+        if number == 90:
+            accelerator.save_state(folder / "checkpoint")
+    return [*seen[90:], next(iter(loader)).tolist()], None
+
+
+class TestResumeLoops:
+    @pytest.mark.parametrize(
+        ("program", "world_size"),
+        [
+            (_skips_by_hand_after_a_break, 2),
+            (_rolls_back, 2),
+            (_visits_another_checkpoint, 1),
+            (_builds_a_loader_for_each_epoch, 1),
+            (_builds_the_same_loader_for_each_epoch, 1),
+            (_predicts, 1),
+            (_goes_on_with_another_stream, 1),
+            (_registers_its_sampler, 1),
+        ],
+    )
+    def test_a_loop_that_was_right_keeps_its_order_and_is_not_warned(self, device, tmp_path, program, world_size):
+        got, expected = (
+            [launch(program, world_size, device, tmp_path / launch.__name__, resumes) for resumes in (False, True)]
+            for launch in (patched, stock)
+        )
+        assert got == expected
+
+    @pytest.mark.parametrize(
+        "habit", ["runs through", "runs through, seedable", "counts its examples first", "has epochs of three steps"]
+    )
+    def test_a_restart_between_epochs_is_exact(self, device, tmp_path, habit):
+        assert patched(_epochs, 2, device, tmp_path, habit, False) == patched(_epochs, 2, device, tmp_path, habit, True)
+
+    def test_finished_loaders_are_left_out_of_the_checkpoint(self, device, tmp_path):
+        earlier, later = patched(_size_after_rollouts, 1, device, tmp_path)[0]
+        assert earlier == later
+
+    @pytest.mark.parametrize(
+        ("draws", "persistent"), [("torch", False), ("torch", True), ("its own", True), ("made at first use", False)]
+    )
+    def test_workers_go_on_with_their_random_numbers_at_once(self, device, tmp_path, draws, persistent):
+        job = read_with_workers, 1, device, tmp_path, draws, {"persistent_workers": persistent}
+        (expected, _), (got, count) = (patched(*job, resumes)[0] for resumes in (False, True))
+        assert got == expected and count <= 30
+
+    @pytest.mark.parametrize(
+        ("stored", "draws", "is_read_again"),
+        [("format-1/workers", "torch", True), ("format-1/workers", None, False), ("format-2/workers", "torch", False)],
+    )
+    def test_stored_checkpoints_resume_exactly(self, device, tmp_path, stored, draws, is_read_again):
+        expected = stock(read_with_workers, 1, device, tmp_path, draws, {}, False)[0][0]
+        shutil.rmtree(tmp_path / "checkpoint")
+        shutil.copytree(FIXTURES / stored, tmp_path / "checkpoint")
+        got, count = patched(read_with_workers, 1, device, tmp_path, draws, {}, True)[0]
+        assert got == expected and (count > 180) == is_read_again
