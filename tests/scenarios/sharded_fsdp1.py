@@ -24,23 +24,18 @@ class Scaling(NamedTuple):
     fused: bool
     overflows_at: int = 1
     sharded_scaler: bool = False
-    trains_first_layer_only: bool = False
-    """The second rank then has no gradient."""
 
 
 SCALINGS = [Scaling(*settings) for settings in itertools.product((False, True), repeat=3)]
 
 SUBSETS = {
     "trainable": lambda model: (each for each in model.parameters() if each.requires_grad),
-    "with a gradient": lambda model: [each for each in model.parameters() if each.grad is not None],
-    "one layer": lambda model: getattr(model, "module", model)[2].parameters(),
+    "weights": lambda model: [each for name, each in model.named_parameters() if name.endswith("weight")],
 }
 
 
 def _scale(device, scaling):
-    model = overflowing(device, scaling.overflows_at)
-    model[2].requires_grad_(not scaling.trains_first_layer_only)
-    model = shard(model, use_orig_params=scaling.use_orig_params)
+    model = shard(overflowing(device, scaling.overflows_at), use_orig_params=scaling.use_orig_params)
     scaler = (ShardedGradScaler if scaling.sharded_scaler else torch.amp.GradScaler)(device, init_scale=1024)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, fused=scaling.fused or None)
     for step in range(3):
@@ -57,10 +52,21 @@ def _scale_each(device, scalings):
     return [_scale(device, scaling) for scaling in scalings], fired()
 
 
-def _messages_of_scaling(device, scaling):
-    warnings = Warnings()
-    _scale(device, scaling)
-    return warnings.text
+def _scale_where_there_are_gradients(device, habit):
+    model, warnings = two_layers(device), Warnings()
+    model[2].requires_grad_(habit != "frozen")
+    model = shard(model, use_orig_params=True)
+    trained = list(model[0].parameters())
+    if habit == "own shards":
+        trained = [each for each in model.parameters() if each.numel()]
+    optimizer, scaler = torch.optim.SGD(trained, lr=0.5), torch.amp.GradScaler(device, init_scale=1024)
+    for step in range(2):
+        model.zero_grad()
+        scaler.scale(loss_of(model, step, device)).backward()
+        if any(each.grad is not None for each in trained):
+            scaler.step(optimizer)
+            scaler.update()
+    return outputs_of(model, device).tolist(), warnings.text
 
 
 def _scale_a_whole_model_on_rank_0(device):
@@ -102,6 +108,15 @@ def _clip_those_on_one_rank(device, habit):
     return outputs_of(model, device).tolist()
 
 
+def _clip_a_layer_where_it_has_gradients(device, is_filtered):
+    accelerator, model, optimizer = prepare(device)
+    accelerator.backward(loss_of(model, 0, device))
+    if with_gradients := [each for each in model[2].parameters() if each.grad is not None]:
+        accelerator.clip_grad_norm_(with_gradients if is_filtered else model[2].parameters(), 0.01)
+    optimizer.step()
+    return outputs_of(model, device).tolist()
+
+
 def _clip_with_torch(device, how):
     strategy = ShardingStrategy.NO_SHARD if how == "not sharded" else ShardingStrategy.FULL_SHARD
     model, warnings = shard(two_layers(device), sharding_strategy=strategy, use_orig_params=True), Warnings()
@@ -124,8 +139,7 @@ class TestFsdp1Scaler:
     @pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
     @pytest.mark.parametrize("world_size", [2, 3])
     def test_an_overflow_in_one_shard_skips_the_step_on_all(self, device, world_size, fused):
-        scalings = [*SCALINGS, Scaling(True, False, False, trains_first_layer_only=True)]
-        scalings = [each for each in scalings if each.fused == fused]
+        scalings = [each for each in SCALINGS if each.fused == fused]
         ((expected, _),) = stock(_scale_each, 1, device, scalings)
         for results, _ in patched(_scale_each, world_size, device, scalings):
             assert [scale for scale, _ in results] == [512] * len(scalings)
@@ -136,10 +150,11 @@ class TestFsdp1Scaler:
         scalings += [Scaling(True, unscales_first, False, sharded_scaler=True) for unscales_first in (False, True)]
         assert patched(_scale_each, 2, device, scalings) == stock(_scale_each, 2, device, scalings)
 
-    def test_a_rank_that_would_wait_for_one_with_no_gradient_says_so_first(self, device):
-        uneven, even = (Scaling(True, False, False, -1, trains_first_layer_only=only) for only in (True, False))
-        assert patched(_messages_of_scaling, 2, device, uneven)[0].count("must call scaler.step") == 1
-        assert patched(_messages_of_scaling, 2, device, even)[0] == ""
+    @pytest.mark.parametrize(("habit", "world_size"), [("frozen", 2), ("not in the optimizer", 3), ("own shards", 3)])
+    def test_a_rank_with_no_gradient_may_leave_out_the_step(self, device, habit, world_size):
+        job = _scale_where_there_are_gradients, world_size, device, habit
+        outputs, warnings = patched(*job)[0]
+        assert outputs == stock(*job)[0][0] and "ShardedGradScaler" in warnings
 
     def test_an_optimizer_with_no_shards_may_step_on_one_rank(self, device):
         assert patched(_scale_a_whole_model_on_rank_0, 2, device) == stock(_scale_a_whole_model_on_rank_0, 2, device)
@@ -164,6 +179,11 @@ class TestFsdp1Clipping:
     @pytest.mark.parametrize("habit", ["only if there are any", "with a parameter outside the model"])
     def test_accelerate_clips_gradients_that_lie_on_one_rank_as_before(self, device, habit):
         job = _clip_those_on_one_rank, 2, device, habit
+        assert patched(*job) == stock(*job)
+
+    @pytest.mark.parametrize(("is_filtered", "world_size"), [(False, 2), (True, 3)])
+    def test_a_rank_with_no_gradient_may_leave_out_accelerates_clip(self, device, is_filtered, world_size):
+        job = _clip_a_layer_where_it_has_gradients, world_size, device, is_filtered
         assert patched(*job) == stock(*job)
 
     def test_torchs_function_warns_once_and_changes_nothing(self, device):

@@ -46,18 +46,20 @@ def holders(parameters: Iterable[Tensor]) -> list[range]:
     return [known[id(each)] for each in parameters if id(each) in known]
 
 
-def each_rank_holds_some(parameters: Iterable[Tensor], sharding: Sharding) -> bool:
-    """Of those that are trained. A rank that holds none has no gradient, and a script may leave it out of a call."""
+def involve_every_rank(parameters: Iterable[Tensor], sharding: Sharding) -> bool:
+    """Whether every rank holds a part of those that are trained. All ranks get the same answer, with no collective.
+
+    A rank that holds none has no gradient, so a script may leave it out of a call. A script may also give each rank
+    only the parameters of which it holds a part. Such lists differ, and all that they are sure to have in common is a
+    parameter that spans every rank.
+    """
+    spans, size = holders(each for each in parameters if each.requires_grad), sharding.group.size()
+    if not spans or max(span.start for span in spans) < min(span.stop for span in spans):  # One rank has some of each.
+        return range(size) in spans
     reach = 0
-    for span in sorted(holders(each for each in parameters if each.requires_grad), key=lambda span: span.start):
+    for span in sorted(spans, key=lambda span: span.start):
         reach = max(reach, span.stop) if span.start <= reach else reach
-    return reach >= sharding.group.size()
-
-
-def one_rank_holds_all(parameters: Iterable[Tensor]) -> bool:
-    """A part of each, as it does of those that have a gradient there."""
-    spans = holders(parameters)
-    return not spans or max(span.start for span in spans) < min(span.stop for span in spans)
+    return reach >= size
 
 
 def _members(unit: Any) -> list[Tensor]:

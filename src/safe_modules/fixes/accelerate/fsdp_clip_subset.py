@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -48,11 +47,8 @@ def _clip_grad_norm(
     if any(list(map(id, each)) == list(map(id, parameters)) for each in models):
         return original(accelerator, parameters, max_norm, norm_type)
     members = shards.by_sharding(parameters)
-    if shards.one_rank_holds_all(parameters):  # The script may have chosen them by their having a gradient here.
-        wholes = {each: own for each, own in shards.by_sharding(itertools.chain(*models)).items() if each}
-        if not all(shards.each_rank_holds_some(own, each) for each, own in wholes.items()):
-            return original(accelerator, parameters, max_norm, norm_type)  # So other ranks may not be in this call.
-        members = members or {each: [] for each in wholes}
+    if not all(shards.involve_every_rank(own, each) for each, own in members.items() if each):
+        return original(accelerator, parameters, max_norm, norm_type)  # Other ranks may not be in this call.
     if not any(members) or not all(each.all_have(FIX.id) for each in members if each):
         return original(accelerator, parameters, max_norm, norm_type)
     accelerator.unscale_gradients()

@@ -12,12 +12,12 @@ from safe_modules.fixes.torch import fsdp1_shards
 
 FIX = Fix(
     id="torch.fsdp-scaler",
-    kinds=("repairs",),
+    kinds=("repairs", "warns"),
     added_in="0.2.0",
     changes_results=True,
     symptom="Under FSDP1 with a plain GradScaler, only some ranks skip a step that overflows, and scales drift apart.",
     cause="Each rank's scaler looks only at that rank's shard of the gradient.",
-    remedy="At scaler.step, all-reduce whether an overflow was found, if the optimizer has shards.",
+    remedy="At scaler.step, all-reduce whether an overflow was found. If some rank has nothing to train, only warn.",
     affected="torch 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/pull/76918", "https://github.com/facebookresearch/fairscale/issues/754"),
     relies_on=(
@@ -49,14 +49,16 @@ def _step(original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: A
     if _shares_in_unscale(scaler) and (is_unscaled or not is_fused):
         return original(scaler, optimizer, *args, **kwargs)
     parameters = [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
-    shardings = [each for each in shards.by_sharding(parameters) if each and each.all_have(FIX.id)]
-    if not shardings:
-        return original(scaler, optimizer, *args, **kwargs)
-    if not all(shards.each_rank_holds_some(parameters, each) for each in shardings):
-        FIX.tell(
-            "some ranks hold no part of what this optimizer trains. They too must call scaler.step and scaler.update, "
-            "to keep the same scale: this rank waits for them here."
+    members = {sharding: own for sharding, own in shards.by_sharding(parameters).items() if sharding}
+    if not all(shards.involve_every_rank(own, sharding) for sharding, own in members.items()):
+        FIX.warn(
+            "some ranks may hold no part of what this optimizer trains, and so may not call scaler.step. After an "
+            "overflow the ranks' scales will then differ. Use ShardedGradScaler, and call its unscale_, step and "
+            "update on every rank."
         )
+        return original(scaler, optimizer, *args, **kwargs)
+    if not (shardings := [each for each in members if each.all_have(FIX.id)]):
+        return original(scaler, optimizer, *args, **kwargs)
 
     def share(found: Any) -> Any:
         only_elsewhere = shards.share_overflow(found, shardings)
