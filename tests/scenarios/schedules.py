@@ -10,6 +10,7 @@ from transformers import EarlyStoppingCallback, Trainer
 
 import safe_modules
 from safe_modules.repro._fsdp1 import two_layers
+from safe_modules.repro._logs import Warnings
 from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data
 from safe_modules.repro.accelerate.plateau_steps import rates
 from safe_modules.repro.transformers.early_stopping import last_step
@@ -27,6 +28,37 @@ def _stop_with(device, folder, step, callback, settings):
     extras = {"eval_dataset": regression_data()[:2], "callbacks": [callback]}
     trainer = quiet_trainer(device, folder, Regression(), regression_data(), extras=extras, learning_rate=0, **settings)
     return trainer.train(resume_from_checkpoint=step and f"{folder}/checkpoint-{step}").global_step
+
+
+def _second_stage(device, folder, change):
+    """The steps at which the first stage and the second stop."""
+
+    def build(folder, max_steps):
+        settings = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "loss"}
+        settings |= {"learning_rate": 0, "max_steps": max_steps}
+        extras = {"eval_dataset": regression_data()[:2], "callbacks": [EarlyStoppingCallback(2)]}
+        return quiet_trainer(device, folder, Regression(), regression_data(), extras=extras, **settings)
+
+    trainer = build(folder / "first", 8)
+    first = trainer.train().global_step
+    if change != "the same Trainer":
+        trainer = build(folder / "first", 12) if change == "more steps" else build(folder / "second", 8)
+    return first, trainer.train(resume_from_checkpoint=f"{folder}/first/checkpoint-{first}").global_step
+
+
+def _first_cuts(device):
+    """For each way to give a patience, the evaluation at which the rate is first cut."""
+    accelerator, warnings, cuts = Accelerator(cpu=device == "cpu"), Warnings(), {}
+    ranks = accelerator.num_processes
+    patiences = {"multiplied": 3 * ranks, "ten": 5 * ranks, "exact": 4 * ranks - 1, "default": None}
+    for name, patience in patiences.items():
+        optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=1.0)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, **{"patience": patience} if patience else {})
+        _, scheduler = accelerator.prepare(optimizer, plateau)
+        while optimizer.param_groups[0]["lr"] == 1:
+            scheduler.step(1.0)
+            cuts[name] = cuts.get(name, 0) + 1
+    return cuts, warnings.text
 
 
 def _decorate_with_disable_adapter(device):
@@ -101,6 +133,16 @@ class TestSchedules:
     )
     def test_a_plateau_schedule_is_that_of_one_process(self, device, options):
         assert patched(rates, 3, device, options) == [[1.0] * 5 + [0.5]] * 3
+
+    def test_a_patience_that_allows_for_the_ranks_is_left_alone(self, device):
+        cuts, warnings = patched(_first_cuts, 2, device)[0]
+        assert cuts == stock(_first_cuts, 2, device)[0][0] | {"default": 12}
+        assert "step_scheduler_with_optimizer=False" in warnings
+
+    @pytest.mark.parametrize("change", ["more steps", "another folder", "the same Trainer"])
+    def test_a_second_stage_trains_after_an_early_stop(self, device, tmp_path, change):
+        expected = stock(_second_stage, 1, device, tmp_path / "stock", change)
+        assert patched(_second_stage, 1, device, tmp_path / "patched", change) == expected
 
     def test_other_schedules_step_as_before(self, device):
         assert patched(_step_a_linear_schedule, 2, device) == stock(_step_a_linear_schedule, 2, device)

@@ -15,32 +15,55 @@ FIX = Fix(
     changes_results=True,
     symptom="At a resume, early stopping silently forgets its count, and a run that had stopped trains on.",
     cause="The count is saved, but restored only by an option that also overrides a changed patience.",
-    remedy="Restore the count alone. If it had stopped the run, take no step.",
+    remedy="Where the same run goes on, restore the count alone. If it had stopped the run, take no step.",
     affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/28544",),
 )
 
 _counts: Attachment[list[tuple[Any, int]]] = Attachment("counts")
 """For a callback handler until its first epoch begins: each callback, and its saved count."""
-_has_stopped: Slot[bool] = Slot("has_stopped")
+_checkpoints: Slot[str] = Slot("early_stopping_checkpoint")
 
 
 @FIX.wraps(TRAINER, "Trainer._inner_training_loop", "self", "batch_size", "args", "resume_from_checkpoint")
 def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _counts.pop(trainer.callback_handler)
+    if checkpoint := arguments_of(original, trainer, *args, **kwargs).get("resume_from_checkpoint"):
+        _checkpoints.set(trainer, str(checkpoint))
+    return original(trainer, *args, **kwargs)
+
+
+@FIX.wraps(TRAINER, "Trainer.set_initial_training_values")
+def _set_initial_training_values(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Trainer looks at `should_training_stop` only after a step, so a run that has ended is given no epoch."""
     from transformers import EarlyStoppingCallback, TrainerState
 
-    checkpoint = arguments_of(original, trainer, *args, **kwargs).get("resume_from_checkpoint")
+    epochs, *_, max_steps = values = original(trainer, *args, **kwargs)
+    checkpoint = _checkpoints.pop(trainer)
     callbacks = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
-    path, saved = os.path.join(str(checkpoint), "trainer_state.json"), {}
-    if checkpoint and callbacks and not trainer.args.restore_callback_states_from_checkpoint and os.path.isfile(path):
-        saved = TrainerState.load_from_json(path).stateful_callbacks
-    counts = _counts.set(trainer.callback_handler, _saved_counts(callbacks, saved))
+    if not checkpoint or not callbacks or trainer.args.restore_callback_states_from_checkpoint:
+        return values
+    if not os.path.isfile(path := os.path.join(checkpoint, "trainer_state.json")):
+        return values
+    saved = TrainerState.load_from_json(path)
+    if (saved.num_train_epochs, saved.max_steps) != (epochs, max_steps):  # Another stage, which counts anew.
+        return values
+    counts = _saved_counts(callbacks, saved.stateful_callbacks)
     # Neither shows it alone: a save on SIGTERM sets the flag too, and a subclass may let the count pass the patience.
-    was_ending = saved.get("TrainerControl", {}).get("args", {}).get("should_training_stop", False)
+    was_ending = saved.stateful_callbacks.get("TrainerControl", {}).get("args", {}).get("should_training_stop", False)
     is_used_up = any(count >= max(1, callback.early_stopping_patience) for callback, count in counts)
-    if _has_stopped.set(trainer, was_ending and is_used_up):
+    if not (was_ending and is_used_up):
+        _counts.set(trainer.callback_handler, counts)
+    elif _is_a_restart(trainer, checkpoint):
         FIX.repaired("early stopping had ended this run, so it takes no further step. Raise the patience to go on.")
-    return original(trainer, *args, **kwargs)
+        return 0, *values[1:]
+    return values
+
+
+def _is_a_restart(trainer: Any, checkpoint: str) -> bool:
+    """A script that goes on from a run's end with the same Trainer, or in another folder, means to train."""
+    folder = os.path.dirname(os.path.realpath(checkpoint))
+    return trainer.state.global_step == 0 and folder == os.path.realpath(trainer.args.output_dir)
 
 
 def _saved_counts(callbacks: list[Any], saved: dict[str, Any]) -> list[tuple[Any, int]]:
@@ -59,10 +82,3 @@ def _on_epoch_begin(original: Callable[..., Any], handler: Any, /, *args: Any, *
             callback.early_stopping_patience_counter = count
             FIX.repaired(f"restored early stopping's count of {count} evaluations with no improvement")
     return original(handler, *args, **kwargs)
-
-
-@FIX.wraps(TRAINER, "Trainer.set_initial_training_values")
-def _set_initial_training_values(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Trainer looks at `should_training_stop` only after a step, so it is given no epoch to run."""
-    epochs, *others = original(trainer, *args, **kwargs)
-    return 0 if _has_stopped.pop(trainer) else epochs, *others
