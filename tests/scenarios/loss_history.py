@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import EarlyStoppingCallback, Trainer
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 import safe_modules
 from safe_modules._loss.history import FILE, SCALE, WEIGHTING
@@ -18,7 +18,7 @@ from safe_modules.repro.transformers.loss_scale import classifier
 from safe_modules.repro.transformers.uneven_eval_loss import causal_model
 from scenarios import patched, stock
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1" / FILE
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 OFF = {"unpatched": "all", "patched": (), "no scale": SCALE, "neither": (SCALE, WEIGHTING)}
 ROWS = [torch.full((4,), 3 + number % 2) for number in range(32)]
 
@@ -30,7 +30,12 @@ class _Waiting(Trainer):
         dist.barrier()
 
 
-def _leg(device, folder, how, steps, gets_better, also_off=()):
+class _FirstBest(TrainerCallback):
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.best = state.best_metric
+
+
+def _leg(device, folder, how, steps, gets_better, also_off=(), only_looks=False):
     """Evaluates and saves at each step, and keeps one checkpoint beside the best."""
     safe_modules.patch_all(exclude=[*([OFF[how]] if isinstance(OFF[how], str) else OFF[how]), *also_off], strict=True)
     warnings = Warnings()
@@ -40,7 +45,10 @@ def _leg(device, folder, how, steps, gets_better, also_off=()):
     settings |= {"load_best_model_at_end": True, "lr_scheduler_type": "reduce_lr_on_plateau", "learning_rate": 1e-3}
     extras = {"eval_dataset": held_out, "callbacks": [EarlyStoppingCallback(100)]}
     trainer = quiet_trainer(device, folder, classifier(), data, _Waiting, extras, **settings)
+    trainer.add_callback(first := _FirstBest())
     trainer.train(resume_from_checkpoint=steps > 1 or None)
+    if only_looks:
+        return first.best
     scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
     return os.path.basename(trainer.state.best_model_checkpoint), scheduler.num_bad_epochs, warnings.text
 
@@ -72,13 +80,22 @@ class TestLossHistory:
         best, _, warnings = stock(_leg, 2, device, tmp_path, "patched", 2, False, ["transformers.torn-checkpoint"])[0]
         assert best == "checkpoint-1" and "unpatched" not in warnings and "another scale" not in warnings
 
-    def test_format_1_is_read(self, device, tmp_path):
+    def test_a_job_that_drops_safe_modules_finds_its_best_checkpoint(self, device, tmp_path):
+        stock(_leg, 2, device, tmp_path, "patched", 1, True)
+        assert stock(_leg, 2, device, tmp_path, "unpatched", 3, True)[0][:2] == ("checkpoint-3", 0)
+
+    @pytest.mark.parametrize(("version", "stored"), [(1, 5.0), (2, 10.0)])
+    @pytest.mark.parametrize("how", ["patched", "neither"])
+    def test_each_format_is_read(self, device, tmp_path, version, stored, how):
         stock(_leg, 2, device, tmp_path, "unpatched", 1, True)
         state = json.loads((path := tmp_path / "checkpoint-1" / "trainer_state.json").read_text())
-        path.write_text(json.dumps({**state, "best_metric": 5.0}))
-        shutil.copy(FIXTURE, tmp_path / "checkpoint-1")
-        _, _, warnings = stock(_leg, 2, device, tmp_path, "neither", 2, True)[0]
-        assert "5, is compared as 10," in warnings and f"written with {SCALE} on" in warnings
+        path.write_text(json.dumps({**state, "best_metric": stored}))
+        shutil.copy(FIXTURES / f"format-{version}" / FILE, tmp_path / "checkpoint-1")
+        if how == "patched":
+            assert stock(_leg, 2, device, tmp_path, how, 2, True, (), True)[0] == 5
+        else:
+            _, _, warnings = stock(_leg, 2, device, tmp_path, how, 2, True)[0]
+            assert "5, is compared as 10," in warnings and f"written with {SCALE} on" in warnings
 
     def test_the_weighting_does_not_change_the_scale(self, device, tmp_path):
         unpatched, weighted = (stock(_eval_loss, 2, device, tmp_path, off)[0] for off in ("all", SCALE))

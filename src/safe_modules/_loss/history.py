@@ -3,10 +3,13 @@
 Trainer compares each `eval_loss` with the best so far, and deletes checkpoints by the result. Only one scale is known
 whichever fixes are on: that of the unpatched library. So each stored figure is kept with what stock would have
 reported. Before it meets a figure from other fixes, it is rescaled so that the two compare as stock's would.
+
+Trainer's own files hold the figure on that scale, since the job that resumes from them may not have safe_modules.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator
@@ -19,12 +22,13 @@ from safe_modules._runtime.events import Reporter, no_way_back
 from safe_modules._runtime.state import Slot
 from safe_modules._saves import disk, manifest, names
 
-FILE, VERSION = f"{disk.OUR_PREFIX}loss_history.json", 1
+FILE, VERSION = f"{disk.OUR_PREFIX}loss_history.json", 2
 SCALE, WEIGHTING = "transformers.loss-scale", "transformers.uneven-eval-loss"
 _EFFECTS = {SCALE: "the loss, the gradient and eval_loss", WEIGHTING: "eval_loss"}
 
 _user = Reporter()
 _histories: Slot[History] = Slot("loss_history")
+"""By a Trainer's callback handler, which is all that a callback's event knows of it."""
 
 
 class Figure(NamedTuple):
@@ -40,6 +44,8 @@ class History:
         self._fixes = [fix for fix in _EFFECTS if fix in fixes]
         self._changed_by: set[str] = set()
         self._figures: dict[float, Figure] = {}
+        self.loaded: dict[float, float] = {}
+        """Our figure for each that Trainer has loaded from its own files."""
         self._checkpoint: str | None = None
         self._earlier_fixes = self._fixes
         self._earlier_is_recorded = True
@@ -52,6 +58,8 @@ class History:
         if record is not None:
             self._earlier_fixes, dropped = record["fixes"], record["changed_by"]
             self._figures = {value: Figure(on_stock, fixes) for value, on_stock, fixes in record["figures"]}
+            if record["version"] > 1:  # Beside version 1, Trainer's files hold ours.
+                self.loaded = {on_stock: value for value, on_stock, _ in record["figures"] if on_stock is not None}
         else:
             self._earlier_fixes = [fix for fix in _EFFECTS if listing and fix in listing.fixes]
             self._earlier_is_recorded = not listing or listing.libraries.get("safe_modules") != "0.1.0"
@@ -80,6 +88,11 @@ class History:
     def evaluation_begins(self) -> None:
         self._divisor = 1
         self._unweighted: float | None = None
+        self._applied = self._fixes
+
+    def evaluation_is_not_divided(self) -> None:
+        """The fix is on but leaves this model alone, which it may not have done before a resume."""
+        self._applied = [fix for fix in self._fixes if fix != SCALE]
 
     def evaluation_is_divided(self, factor: int) -> None:
         self._divisor = factor
@@ -96,19 +109,19 @@ class History:
         if not (math.isfinite(loss) and math.isfinite(on_stock) and loss and on_stock):
             return
         kept = {}
-        for owner, attribute, best in _stored_bests(trainer):
+        for owner, attribute, best in _stored_bests(trainer.state, trainer.lr_scheduler):
             figure = self._figure(best)
-            if figure.fixes != self._fixes and figure.on_stock is not None:
+            if figure.fixes != self._applied and figure.on_stock is not None:
                 rescaled = figure.on_stock * (loss / on_stock)
                 if rescaled != best:
                     setattr(owner, attribute, rescaled)
                     self._tell_of_rescaling(name, figure, best, rescaled)
                 best = rescaled
             kept[best] = figure
-        self._figures = {loss: Figure(on_stock, self._fixes)} | kept
+        self._figures = {loss: Figure(on_stock, self._applied)} | kept
 
     def _tell_of_rescaling(self, name: str, figure: Figure, best: float, rescaled: float) -> None:
-        changed = " and ".join(fix for fix in _EFFECTS if (fix in figure.fixes) != (fix in self._fixes))
+        changed = " and ".join(fix for fix in _EFFECTS if (fix in figure.fixes) != (fix in self._applied))
         _user.warn(
             f"{name} is on another scale than before the resume, since {changed} came on or off. The best so far, "
             f"{best:.6g}, is compared as {rescaled:.6g}, so that only a better model replaces it. Earlier figures in "
@@ -121,9 +134,22 @@ class History:
         is_stocks = self._earlier_is_recorded or not self._earlier_fixes
         return self._figures.get(value) or Figure(value if is_stocks else None, self._earlier_fixes)
 
-    def save(self, trainer: Any, folder: str) -> None:
+    @contextlib.contextmanager
+    def bests_on_stocks_scale(self, trainer: Any) -> Iterator[list[tuple[float, Figure]]]:
+        """For the length of a save. Yields our figures."""
+        stored = _stored_bests(trainer.state, trainer.lr_scheduler)
+        bests = [(owner, attribute, best, self._figure(best)) for owner, attribute, best in stored]
+        try:
+            for owner, attribute, best, figure in bests:
+                setattr(owner, attribute, best if figure.on_stock is None else figure.on_stock)
+            yield [(best, figure) for _, _, best, figure in bests]
+        finally:
+            for owner, attribute, best, _ in bests:
+                setattr(owner, attribute, best)
+
+    def save(self, trainer: Any, ours: list[tuple[float, Figure]], folder: str) -> None:
         """A job whose numbers are all stock's gets no file."""
-        figures = [(best, *self._figure(best)) for _, _, best in _stored_bests(trainer)]
+        figures = [(best, *figure) for best, figure in ours]
         if self._changed_by or any(best != on_stock for best, on_stock, _ in figures):
             record = {
                 "version": VERSION,
@@ -138,18 +164,26 @@ class History:
 
 
 def begin(trainer: Any, fixes: list[str]) -> History:
-    return _histories.set(trainer, History(fixes))
+    return _histories.set(trainer.callback_handler, History(fixes))
 
 
 def history_of(trainer: Any) -> History:
-    return _histories.ensure(trainer, lambda: History([]))
+    return _histories.ensure(trainer.callback_handler, lambda: History([]))
 
 
-def _stored_bests(trainer: Any) -> Iterator[tuple[Any, str, float]]:
+def restore_bests(handler: Any, state: Any) -> None:
+    """Put our figures in the place of those that a resume has loaded."""
+    if (history := _histories.get(handler)) is not None:
+        for owner, attribute, best in _stored_bests(state, handler.lr_scheduler):
+            if best in history.loaded:
+                setattr(owner, attribute, history.loaded[best])
+
+
+def _stored_bests(state: Any, scheduler: Any) -> Iterator[tuple[Any, str, float]]:
     """Where the best figure is kept: for checkpoints and early stopping, and for a schedule that follows it."""
-    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    scheduler = getattr(scheduler, "scheduler", scheduler)
     follows_it = isinstance(scheduler, ReduceLROnPlateau) or type(scheduler).__module__.startswith("transformers.")
-    for owner, attribute in [(trainer.state, "best_metric"), *[(scheduler, "best")] * follows_it]:
+    for owner, attribute in [(state, "best_metric"), *[(scheduler, "best")] * follows_it]:
         if isinstance(best := getattr(owner, attribute, None), float) and math.isfinite(best):
             yield owner, attribute, float(best)
 

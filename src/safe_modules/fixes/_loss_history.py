@@ -36,6 +36,15 @@ def _resume(trainer: Any, checkpoint: str | None) -> None:
         history.begin(trainer, active_fixes()).resume_from(checkpoint)
 
 
+@FIX.wraps("transformers.trainer_callback", "CallbackHandler.on_train_begin", "self", "args", "state")
+def _on_train_begin(original: Callable[..., Any], handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """By now every release has loaded both the state and the scheduler."""
+    from safe_modules._loss.history import restore_bests
+
+    restore_bests(handler, arguments_of(original, handler, *args, **kwargs)["state"])
+    return original(handler, *args, **kwargs)
+
+
 @FIX.wraps(TRAINER, "Trainer.evaluation_loop", "self", "dataloader", outermost=True)
 def _evaluation_loop(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     from safe_modules._loss.history import history_of
@@ -55,8 +64,9 @@ def _save_checkpoint(
 ) -> Any:
     from safe_modules._loss.history import history_of
 
-    if trainer.args.should_save:  # First, since the files that Trainer writes last mean that a save is complete.
-        history_of(trainer).save(
-            trainer, f"{trainer._get_output_dir(trial=trial)}/checkpoint-{trainer.state.global_step}"
-        )
-    return original(trainer, model, trial, *args, **kwargs)
+    history = history_of(trainer)
+    with history.bests_on_stocks_scale(trainer) as ours:
+        if trainer.args.should_save:  # First, since the files that Trainer writes last mean that a save is complete.
+            folder = f"{trainer._get_output_dir(trial=trial)}/checkpoint-{trainer.state.global_step}"
+            history.save(trainer, ours, folder)
+        return original(trainer, model, trial, *args, **kwargs)
