@@ -60,6 +60,8 @@ def _sweep(device, heads):
 
 
 class Own(nn.Module):
+    has_logits = False
+
     def __init__(self, divides):
         super().__init__()
         torch.manual_seed(0)
@@ -68,8 +70,66 @@ class Own(nn.Module):
     def forward(self, input_ids, labels, **kwargs):
         count = kwargs.get("num_items_in_batch")
         count = None if count is None else count.to(labels.device)  # Moving it is no use of it.
-        losses = nn.functional.cross_entropy(self.embedding(input_ids).transpose(1, 2), labels, reduction="none")
-        return {"loss": losses.sum() / count if self.divides and count is not None else losses.mean()}
+        logits = self.embedding(input_ids)
+        losses = nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+        loss = losses.sum() / count if self.divides and count is not None else losses.mean()
+        return {"loss": loss, "logits": logits} if self.has_logits else {"loss": loss}
+
+
+def _entropy(logits, labels, reduction="mean"):
+    return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction=reduction)
+
+
+def _masked(logits, labels):
+    mask = torch.arange(labels.numel(), device=labels.device) % 8 < 4
+    return (_entropy(logits, labels.masked_fill(~mask.view_as(labels), -100), "none") * mask).sum(-1), mask.sum()
+
+
+# Each takes the logits, the labels and a divisor.
+FORMULAS = {
+    "a quotient": lambda x, y, n: _entropy(x, y) / n,
+    "a product": lambda x, y, n: (1 / n) * _entropy(x, y).float(),
+    "in place, by a tensor": lambda x, y, n: _entropy(x, y).clone().div_(torch.tensor(n, device=x.device)),
+    "before the mean": lambda x, y, n: (_entropy(x, y, "none") / n).mean(),
+    "in a sum's count": lambda x, y, n: _entropy(x, y, "sum") / (y.numel() * n),
+    "in a mask's count": lambda x, y, n: _masked(x, y)[0] / (_masked(x, y)[1] * n),
+    "in a squared error's count": lambda x, y, n: nn.MSELoss(reduction="sum")(x[:, 0, 0], y[:, 0] / 9) / (len(y) * n),
+    "of each term": lambda x, y, n: _entropy(x, y) / n + x.square().mean() / n,
+}
+
+
+class Dividing(Own):
+    def __init__(self, formula, divisor):
+        super().__init__(divides=False)
+        self.formula, self.divisor = formula, divisor
+
+    def forward(self, input_ids, labels, **kwargs):
+        logits = self.embedding(input_ids)
+        loss = FORMULAS[self.formula](logits, labels, self.divisor)
+        return {"loss": loss, "logits": logits} if self.has_logits else {"loss": loss}
+
+
+def _divided_in_forward(device, divisor):
+    warnings = Warnings()
+    runs = {name: one_step(device, Dividing(name, divisor), token_data()[:16]) for name in FORMULAS}
+    return {name: (gradient.tolist(), *losses) for name, (gradient, *losses) in runs.items()}, warnings.text
+
+
+def _not_divided_in_forward(device):
+    return {name: ratios(device, functools.partial(Dividing, name, 1), token_data()[:16]) for name in FORMULAS}
+
+
+def _divided_with_no_graph(device, folder):
+    """By the ranks in an evaluation that comes first, and by the whole factor in a compiled model."""
+    results = []
+    for has_logits in (False, True):
+        evaluated, compiled = Dividing("a quotient", 2), Dividing("a quotient", 8)
+        evaluated.has_logits = compiled.has_logits = has_logits
+        compiled.compile(backend="aot_eager")
+        trainer = quiet_trainer(device, folder, evaluated, None, average_tokens_across_devices=True)
+        results.append(trainer.evaluate(token_data()[:16])["eval_loss"])
+        results.append(one_step(device, compiled, token_data()[:16], ddp_find_unused_parameters=False)[0].tolist())
+    return results
 
 
 SCRIPT = torch.jit.CompilationUnit("def at_least_one(count: Tensor):\n    return count.clamp(min=1)\n")
@@ -102,6 +162,7 @@ def _with_lora():
 
 def _compiled(device, divides):
     graphs, model = [], Own(divides)
+    model.has_logits = True  # A compiled graph hides its nodes, so only these show that the loss is a plain mean.
     aot_eager = torch._dynamo.lookup_backend("aot_eager")
     model.compile(backend=lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs), fullgraph=True)
     gradient, *losses = one_step(device, model, token_data()[:16], ddp_find_unused_parameters=False)
@@ -224,6 +285,20 @@ class TestTrainerLoss:
     def test_wrapped_and_user_written_models(self, device, build):
         data = classes() if build is _with_lora else token_data()[:16]
         assert patched(ratios, 2, device, build, data)[0] == pytest.approx([1, 1, 1], abs=1e-3)
+
+    @pytest.mark.parametrize(("world_size", "divisor"), [(1, 4), (2, 8)])
+    def test_a_model_that_divides_in_its_forward_is_unchanged(self, device, world_size, divisor):
+        results, warnings = patched(_divided_in_forward, world_size, device, divisor)[0]
+        assert results == stock(_divided_in_forward, world_size, device, divisor)[0][0]
+        assert "accepts_loss_kwargs" in warnings
+
+    def test_the_same_formulas_with_no_division_are_repaired(self, device):
+        found = patched(_not_divided_in_forward, 2, device)[0]
+        assert found == {name: pytest.approx([1, 1, 1], abs=1e-3) for name in FORMULAS}
+
+    def test_a_division_that_no_graph_shows_is_not_made_twice(self, device, tmp_path):
+        job = _divided_with_no_graph, 2, device, tmp_path
+        assert patched(*job) == stock(*job)
 
     def test_a_count_that_is_used_past_pythons_overrides_is_used(self, device):
         assert patched(_converted, 1, device) == stock(_converted, 1, device)

@@ -50,7 +50,7 @@ class TokenMean:
             return
         tolerance = 1e-4 if loss.dtype in (torch.float32, torch.float64) else 2e-2
         self._step_losses.append(value := float(loss))
-        for sums, counts in _token_losses(outputs, labels):
+        for sums, counts in token_losses(outputs, labels):
             mean = sum(sums) / (items / factor if items else sum(counts) or 1)
             is_empty = not any(counts) and not value > 0  # The loss of no tokens is 0 or NaN.
             if is_empty or any(math.isclose(value, mean * n, rel_tol=tolerance) for n in (1, factor)):
@@ -92,7 +92,7 @@ class TokenMean:
         return sum(sums) / sum(counts)
 
 
-def _token_losses(outputs: Any, labels: Tensor) -> Iterator[tuple[list[float], list[int]]]:
+def token_losses(outputs: Any, labels: Tensor) -> Iterator[tuple[list[float], list[int]]]:
     """Each example's cross-entropy and number of tokens: as a causal model aligns its labels, and as others do."""
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else next(iter(outputs[1:2]), None)
     if type(logits) is not Tensor or logits.shape[:-1] != labels.shape or labels.dtype != torch.int64:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._shared import (
     ITEM_COUNT,
@@ -12,12 +13,12 @@ from safe_modules.fixes._shared import (
 
 FIX = Fix(
     id="transformers.loss-scale",
-    kinds=("repairs",),
+    kinds=("repairs", "warns"),
     added_in="0.1.0",
     changes_results=True,
     symptom="Trainer's loss and gradient are too large by accumulation steps times ranks, and eval_loss by the ranks.",
     cause="It takes **kwargs in a forward to mean that the model divides by num_items_in_batch, and many heads do not.",
-    remedy="Observe whether the count was used, and if not, take the mean of the micro-batches' losses.",
+    remedy="If the count was not used, take the mean of the micro-batches' losses. Warn if the model may do so itself.",
     affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/47688",),
     relies_on=ITEM_COUNT,
@@ -31,6 +32,8 @@ FIX = Fix(
         ),
     ),
 )
+
+_own_scalings: Slot[Any] = Slot("own_scaling")
 
 
 # Libraries that replace this method scale the loss in their own way.
@@ -53,11 +56,21 @@ def _compute_loss(
 
     if not _may_be_too_large(trainer, num_items_in_batch):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch, *args, **kwargs)
-    count = watch(num_items_in_batch)
-    result = original(trainer, model, inputs, return_outputs, count, *args, **kwargs)
+    count, labels = watch(num_items_in_batch), inputs.get("labels")
+    loss, outputs = original(trainer, model, inputs, True, count, *args, **kwargs)
+    result = (loss, outputs) if return_outputs else loss
     steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
     factor = (1 if return_outputs else steps) * rank_factor(trainer)  # Only evaluation asks for the outputs.
     if count.usage.happened or factor == 1:
+        return result
+    if _may_divide_by_itself(trainer, loss, outputs, labels, steps):
+        FIX.warn(
+            "this model ignores num_items_in_batch, so Trainer does not average its loss over micro-batches and "
+            "ranks. Its forward may make up for that, so nothing is changed. If it does not, set accepts_loss_kwargs "
+            "= False on the model before you build the Trainer. If it does, set it to True."
+        )
+        if return_outputs:
+            history_of(trainer).evaluation_is_not_divided()
         return result
     FIX.repaired(
         f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch. "
@@ -65,9 +78,19 @@ def _compute_loss(
     )
     if return_outputs:
         history_of(trainer).evaluation_is_divided(factor)
-        return result[0] / factor, *result[1:]
+        return loss / factor, outputs
     history_of(trainer).gradient_is_divided(factor)
-    return result / factor
+    return loss / factor
+
+
+def _may_divide_by_itself(trainer: Any, loss: Any, outputs: Any, labels: Any, steps: int) -> bool:
+    from safe_modules._loss.item_count import rank_factor
+    from safe_modules._loss.own_scaling import OwnScaling
+
+    windows, ranks = {1, steps, trainer.args.gradient_accumulation_steps}, {1, trainer.accelerator.num_processes}
+    factors = {window * count for window in windows for count in ranks | {rank_factor(trainer)}} - {1}
+    scaling = _own_scalings.ensure(trainer, lambda: OwnScaling(trainer.model))
+    return not scaling.is_ruled_out(loss, outputs, labels, factors, rank_factor(trainer))
 
 
 def _may_be_too_large(trainer: Any, count: Any) -> bool:
