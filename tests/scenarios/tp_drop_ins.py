@@ -8,13 +8,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor, parallel
+from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 from safe_modules.nn import HeadSplitError, KVCache, TensorParallelAttention, align_heads
 from safe_modules.repro._ranks import random_tensor
 from safe_modules.repro._tp import whole
-from safe_modules.repro._tp_torch import Attention
 from scenarios import fired, patched, stock
 from scenarios.tp_families import TOKENS, largest_gap, observe, tiny_config
 
@@ -185,48 +184,7 @@ def _clipping(device):
         nn.utils.clip_grad_norm_(mixed, 1.0, error_if_nonfinite=True)
 
 
-def _norm_summed_by_hand(device, how):
-    """The per-head norm's weight after three steps, or the step at which they were refused."""
-    torch.manual_seed(0)
-    model = Attention(4, 2, head_norms=True).to(device)
-    plan = {"[qkv]_proj": parallel.ColwiseParallel(), "o_proj": parallel.RowwiseParallel()}
-    parallel.parallelize_module(model, init_device_mesh(device, (2,)), plan)
-    weight = model.q_norm.weight
-    optimizer, other = torch.optim.SGD([weight], lr=0.5), torch.optim.SGD([nn.Parameter(torch.ones(1))])
-
-    def add_up(*_):
-        if how == "a copy":
-            dist.all_reduce(summed := weight.grad.clone())
-        elif how == "moved out":
-            summed, weight.grad = weight.grad.clone(), None
-            dist.all_reduce(summed)
-        else:
-            dist.all_reduce(summed := weight.grad.div_(3))
-        weight.grad = summed
-
-    if how == "in a step hook":
-        optimizer.register_step_pre_hook(add_up)
-    for step in range(3):
-        model(random_tensor(2, 5, 12, seed=step, device=device)).square().mean().backward()
-        other.step()
-        if how != "in a step hook":
-            add_up()
-        try:
-            optimizer.step()
-        except RuntimeError as error:
-            return step, "summed twice" in str(error)
-        optimizer.zero_grad()
-    return weight.tolist()
-
-
 class TestTensorParallelDropIns:
-    @pytest.mark.parametrize("how", ["in place", "moved out", "in a step hook"])
-    def test_a_norms_gradient_that_the_loop_sums_is_not_summed_twice(self, device, how):
-        assert patched(_norm_summed_by_hand, 2, device, how) == stock(_norm_summed_by_hand, 2, device, how)
-
-    def test_summing_a_copy_of_it_is_refused_before_the_first_update(self, device):
-        assert patched(_norm_summed_by_hand, 2, device, "a copy") == [(0, True)] * 2
-
     @pytest.mark.parametrize(
         ("family", "split"), [*(("qwen3", split) for split in SPLITS), ("cohere", SPLITS[2])], ids=str
     )

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safe_modules._runtime.events import is_being_traced, is_imported
+from safe_modules._runtime.events import is_being_traced, is_imported, no_way_back
 from safe_modules.engine.fix import Fix, Hook, Moment, Names
 from safe_modules.fixes._shared import RANKS
+from safe_modules.fixes.torch import ONLY_READS_A_NORM, at_steps
 
 UNEVEN_VARIABLE = "SAFE_MODULES_UNEVEN_HEADS"
 TRANSFORMERS_4, TRANSFORMERS_5 = "transformers.integrations.tensor_parallel", "transformers.distributed.tensor_parallel"
@@ -199,25 +200,56 @@ def sum_norm_gradients(fix: Fix, sharded: Sharded) -> None:
             sum_gradients(norm, Team(group), agreement, lambda _: fix.repaired(_SUMMED))
 
 
-def watch_for_sums_by_hand(fix: Fix) -> None:
-    """A careful script sums those gradients itself after backward, which must not count them twice."""
+def sum_after_the_script(fix: Fix) -> None:
+    """A careful script sums those gradients itself, so our sum comes as late as it can, and looks out for theirs."""
+    fix.wraps("torch.optim.optimizer", "Optimizer.add_param_group")(_add_param_group)
+    fix.wraps("torch.nn.utils.clip_grad", "clip_grad_norm_", "parameters", "max_norm", outermost=True)(_clip)
+    fix.wraps("torch.amp.grad_scaler", "GradScaler.unscale_", "self", "optimizer")(_unscale)
+    at_steps(fix, "pre")(_before_step)
     fix.wraps("torch.distributed.distributed_c10d", "ProcessGroup.allreduce", outermost=True)(_all_reduce)
-    fix.wraps("torch.nn.utils.clip_grad", "clip_grad_norm_", outermost=True)(_clip)
+    fix.relies_on += (Names("torch", "_C", "_current_graph_task_id"),)
 
 
-_SHARED_GRADIENTS = "safe_modules.nn._tp.shared_gradients"  # Not imported unless something has been sharded.
+# Not imported unless something has been sharded.
+_SHARED_GRADIENTS, _PARTIAL_GRADIENT = "safe_modules.nn._tp.shared_gradients", "safe_modules.nn._tp.partial_gradient"
+
+
+def _add_param_group(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(optimizer, *args, **kwargs)
+    if not is_being_traced() and is_imported(_SHARED_GRADIENTS):
+        sys.modules[_SHARED_GRADIENTS].optimizer_takes(optimizer.param_groups[-1]["params"])
+    return result
+
+
+def _clip(original: Callable[..., Any], /, parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_being_traced() or not is_imported(_SHARED_GRADIENTS):
+        return original(parameters, max_norm, *args, **kwargs)
+    with no_way_back():  # An iterator cannot be read again.
+        listed = [parameters] if isinstance(parameters, sys.modules["torch"].Tensor) else list(parameters)
+        # One rank may read a norm alone, unless that communicates anyway.
+        if max_norm < ONLY_READS_A_NORM or any(hasattr(each, "device_mesh") for each in listed):
+            sys.modules[_SHARED_GRADIENTS].before_use(listed)
+    return original(listed or parameters, max_norm, *args, **kwargs)  # torch warns of a generator that is empty.
+
+
+def _unscale(original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """An overflow in one rank's part must make all of them skip the step."""
+    if not is_being_traced() and scaler.is_enabled():
+        _before_step(optimizer, (), {})
+    return original(scaler, optimizer, *args, **kwargs)
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if is_imported(_SHARED_GRADIENTS):
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        has_closure = any(callable(each) for each in (*args[1:], *kwargs.values()))
+        sys.modules[_SHARED_GRADIENTS].before_use(parameters, backward_follows=has_closure)
 
 
 def _all_reduce(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if args and is_imported(_SHARED_GRADIENTS):
-        sys.modules[_SHARED_GRADIENTS].before_all_reduce(group, *args[:2])
+    if args and is_imported(_PARTIAL_GRADIENT):
+        sys.modules[_PARTIAL_GRADIENT].before_all_reduce(group, *args[:2])
     return original(group, *args, **kwargs)
-
-
-def _clip(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not is_being_traced() and is_imported(_SHARED_GRADIENTS):
-        sys.modules[_SHARED_GRADIENTS].before_gradients_are_used()
-    return original(*args, **kwargs)
 
 
 def accept_uneven_widths(fix: Fix, sharded: Sharded) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes._shared import RANKS
-from safe_modules.fixes.torch import fsdp1_shards
+from safe_modules.fixes.torch import ONLY_READS_A_NORM, fsdp1_shards
 
 FIX = Fix(
     id="accelerate.fsdp-clip-subset",
@@ -21,9 +21,6 @@ FIX = Fix(
     acts_together=True,
 )
 
-_NO_LIMIT = 1e6
-"""With such a limit the call only reads a norm, which a script may do on one rank alone."""
-
 
 @FIX.wraps("accelerate.accelerator", "Accelerator.clip_grad_norm_", "self", "parameters", "max_norm", "norm_type")
 def _clip_grad_norm(
@@ -36,7 +33,8 @@ def _clip_grad_norm(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if accelerator.distributed_type != "FSDP" or accelerator.is_fsdp2 or max_norm >= _NO_LIMIT or args or kwargs:
+    is_fsdp1 = accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2
+    if not is_fsdp1 or max_norm >= ONLY_READS_A_NORM or args or kwargs:
         return original(accelerator, parameters, max_norm, norm_type, *args, **kwargs)
     import torch
 

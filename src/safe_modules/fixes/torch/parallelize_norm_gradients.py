@@ -4,19 +4,19 @@ import functools
 
 from safe_modules.engine.fix import BugReport, Fix
 from safe_modules.fixes._tensor_parallel import (
+    sum_after_the_script,
     sum_norm_gradients,
     torch_shards,
-    watch_for_sums_by_hand,
 )
 
 FIX = Fix(
     id="torch.parallelize-norm-gradients",
-    kinds=("repairs", "refuses"),
+    kinds=("repairs",),
     added_in="0.1.0",
     changes_results=True,
     symptom="After parallelize_module, the gradients of q_norm and k_norm are wrong, with no error.",
     cause="All heads share these norms, so a rank sees only its own heads' part of the gradient, and nothing sums it.",
-    remedy="Sum each backward's contribution over the ranks, unless the plan or the script has already done so.",
+    remedy="Sum the gradient over the ranks before it is used, unless the plan or the script has already done so.",
     affected="torch 2.13.0, at least",
     no_diff_because="The gap is in the user's plan, and torch's styles know nothing of attention.",
     bug_report=BugReport(
@@ -30,4 +30,4 @@ FIX = Fix(
 
 
 FIX.on(torch_shards)(functools.partial(sum_norm_gradients, FIX))
-watch_for_sums_by_hand(FIX)
+sum_after_the_script(FIX)

@@ -5,16 +5,22 @@ import re
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes._tensor_parallel import TRANSFORMERS_4, Sharded, announce, transformers_4_shards
+from safe_modules.fixes._tensor_parallel import (
+    TRANSFORMERS_4,
+    Sharded,
+    announce,
+    sum_after_the_script,
+    transformers_4_shards,
+)
 
 FIX = Fix(
     id="transformers.tp-gather-gradients",
-    kinds=("repairs", "refuses"),
+    kinds=("repairs", "warns"),
     added_in="0.2.0",
     changes_results=True,
     symptom='Mixtures of experts such as ernie4_5_moe get wrong gradients with tp_plan="auto", with no error.',
     cause="The gather style sums a block's output over the ranks, but not the gradients of its input and its router.",
-    remedy="Sum them in backward. Where a plan shards single parameters of the block, refuse the backward.",
+    remedy="Sum them, unless the script does. Where a plan shards single parameters of the block, warn in backward.",
     affected="transformers 4.55.2, at least; not 5.27.1",
     relies_on=(Names(TRANSFORMERS_4, "distribute_model", "_tp_plan", gone_in="5"),),
     only_where_targets_exist=True,
@@ -26,7 +32,7 @@ _SLICED = ("local_colwise", "local_rowwise")
 
 @FIX.on(transformers_4_shards)
 def _complete(sharded: Sharded) -> None:
-    from safe_modules.nn._tp.gathered import complete_gradients, refuse_backward
+    from safe_modules.nn._tp.gathered import at_backward, complete_gradients
 
     styles = {module: module._hf_tp_plan for module in sharded.styles} if sharded.mesh.size() > 1 else {}
     for name, block in sharded.model.named_modules():
@@ -38,21 +44,19 @@ def _complete(sharded: Sharded) -> None:
         if sliced and not others and sharded.model._tp_plan.keys().isdisjoint(parameters):
             complete_gradients(block, sliced, sharded.mesh, announce(FIX, sharded.mesh.get_group()), _note_sum)
         else:
-            refuse_backward(block, functools.partial(_refuse, name))
+            at_backward(block, functools.partial(_warn, name))
+
+
+sum_after_the_script(FIX)
 
 
 def _note_sum(_: Any) -> None:
-    FIX.repaired(
-        "summed the gradients that leave a block of experts. If the script sums them too, they now count twice: drop "
-        f"that sum, or set SAFE_MODULES_DISABLE={FIX.id}."
-    )
+    FIX.repaired("summed the gradients that leave a block of experts")
 
 
-def _refuse(name: str, gradient: Any) -> Any:
-    from safe_modules.nn import HeadSplitError
-
-    raise FIX.refusal(
+def _warn(name: str, gradient: Any) -> None:
+    FIX.warn(
         f"{name}: this plan is right only for inference, since backward leaves each rank with a part of the gradients. "
-        "Train with transformers 5, or without tp_plan.",
-        HeadSplitError,
+        "Unless the script sums them, train with transformers 5, or without tp_plan.",
+        topic="backward",
     )

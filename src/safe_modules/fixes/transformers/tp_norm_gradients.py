@@ -7,14 +7,14 @@ from typing import Any
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes._tensor_parallel import (
     TRANSFORMERS_5,
+    sum_after_the_script,
     sum_norm_gradients,
     transformers_shards,
-    watch_for_sums_by_hand,
 )
 
 FIX = Fix(
     id="transformers.tp-norm-gradients",
-    kinds=("repairs", "refuses"),
+    kinds=("repairs",),
     added_in="0.1.0",
     changes_results=True,
     symptom="Under tensor parallelism the gradients of q_norm and k_norm are wrong, with no error.",
@@ -22,13 +22,13 @@ FIX = Fix(
         "A rank sees only its own heads' part. transformers 4 never sums the parts; 5 sums all of .grad after each "
         "backward, so earlier micro-batches count once more for every rank."
     ),
-    remedy="Sum each backward's contribution over the ranks, before it is accumulated.",
+    remedy="Sum each micro-batch's part over the ranks once, unless the script has already done so.",
     affected="transformers 4.55.2 to 5.27.1, at least",
 )
 
 
 FIX.on(transformers_shards)(functools.partial(sum_norm_gradients, FIX))
-watch_for_sums_by_hand(FIX)
+sum_after_the_script(FIX)
 
 
 @FIX.wraps(

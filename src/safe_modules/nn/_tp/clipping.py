@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from safe_modules._runtime.state import Slot
+from safe_modules.nn._tp.shared_gradients import before_use
 
 
 class _PlainShards(NamedTuple):
@@ -37,6 +38,7 @@ def clip_grad_norm_(
         RuntimeError: Beside DTensors, there are plain gradients that differ between the ranks.
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    before_use(listed)
     if groups := groups_that_stock_cannot_mix(listed):
         return clip_groups(groups, max_norm, norm_type, error_if_nonfinite, foreach)
     norm = torch.nn.utils.clip_grad_norm_(listed, max_norm, norm_type, error_if_nonfinite, foreach)

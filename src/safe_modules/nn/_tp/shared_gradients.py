@@ -1,25 +1,27 @@
-"""Completes the gradient of a parameter that every rank holds but uses only for its own heads."""
+"""Completes the gradient of a parameter that every rank holds but uses only for its own heads.
+
+A careful script sums that gradient itself, anywhere between backward and the step. So once an optimizer holds the
+parameter, our sum comes last: at the clip or the step. With no optimizer, or one whose steps we cannot precede, there
+is no such moment, and each backward's contribution is summed before it is added to `.grad`.
+"""
 
 from __future__ import annotations
 
-import functools
-import itertools
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from safe_modules._runtime.events import Reporter
+from safe_modules._runtime.events import Reporter, no_way_back
+from safe_modules._runtime.state import Slot
 from safe_modules.nn._tp.exchange import Team
+from safe_modules.nn._tp.partial_gradient import PartialGradient, differs_between_ranks, forward_begins
 
-_unconfirmed: weakref.WeakSet[_Summer] = weakref.WeakSet()
-"""Those that have summed a gradient which the script may still sum itself, in its first step."""
-_step_hooks: list[Any] = []
+_modules: Slot[bool] = Slot("shared_modules")
+"""Those whose gradients the script may sum itself."""
 
 
 def sum_gradients(
@@ -29,33 +31,38 @@ def sum_gradients(
     on_sum: Callable[[Tensor], object] | None = None,
     surely_partial: bool = False,
 ) -> None:
-    """Sum each backward's contribution over the ranks, before it is added to `.grad`.
-
-    A script may do that itself, in a hook or an autograd function. So unless `surely_partial`, the first gradient
-    that is not zero decides: one that is already the same on every rank is left alone for good. A sum that the
-    script makes after backward cannot be foreseen, so that is looked out for throughout the first step.
-    """
-    if team.size > 1 and not any(isinstance(hook, _Summer) for hook in module._forward_pre_hooks.values()):
+    """With `surely_partial`, no script would sum them itself, so they are always summed in backward."""
+    if team.size > 1 and not _summers_of(module):
         module.register_forward_pre_hook(_Summer(team, before_first_use, on_sum, surely_partial))
+        if not surely_partial:
+            _modules.set(module, True)
 
 
-def before_all_reduce(group: dist.ProcessGroup, tensors: Any, options: Any = dist.ReduceOp.SUM) -> None:
-    if _unconfirmed and getattr(options, "reduceOp", options) == dist.ReduceOp.SUM:
-        for summer in list(_unconfirmed):
-            summer.hand_over(group, tensors if isinstance(tensors, list) else [tensors])
+def _summers_of(module: nn.Module) -> list[_Summer]:
+    return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, _Summer)]
 
 
-def before_gradients_are_used() -> None:
-    if not torch.compiler.is_compiling():
-        for summer in list(_unconfirmed):
-            summer.refuse_a_second_sum()
+def optimizer_takes(parameters: Iterable[Tensor]) -> None:
+    for shared, parameter in _shared_among(parameters):
+        shared.wait_for_steps(parameter)
 
 
-def _around_step(*_: Any) -> None:
-    before_gradients_are_used()
-    if not torch.compiler.is_compiling():
-        for summer in list(_unconfirmed):
-            summer.has_seen_a_step = True
+def before_use(parameters: Iterable[Tensor], *, backward_follows: bool = False) -> None:
+    """Before a clip or a step. It is a collective, in the order of `parameters`."""
+    for shared, parameter in _shared_among(parameters):
+        with no_way_back():
+            shared.sum_accumulated(parameter)
+        shared.waits &= not backward_follows
+
+
+def _shared_among(parameters: Iterable[Tensor]) -> Iterator[tuple[_Shared, Tensor]]:
+    known = {
+        id(parameter): summer.shared(name)
+        for module, _ in _modules.items()
+        for summer in _summers_of(module)
+        for name, parameter in module._parameters.items()
+    }
+    return ((known.pop(id(each)), each) for each in (parameters if known else ()) if id(each) in known)
 
 
 class _Summer:
@@ -68,124 +75,161 @@ class _Summer:
         on_sum: Callable[[Tensor], object] | None,
         surely_partial: bool,
     ) -> None:
-        self._team = team
-        self._before_first_use = before_first_use
-        self._on_sum = on_sum
-        self._is_partial: bool | None = True if surely_partial else None
-        self._seen: dict[str, Tensor] = {}
-        self._judged_after_accumulation: set[str] = set()
-        self._verdicts: dict[str, bool | None] = {}
-        self._script_may_sum = not surely_partial
-        self.has_seen_a_step = False
-        self._left_in_grad: dict[str, Tensor] = {}
+        self._team, self._before_first_use, self._on_sum = team, before_first_use, on_sum
+        self._is_partial = surely_partial
+        self._shared: dict[str, _Shared] = {}
+
+    def shared(self, name: str) -> _Shared:
+        if name not in self._shared:
+            self._shared[name] = _Shared(self._team, self._before_first_use, self._on_sum, self._is_partial)
+        return self._shared[name]
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        forward_begins()
         if not torch.is_grad_enabled():
             return
         for name, parameter in module._parameters.items():
-            if parameter is not None and parameter.requires_grad and self._seen.get(name) is not parameter:
+            if parameter is None or not parameter.requires_grad:
+                continue
+            shared = self._shared.get(name)
+            if shared is not None and shared.waits:
+                if not torch.compiler.is_compiling():
+                    shared.reopen()
+            elif shared is None or shared.hooked is not parameter:
                 self._hook(name, parameter)
 
     @torch.compiler.disable
     def _hook(self, name: str, parameter: Tensor) -> None:
-        self._seen[name] = parameter
-        if isinstance(parameter, DTensor):  # It completes its own gradient.
-            return
-        if self._before_first_use is not None:
-            self._before_first_use()
-        if self._verdicts.setdefault(name, self._is_partial) is None and parameter._post_accumulate_grad_hooks:
-            self._judged_after_accumulation.add(name)
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._after_accumulation, name))
-        parameter.register_hook(functools.partial(self._before_accumulation, name, weakref.proxy(parameter)))
+        self.shared(name).hook(parameter)
 
-    def _before_accumulation(self, name: str, parameter: Tensor, gradient: Tensor) -> Tensor:
-        if self._verdicts[name] is None and name not in self._judged_after_accumulation:
-            self._verdicts[name] = self._differs_between_ranks(gradient)
-            if self._verdicts[name] is None:  # Zeros stay zeros, and an overflow must reach every rank.
-                return self._sum(parameter, gradient)
-        if not self._verdicts[name]:
-            return gradient
-        total = self._sum(parameter, gradient)
-        if self.has_seen_a_step and (parameter.grad is None or not parameter.grad.any()):
-            self._confirm()  # A whole step has passed, whichever optimizer this parameter's is.
-        if self._script_may_sum:
-            self._expect(name, total.detach() + (0 if parameter.grad is None else parameter.grad.detach()))
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_shared": {}}  # A copied parameter has no hooks.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _shared={})
+
+
+class _Shared:
+    """One parameter. Under FSDP, the optimizer holds a shard of it, and a forward sees another tensor."""
+
+    def __init__(
+        self,
+        team: Team,
+        before_first_use: Callable[[], object] | None,
+        on_sum: Callable[[Tensor], object] | None,
+        surely_partial: bool,
+    ) -> None:
+        self._team, self._before_first_use, self._on_sum = team, before_first_use, on_sum
+        self._gradient = PartialGradient(team, surely_partial)
+        self.hooked: Tensor | None = None  # Not weakly, or `Module.to` could not swap a DTensor's contents.
+        self._is_judged_after_accumulation = False
+
+        self.waits = False
+        """The sum is made at the clip or the step, rather than in backward."""
+        self._summed: Tensor | None = None
+        """The parameter, if `.grad` holds a total that was made then."""
+        self._version: int | None = None
+        """The parameter's, at the first backward since."""
+
+    def wait_for_steps(self, parameter: Tensor) -> None:
+        if not self._spans_the_team(parameter):
+            self.waits = True
+            self._hook_held(parameter)
+
+    def _hook_held(self, parameter: Tensor) -> None:
+        if self.hooked is not parameter and parameter.requires_grad:
+            self.hook(parameter)
+            if isinstance(parameter, DTensor):  # FSDP2 calls this kind, also where the forward is compiled.
+                parameter.register_post_accumulate_grad_hook(self._forget)
+
+    def _spans_the_team(self, parameter: Tensor) -> bool:
+        """Such a DTensor completes its own gradient."""
+        members = set(dist.get_process_group_ranks(self._team.group))
+        return isinstance(parameter, DTensor) and members <= set(parameter.device_mesh.mesh.flatten().tolist())
+
+    # At the clip or the step.
+
+    @torch.no_grad()
+    def sum_accumulated(self, parameter: Tensor) -> None:
+        self._version = None
+        if not self.waits or self._summed is not None or parameter.grad is None or self._spans_the_team(parameter):
+            return
+        self._hook_held(parameter)
+        gradient = _local(parameter.grad)  # A rank's peers in the team hold the same shard of it.
+        if gradient.numel() and (total := self._total_of(parameter, gradient)) is not None:
+            gradient.copy_(total)
+            self._summed = parameter
+            self._gradient.step_has_passed()
+
+    @torch.no_grad()
+    def reopen(self) -> None:
+        """More may be added to a total that has not been zeroed. The next sum must count it once."""
+        parameter, self._summed = self._summed, None
+        if parameter is not None and parameter.grad is not None and self._team.rank and self._gradient.is_ours_to_sum:
+            _local(parameter.grad).zero_()
+
+    def _forget(self, _: Tensor) -> None:
+        self._summed = None
+
+    def _has_missed_a_step(self, parameter: Tensor) -> bool:
+        """A compiled step calls no hook, and a script may update the weights by hand."""
+        if self._version is None:
+            self._version = parameter._version
+        if self._version == parameter._version or self._gradient.is_ours_to_sum is False:
+            return False
+        if differs_between_ranks(parameter, self._team):
+            Reporter().warn(
+                "a parameter that all heads share, such as q_norm's, was updated with only this rank's part of its "
+                "gradient, so the ranks' copies now differ. Later gradients are summed. To have the first one summed "
+                "too, call clip_grad_norm_ before the update, or run the first step uncompiled."
+            )
+        return True
+
+    # In backward.
+
+    def hook(self, parameter: Tensor) -> None:
+        self.hooked = parameter
+        if isinstance(parameter, DTensor):  # It completes its own gradient, or is FSDP2's shard.
+            return
+        if self._gradient.is_ours_to_sum is None and parameter._post_accumulate_grad_hooks:
+            self._is_judged_after_accumulation = True
+            parameter.register_post_accumulate_grad_hook(self._after_accumulation)
+        parameter.register_hook(self._before_accumulation)
+
+    def _before_accumulation(self, gradient: Tensor) -> Tensor | None:
+        parameter: Any = self.hooked
+        if self.waits:
+            self.reopen()
+            self.waits = not self._has_missed_a_step(parameter)
+        if self.waits or (self._is_judged_after_accumulation and self._gradient.is_ours_to_sum is None):
+            return None
+        accumulated = parameter.grad if parameter.is_leaf and self._gradient.is_watched else None
+        total = self._total_of(parameter, gradient, accumulated)
+        if self._gradient.is_watched and (accumulated is None or not accumulated.any()):
+            self._gradient.step_has_passed()
         return total
 
-    def _expect(self, name: str, gradient: Tensor) -> None:
-        self._left_in_grad[name] = gradient
-        _unconfirmed.add(self)
-        if not _step_hooks:
-            _step_hooks.append(register_optimizer_step_pre_hook(_around_step))
-            _step_hooks.append(register_optimizer_step_post_hook(_around_step))
-
-    def hand_over(self, group: dist.ProcessGroup, tensors: list[Tensor]) -> None:
-        """If the script is about to sum one of our gradients, make that come out right, and leave it to the script."""
-        for name, tensor in itertools.product(list(self._left_in_grad), tensors):
-            if type(tensor) is Tensor and self._is_gradient(name, tensor) and self._is_summed_over(group):
-                if self._team.rank:  # The total is then counted once.
-                    tensor.detach().zero_()
-                self._verdicts[name] = False
-                del self._left_in_grad[name]
-
-    def _is_gradient(self, name: str, tensor: Tensor) -> bool:
-        total, gradient = self._left_in_grad.get(name), self._seen[name].grad
-        if total is None or total.shape != tensor.shape:
-            return False
-        # The script may have moved it out of `.grad`, into a buffer of its own.
-        return tensor.equal(total.to(tensor)) if gradient is None else gradient.data_ptr() == tensor.data_ptr()
-
-    def _is_summed_over(self, group: dist.ProcessGroup) -> bool:
-        return set(dist.get_process_group_ranks(self._team.group)) <= set(dist.get_process_group_ranks(group))
-
-    def refuse_a_second_sum(self) -> None:
-        """One made on a copy, as of flattened gradients, shows only in its result."""
-        for name, total in self._left_in_grad.items():
-            gradient, doubled = self._seen[name].grad, total.float() * self._team.size
-            if gradient is not None and (gradient.float() - doubled).norm() < 0.02 * doubled.norm():
-                raise Reporter().refusal(
-                    f"the gradient of a parameter that all heads share, such as q_norm's, has become "
-                    f"{self._team.size} times as large since backward. It was summed over the ranks there, so it "
-                    "seems to have been summed twice. Drop the script's own sum, or turn ours off with "
-                    "SAFE_MODULES_DISABLE=torch.parallelize-norm-gradients,transformers.tp-norm-gradients."
-                )
-
-    def _confirm(self) -> None:
-        self._script_may_sum = self.has_seen_a_step = False
-        self._left_in_grad.clear()
-        _unconfirmed.discard(self)
-        while _step_hooks and not _unconfirmed:
-            _step_hooks.pop().remove()
-
-    def _after_accumulation(self, name: str, parameter: Tensor) -> None:
-        if self._verdicts[name] is not None:
+    def _after_accumulation(self, parameter: Tensor) -> None:
+        if self.waits or self._gradient.is_ours_to_sum is not None:
             return
         if parameter.grad is not None:
-            self._verdicts[name] = self._differs_between_ranks(parameter.grad)
-            if self._verdicts[name] is not False:
-                parameter.grad.copy_(self._sum(parameter, parameter.grad))
-        elif self._differs_between_ranks(parameter.detach()):
+            if (total := self._total_of(parameter, parameter.grad)) is not None:
+                parameter.grad.copy_(total)
+        elif differs_between_ranks(parameter, self._team):
             raise RuntimeError(
                 "a hook stepped a parameter that all heads share, such as q_norm's, with only this rank's part of its "
                 "gradient. All-reduce the gradient over the tensor-parallel group in that hook first."
             )
 
-    def _differs_between_ranks(self, tensor: Tensor) -> bool | None:
-        """`None` if zeros or overflow hide the answer."""
-        everyones = [tensor.new_empty(tensor.shape) for _ in range(self._team.size)]
-        dist.all_gather(everyones, tensor.detach().contiguous(), group=self._team.group)
-        stacked = torch.stack(everyones)
-        if not stacked.isfinite().all():
-            return None
-        return bool((stacked != stacked[0]).any()) if stacked.any() else None
-
-    def _sum(self, parameter: Tensor, gradient: Tensor) -> Tensor:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self._team.group)
-        if self._on_sum is not None:
+    def _total_of(self, parameter: Tensor, gradient: Tensor, accumulated: Tensor | None = None) -> Tensor | None:
+        if self._before_first_use is not None:
+            self._before_first_use()
+            self._before_first_use = None
+        total = self._gradient.total_of(gradient, accumulated)
+        if total is not None and self._on_sum is not None:
             self._on_sum(parameter)
         return total
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copied parameter has no hooks.
-        return {**vars(self), "_seen": {}, "_judged_after_accumulation": set(), "_left_in_grad": {}}
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
