@@ -215,6 +215,19 @@ def _checkpointed_gradient(device, own, reentrant):
     assert torch.equal(*gradients)
 
 
+def _checkpointed_in_both_regions(device, reentrant):
+    accelerator, _, model, x = _prepared(device)
+    gradients = []
+    for run in (lambda function, x: function(x), functools.partial(checkpoint, use_reentrant=reentrant)):
+        x, total = x.detach().requires_grad_(), 0
+        for region in (torch.autocast(device, torch.bfloat16), accelerator.autocast()):
+            with region:
+                total = total + run(lambda x: model(x).sin().sum(), x)
+        total.backward()
+        gradients.append(x.grad)
+    assert torch.equal(*gradients)
+
+
 class _Classifier(nn.Linear):
     def forward(self, x, labels=None):
         return super().forward(x)
@@ -285,6 +298,10 @@ class TestOutputCast:
     @pytest.mark.parametrize("own", [False, True])
     def test_checkpointing_recomputes_the_forwards_dtypes(self, device, own, reentrant):
         patched(_checkpointed_gradient, 1, device, own, reentrant)
+
+    @pytest.mark.parametrize("reentrant", [False, True])
+    def test_also_after_calls_in_both_kinds_of_region(self, device, reentrant):
+        patched(_checkpointed_in_both_regions, 1, device, reentrant)
 
     def test_trainers_region_is_not_the_callers(self, device):
         patched(_trainer, 1, device)

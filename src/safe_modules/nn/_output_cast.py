@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, TypeVar
@@ -28,8 +29,9 @@ class _LibraryRegions(threading.local):
 
 
 _library = _LibraryRegions()
-_last_answers: dict[tuple[int, bool], bool] = {}
-"""By model, and by whether it ran with gradients."""
+_answers: dict[tuple[int, bool], deque[tuple[int, bool]]] = {}
+"""By model, and by whether it ran with gradients: the latest changes of answer, with autograd's count of nodes then."""
+_KEPT_CHANGES = 64
 _UNKNOWN = 1 << 30  # The depth in compiled code: deeper than any region that the caller could open.
 
 
@@ -146,14 +148,24 @@ def _has_region_inside_the_librarys() -> bool:
 
 def _same_when_recomputed(model_id: int, answer: bool) -> bool:
     """In backward, checkpointing reopens the forward's region without its mark, and needs the forward's dtypes."""
-    key = model_id, torch.is_grad_enabled()
     if torch._C._current_graph_task_id() != -1:
-        return _last_answers.get(key, False)
-    _last_answers[key] = answer
+        changes = _answers.get((model_id, torch.is_grad_enabled())) or [(0, False)]
+        # The node that asks for the recomputation was made by the same checkpointed call.
+        node = torch._C._current_autograd_node()
+        earlier = [was for since, was in changes if node is not None and since <= node._sequence_nr()]
+        return earlier[-1] if earlier else changes[-1][1]
+    nodes = torch.autograd._get_sequence_nr()
+    _note_answer((model_id, torch.is_grad_enabled()), nodes, answer)
     # Reentrant checkpointing runs its forward inside an autograd function, where forward-mode gradients are off.
     if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-        _last_answers[model_id, True] = answer
+        _note_answer((model_id, True), nodes - 1, answer)  # That function's node exists already.
     return answer
+
+
+def _note_answer(key: tuple[int, bool], nodes: int, answer: bool) -> None:
+    changes = _answers.setdefault(key, deque(maxlen=_KEPT_CHANGES))
+    if not changes or changes[-1][1] != answer:
+        changes.append((nodes, answer))
 
 
 # `torch.compiler.assume_constant_result`, without the second that importing dynamo takes.

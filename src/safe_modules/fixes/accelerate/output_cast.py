@@ -23,6 +23,8 @@ FIX = Fix(
     relies_on=(
         Names("accelerate.utils.operations", "ConvertOutputsToFp32", "model_forward"),
         Names("torch", "_C", "_is_any_autocast_enabled _current_graph_task_id _is_fwd_grad_enabled"),
+        Names("torch", "_C", "_current_autograd_node"),
+        Names("torch", "autograd", "_get_sequence_nr"),
         Names("torch.amp.autocast_mode", "autocast", "device"),
     ),
     no_diff_because=(
