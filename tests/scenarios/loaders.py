@@ -45,9 +45,12 @@ def _mixed_batches(device):
     accelerator = Accelerator(cpu=device == "cpu")
     examples = [{"id": n, "about": {"name": str(n)}} for n in range(3)]
     (batch,) = (accelerator.gather_for_metrics(batch) for batch in prepared(accelerator, examples))
-    with pytest.raises(ValueError, match="same keys on every rank"):
-        accelerator.gather_for_metrics({str(accelerator.process_index): ["text"]})
     return batch["id"].tolist(), batch["about"], accelerator.gather_for_metrics({"sentence": "one for each rank"})
+
+
+def _dicts_with_other_keys(device):
+    accelerator = Accelerator(cpu=device == "cpu")
+    return accelerator.gather_for_metrics({str(accelerator.process_index): ["text"]})
 
 
 def _dicts_of_single_values(device):
@@ -169,6 +172,9 @@ class TestLoaders:
     def test_gathering_dicts(self, device):
         expected = [0, 1, 2], {"name": ["0", "1", "2"]}, {"sentence": ["one for each rank"] * 2}
         assert patched(_mixed_batches, 2, device) == [expected] * 2
+
+    def test_dicts_whose_keys_differ_are_gathered_as_before(self, device):
+        assert patched(_dicts_with_other_keys, 2, device) == stock(_dicts_with_other_keys, 2, device)
 
     def test_gathering_dicts_of_single_values_and_ragged_tensors(self, device):
         values = {"task": ["qa", "qa"], "score": [0, 0.5], "note": [None, None]}

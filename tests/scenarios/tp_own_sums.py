@@ -150,6 +150,8 @@ def _experts_summed_by_hand(device, folder, where):
         model.zero_grad()
         model(batch, labels=batch).loss.backward()
         dist.all_reduce(trained[0].grad)
+        if dist.get_rank() == 0:
+            nn.utils.clip_grad_norm_(layer.mlp.experts.parameters(), torch.inf)  # Only to log the norm.
         optimizer.step()
     return [each.tolist() for each in trained]
 

@@ -11,7 +11,7 @@ from safe_modules.fixes._shared import (
 
 FIX = Fix(
     id="accelerate.gather-dict",
-    kinds=("repairs", "refuses"),
+    kinds=("repairs", "warns"),
     added_in="0.1.0",
     changes_results=True,
     symptom="gather_for_metrics on a dict that holds strings returns a list of its keys.",
@@ -44,8 +44,13 @@ def _gather(
     shares: list[Any] = [None] * accelerator.num_processes
     with no_way_back():
         dist.all_gather_object(shares, input_data)  # The very collective that stock makes.
-        FIX.repaired("gather_for_metrics gathered a dict's values, where accelerate returns only its keys")
-        return join(shares, real_examples, accelerator.device)
+        try:
+            joined = join(shares, real_examples, accelerator.device)
+        except ValueError as error:
+            FIX.warn(f"{error}. It returns only the keys. To get the values, gather a list of the items.", topic="keys")
+            return [key for share in shares for key in share][:real_examples]
+    FIX.repaired("gather_for_metrics gathered a dict's values, where accelerate returns only its keys")
+    return joined
 
 
 def _has_objects(data: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from safe_modules._runtime.events import is_imported, no_way_back
 from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes.torch import ONLY_READS_A_NORM
 
 FIX = Fix(
     id="torch.clip-mixed-gradients",
@@ -32,7 +33,8 @@ def _clip_grad_norm(original: Callable[..., Any], /, parameters: Any, *args: Any
         return original(parameters, *args, **kwargs)
     with no_way_back():  # An iterator cannot be read again.
         listed = list(parameters)
-        if len(args) < len(_PARAMETERS) and kwargs.keys() <= set(_PARAMETERS) and (groups := _unmixable(listed)):
+        is_known_call = len(args) < len(_PARAMETERS) and kwargs.keys() <= set(_PARAMETERS)
+        if is_known_call and (groups := _unmixable(listed, args[0] if args else kwargs.get("max_norm", 0))):
             from safe_modules.nn._tp.clipping import clip_groups
 
             FIX.repaired("clipped gradients that are on several meshes, or on none, by their joint norm")
@@ -41,8 +43,9 @@ def _clip_grad_norm(original: Callable[..., Any], /, parameters: Any, *args: Any
     return original(parameters if exhausted else listed, *args, **kwargs)
 
 
-def _unmixable(parameters: list[Any]) -> Any:
-    may_have_plain_shards = is_imported("safe_modules.nn._tp.gathered")
+def _unmixable(parameters: list[Any], max_norm: float) -> Any:
+    # With plain tensors alone stock does not communicate, so one rank may read their norm by itself.
+    may_have_plain_shards = is_imported("safe_modules.nn._tp.gathered") and max_norm < ONLY_READS_A_NORM
     if not may_have_plain_shards and not any(hasattr(parameter, "device_mesh") for parameter in parameters):
         return None
     from safe_modules.nn._tp.clipping import groups_that_stock_cannot_mix
