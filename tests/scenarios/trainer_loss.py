@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from safe_modules.repro._logs import Warnings
-from safe_modules.repro._trainer import SIZES, quiet_trainer, token_data
+from safe_modules.repro._trainer import SIZES, quiet_trainer, token_data, weights
 from safe_modules.repro.transformers.loss_scale import classes, classifier, one_step, ratios
 from safe_modules.repro.transformers.uneven_eval_loss import causal_model, relative_error
 from scenarios import fired, patched, stock
@@ -115,6 +115,28 @@ def _divided_in_forward(device, divisor):
     return {name: (gradient.tolist(), *losses) for name, (gradient, *losses) in runs.items()}, warnings.text
 
 
+class _DividingCallback(hf.TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        for parameter in model.parameters():
+            parameter.grad /= args.gradient_accumulation_steps
+
+
+def _divided_around_a_head(device, folder, where):
+    model = classifier()
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def dividing(*args, **kwargs):
+        return {"loss": forward(*args, **kwargs).loss / 4}
+
+    extras = {"callbacks": [_DividingCallback()]} if where == "a callback" else {}
+    if not extras:
+        model.forward = dividing
+    settings = {"max_steps": 2, "gradient_accumulation_steps": 4, "optim": "sgd", "max_grad_norm": 0}
+    quiet_trainer(device, folder, model, classes(), extras=extras, learning_rate=0.1, **settings).train()
+    return weights(model).tolist()
+
+
 def _not_divided_in_forward(device):
     return {name: ratios(device, functools.partial(Dividing, name, 1), token_data()[:16]) for name in FORMULAS}
 
@@ -154,6 +176,21 @@ class Converting(Own):
 
 def _converted(device):
     return [one_step(device, Converting(name), token_data()[:16])[0].tolist() for name in CONVERSIONS], fired()
+
+
+def _halved_by_the_library(device):
+    """A head for questions returns the mean of two losses, which is no allowance for two micro-batches."""
+    data = [{"input_ids": row["input_ids"], "start_positions": 1, "end_positions": 2} for row in token_data()[:16]]
+    model, warnings = _build("BertForQuestionAnswering"), Warnings()
+    one_step(
+        device,
+        model,
+        [{**row, "labels": 0} for row in data],
+        gradient_accumulation_steps=2,
+        bf16=True,
+        remove_unused_columns=False,
+    )
+    return warnings.text
 
 
 def _with_lora():
@@ -291,6 +328,14 @@ class TestTrainerLoss:
         results, warnings = patched(_divided_in_forward, world_size, device, divisor)[0]
         assert results == stock(_divided_in_forward, world_size, device, divisor)[0][0]
         assert "accepts_loss_kwargs" in warnings
+
+    @pytest.mark.parametrize("where", ["a wrapper", "a callback"])
+    def test_so_is_a_head_of_the_library_whose_script_divides(self, device, tmp_path, where):
+        job = _divided_around_a_head, 1, device, tmp_path, where
+        assert patched(*job) == stock(*job)
+
+    def test_a_division_in_the_librarys_own_head_is_no_allowance(self, device):
+        assert "may make up" not in patched(_halved_by_the_library, 1, device)[0]
 
     def test_the_same_formulas_with_no_division_are_repaired(self, device):
         found = patched(_not_divided_in_forward, 2, device)[0]

@@ -1,15 +1,16 @@
-"""Finds out whether a model that ignores `num_items_in_batch` makes up for Trainer's factor in its own forward.
+"""Finds out whether a model that ignores `num_items_in_batch` has a script that makes up for Trainer's factor.
 
 In training, the last nodes of the loss's graph show such a division. An evaluation has no graph, and a compiled one
-hides its nodes, so there the loss is held against the logits' cross-entropy. Any doubt leaves the loss as it is.
+hides its nodes, so there the loss is held against the logits' cross-entropy. Any doubt leaves the loss as it is. A
+callback that divides the gradients shows in their norm.
 """
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 import math
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from safe_modules._loss.eval_loss import token_losses
 
 _VOTERS = 16
 _MOST_NODES = 200
+_LIBRARIES = {"accelerate", "peft", "safe_modules", "torch", "transformers"}
 _TOLERANCE = 0.01  # A factor may be held in bfloat16.
 
 # Nodes that hand the gradient on unscaled. Those of the second kind wrap many tensors, and pair inputs with outputs.
@@ -34,12 +36,16 @@ class OwnScaling:
         self._is_librarys = _has_librarys_loss(model)
         self._votes: list[bool | None] = []
         self._evaluations_are_left_alone = False
+        self._callback_divides: bool | None = None
+        self._step: tuple[int, Collection[int]] | None = None
 
     def is_ruled_out(self, loss: Tensor, outputs: Any, labels: Any, factors: Collection[int], ranks: int) -> bool:
         """`loss` is the model's, as Trainer has multiplied it by `ranks`."""
+        is_training = torch.is_grad_enabled()
+        if is_training and self._callback_divides:
+            return False
         if self._is_librarys:
             return True
-        is_training = torch.is_grad_enabled()
         if not self._votes or (is_training and len(self._votes) < _VOTERS):
             divides = _graph_divides(loss, ranks, factors)
             if divides is None:
@@ -51,16 +57,51 @@ class OwnScaling:
         self._evaluations_are_left_alone |= not is_plain  # They are compared with each other, so they keep one scale.
         return not self._evaluations_are_left_alone
 
+    def gradient_is_divided(self, factor: int, factors: Collection[int]) -> None:
+        self._step = factor, factors
+
+    @contextlib.contextmanager
+    def watching_callbacks(self, model: Any) -> Iterator[None]:
+        """Around `on_pre_optimizer_step`. If they divide the first gradient as well, our division is taken back."""
+        if self._step is None or self._callback_divides is not None:
+            yield
+            return
+        factor, factors = self._step
+        before = _norm_of([each.grad for each in model.parameters() if each.grad is not None])
+        yield
+        gradients = [each.grad for each in model.parameters() if each.grad is not None]
+        if math.isfinite(before):  # A run in float16 begins with steps that overflow.
+            self._callback_divides = before > 0 and _is_one_over(_norm_of(gradients) / before, factors, 1e-3)
+        for gradient in gradients if self._callback_divides else ():
+            gradient.detach().mul_(factor)
+
 
 def _has_librarys_loss(model: Any) -> bool:
     """transformers' heads never make up for the factor, though some halve a sum of two losses."""
-    while type(model).__module__.startswith("torch.") and len(inner := list(model.children())) == 1:
-        model = inner[0]  # Inside FSDP1's or the compiler's wrapper.
+    while (inner := model._modules.get("_fsdp_wrapped_module", model._modules.get("_orig_mod"))) is not None:
+        model = inner
     layers = [model, model.get_base_model()] if type(model).__module__.startswith("peft.") else [model]
-    functions = [layer.forward for layer in layers] + [hook for each in layers for hook in each._forward_hooks.values()]
-    functions += filter(None, [vars(layers[-1]).get("_loss_function")])
-    homes = (getattr(inspect.unwrap(function), "__module__", None) or "" for function in functions)
-    return all(home.startswith(("transformers.", "peft.", "torch.")) for home in homes)
+    functions = [vars(layers[-1]).get("_loss_function"), getattr(type(layers[-1]), "loss_function", None)]
+    for layer in layers:
+        functions += [type(layer).__call__, layer.forward, *layer._forward_hooks.values()]
+    return all(map(_is_librarys, functions))
+
+
+def _is_librarys(function: Any) -> bool:
+    """With all that it wraps. `functools.wraps` copies `__module__`, so this goes by the globals."""
+    if function is None:
+        return True
+    if inner := next(filter(None, (getattr(function, name, None) for name in ("__func__", "func", "fget"))), None):
+        return _is_librarys(inner)
+    home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    return home.partition(".")[0] in _LIBRARIES and _is_librarys(getattr(function, "__wrapped__", None))
+
+
+def _norm_of(gradients: list[Tensor]) -> float:
+    """Of this rank's shards. Taking it whole would be a collective."""
+    shards = (each.to_local() if hasattr(each, "to_local") else each for each in gradients if not each.is_sparse)
+    norms = [torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in shards]
+    return math.hypot(*map(float, norms))
 
 
 def _graph_divides(loss: Tensor, ranks: int, factors: Collection[int]) -> bool | None:
@@ -137,5 +178,5 @@ def _value_is_divided(loss: Tensor, outputs: Any, labels: Any, factors: Collecti
     return None
 
 
-def _is_one_over(value: float, divisors: Collection[int]) -> bool:
-    return any(math.isclose(abs(value) * divisor, 1, rel_tol=_TOLERANCE) for divisor in divisors)
+def _is_one_over(value: float, divisors: Collection[int], tolerance: float = _TOLERANCE) -> bool:
+    return any(math.isclose(abs(value) * divisor, 1, rel_tol=tolerance) for divisor in divisors)

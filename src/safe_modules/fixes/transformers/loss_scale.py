@@ -34,6 +34,7 @@ FIX = Fix(
 )
 
 _own_scalings: Slot[Any] = Slot("own_scaling")
+"""By a Trainer's callback handler."""
 
 
 # Libraries that replace this method scale the loss in their own way.
@@ -53,6 +54,7 @@ def _compute_loss(
 ) -> Any:
     from safe_modules._loss.history import history_of
     from safe_modules._loss.item_count import rank_factor, watch
+    from safe_modules._loss.own_scaling import OwnScaling
 
     if not _may_be_too_large(trainer, num_items_in_batch):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch, *args, **kwargs)
@@ -63,10 +65,12 @@ def _compute_loss(
     factor = (1 if return_outputs else steps) * rank_factor(trainer)  # Only evaluation asks for the outputs.
     if count.usage.happened or factor == 1:
         return result
-    if _may_divide_by_itself(trainer, loss, outputs, labels, steps):
+    scaling = _own_scalings.ensure(trainer.callback_handler, lambda: OwnScaling(trainer.model))
+    divisors = _likely_divisors(trainer, steps)
+    if not scaling.is_ruled_out(loss, outputs, labels, divisors, rank_factor(trainer)):
         FIX.warn(
             "this model ignores num_items_in_batch, so Trainer does not average its loss over micro-batches and "
-            "ranks. Its forward may make up for that, so nothing is changed. If it does not, set accepts_loss_kwargs "
+            "ranks. The script may make up for that, so nothing is changed. If it does not, set accepts_loss_kwargs "
             "= False on the model before you build the Trainer. If it does, set it to True."
         )
         if return_outputs:
@@ -80,17 +84,28 @@ def _compute_loss(
         history_of(trainer).evaluation_is_divided(factor)
         return loss / factor, outputs
     history_of(trainer).gradient_is_divided(factor)
+    scaling.gradient_is_divided(factor, divisors)
     return loss / factor
 
 
-def _may_divide_by_itself(trainer: Any, loss: Any, outputs: Any, labels: Any, steps: int) -> bool:
+def _likely_divisors(trainer: Any, steps: int) -> set[int]:
     from safe_modules._loss.item_count import rank_factor
-    from safe_modules._loss.own_scaling import OwnScaling
 
-    windows, ranks = {1, steps, trainer.args.gradient_accumulation_steps}, {1, trainer.accelerator.num_processes}
-    factors = {window * count for window in windows for count in ranks | {rank_factor(trainer)}} - {1}
-    scaling = _own_scalings.ensure(trainer, lambda: OwnScaling(trainer.model))
-    return not scaling.is_ruled_out(loss, outputs, labels, factors, rank_factor(trainer))
+    windows = {1, steps, trainer.args.gradient_accumulation_steps}
+    ranks = {1, rank_factor(trainer), trainer.accelerator.num_processes}
+    return {window * count for window in windows for count in ranks} - {1}
+
+
+@FIX.wraps("transformers.trainer_callback", "CallbackHandler.on_pre_optimizer_step")
+def _before_step(original: Callable[..., Any], handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    scaling = _own_scalings.get(handler)
+    idle = sys.modules["transformers.trainer_callback"].TrainerCallback.on_pre_optimizer_step
+    if scaling is None or all(
+        getattr(each.on_pre_optimizer_step, "__func__", None) is idle for each in handler.callbacks
+    ):
+        return original(handler, *args, **kwargs)
+    with scaling.watching_callbacks(handler.model):
+        return original(handler, *args, **kwargs)
 
 
 def _may_be_too_large(trainer: Any, count: Any) -> bool:
