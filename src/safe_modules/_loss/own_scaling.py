@@ -161,8 +161,7 @@ def _constant_of(kind: str, node: Any) -> Tensor | None:
 
 def _saved(node: Any, name: str) -> Tensor | None:
     """`None` for one that checkpointing or offloading has packed, since a read would set that to work."""
-    raw = getattr(node, f"_raw_saved_{name}", None)
-    if raw is not None and getattr(raw, "unpack_hook", None) is not None:
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
         return None
     value = getattr(node, f"_saved_{name}", None)
     return torch.tensor(value, device="cpu") if isinstance(value, int | float) else value

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from safe_modules._runtime.state import Slot
-from safe_modules.engine.fix import BugReport, Fix
+from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._shared import (
     ITEM_COUNT,
 )
@@ -21,7 +21,12 @@ FIX = Fix(
     remedy="If the count was not used, take the mean of the micro-batches' losses. Warn if the model may do so itself.",
     affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/47688",),
-    relies_on=ITEM_COUNT,
+    relies_on=(
+        *ITEM_COUNT,
+        Names("torch", "_C._functions.SumBackward1", "_saved_dim _saved_self_sym_sizes"),
+        Names("torch", "_C._functions.NllLossBackward0", "_saved_reduction _saved_target"),
+        Names("torch", "_C._functions.MulBackward0", "_saved_self _saved_other _raw_saved_other"),
+    ),
     no_diff_because="Each head has to declare its scaling. Spying on the count suits a runtime fix, not the library.",
     bug_report=BugReport(
         title="Trainer scales the loss of heads that take **kwargs and ignore num_items_in_batch",
