@@ -13,6 +13,7 @@ from safe_modules._data import randomness
 
 _DEPTH, _LONGEST_LIST = 3, 64
 _SCALARS = int, float, str
+_SHARED = Synchronized, ctypes.c_int, ctypes.c_long
 
 
 class Snapshot:
@@ -34,7 +35,7 @@ class Snapshot:
         for part, before in self._parts:
             if isinstance(part, torch.Tensor):
                 part.fill_(before["value"])
-            elif isinstance(part, Synchronized | ctypes._SimpleCData):
+            elif isinstance(part, _SHARED):
                 part.value = before["value"]
             elif type(part) is list:
                 part[:] = before.values()
@@ -46,7 +47,7 @@ class Snapshot:
 def _is_a_shared_number(value: Any) -> bool:
     """Such as reach persistent workers."""
     is_tensor = type(value) is torch.Tensor and value.numel() == 1 and value.is_cpu and not value.is_floating_point()
-    return is_tensor or issubclass(type(value), Synchronized | ctypes._SimpleCData)
+    return is_tensor or issubclass(type(value), _SHARED)
 
 
 def _contents(part: Any) -> dict[Any, Any]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -229,6 +230,10 @@ def take_up_state(loader: Any) -> None:
     """That makes a stateful loader's iterator, and so draws a seed, which the first run did not draw here."""
     with randomness.kept(loaders.generators(loader)):
         loader.base_dataloader.state_dict()
+    stream = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+    if isinstance(loader.dataset, stream) and loader.base_dataloader._iterator._finished:
+        # Its workers ignore a state from another epoch, so persistent ones may be reading, and drawing, for nothing.
+        loader.base_dataloader.load_state_dict({})
 
 
 @contextlib.contextmanager
