@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -69,6 +70,8 @@ def _summed_by_hand(device, add_up, update="step"):
         other.step()
         if update != "step hook":
             add_up(weight, group)
+        if dist.get_rank() == 0 and not isinstance(weight, DTensor):
+            nn.utils.get_total_norm([weight.grad])  # Only to log it.
         if optimizer is None:
             weight.detach().sub_(weight.grad / 2)
         else:
@@ -79,6 +82,10 @@ def _summed_by_hand(device, add_up, update="step"):
 
 def _each_way(device, ways):
     return [_summed_by_hand(device, *way) for way in ways]
+
+
+def _clip_in_two_calls(weight):
+    nn.utils.clip_grads_with_norm_([weight], 0.05, nn.utils.get_total_norm([weight.grad]))
 
 
 def _not_summed(device, habit):
@@ -97,6 +104,10 @@ def _not_summed(device, habit):
             _backward(model, 2 * step + micro_batch, device)
             if habit == "clips each micro-batch":
                 nn.utils.clip_grad_norm_([weight], 0.05)
+        if habit == "clips by accelerate":
+            Accelerator(cpu=device == "cpu").clip_grad_norm_(model.parameters(), 0.05)
+        if habit == "clips in two calls":
+            _clip_in_two_calls(weight)
         optimizer.step()
         if habit != "never zeroes":
             optimizer.zero_grad(set_to_none=habit != "keeps zeros")
@@ -172,7 +183,9 @@ class TestOwnSums:
     @pytest.mark.parametrize("world_size", [2, 4])
     def test_loops_that_do_not_sum_it_equal_one_process(self, device, world_size):
         habits = ["plain", "keeps zeros", "never zeroes", "clips each micro-batch", "closure"]
-        habits += ["in backward", "compiled whole"] if world_size == 2 else []
+        habits += (
+            ["in backward", "compiled whole", "clips by accelerate", "clips in two calls"] if world_size == 2 else []
+        )
         expected = stock(_each_habit, 1, device, habits)
         torch.testing.assert_close(patched(_each_habit, world_size, device, habits), expected * world_size)
 

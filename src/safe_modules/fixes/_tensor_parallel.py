@@ -204,6 +204,7 @@ def sum_after_the_script(fix: Fix) -> None:
     """A careful script sums those gradients itself, so our sum comes as late as it can, and looks out for theirs."""
     fix.wraps("torch.optim.optimizer", "Optimizer.add_param_group")(_add_param_group)
     fix.wraps("torch.nn.utils.clip_grad", "clip_grad_norm_", "parameters", "max_norm", outermost=True)(_clip)
+    fix.wraps("torch.nn.utils.clip_grad", "_get_total_norm", "tensors")(_total_norm)
     fix.wraps("torch.amp.grad_scaler", "GradScaler.unscale_", "self", "optimizer")(_unscale)
     at_steps(fix, "pre")(_before_step)
     fix.wraps("torch.distributed.distributed_c10d", "ProcessGroup.allreduce", outermost=True)(_all_reduce)
@@ -212,6 +213,7 @@ def sum_after_the_script(fix: Fix) -> None:
 
 # Not imported unless something has been sharded.
 _SHARED_GRADIENTS, _PARTIAL_GRADIENT = "safe_modules.nn._tp.shared_gradients", "safe_modules.nn._tp.partial_gradient"
+_INLINE = ("<listcomp>", "<dictcomp>", "<genexpr>")  # These have frames of their own.
 
 
 def _add_param_group(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -230,6 +232,28 @@ def _clip(original: Callable[..., Any], /, parameters: Any, max_norm: Any, *args
         if max_norm < ONLY_READS_A_NORM or any(hasattr(each, "device_mesh") for each in listed):
             sys.modules[_SHARED_GRADIENTS].before_use(listed)
     return original(listed or parameters, max_norm, *args, **kwargs)  # torch warns of a generator that is empty.
+
+
+def _total_norm(original: Callable[..., Any], /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trainer, accelerate and many scripts clip in two calls, since one does not take plain tensors beside DTensors."""
+    if is_being_traced() or not is_imported(_SHARED_GRADIENTS) or not _caller_goes_on_to_clip():
+        return original(tensors, *args, **kwargs)
+    with no_way_back():
+        listed = [tensors] if isinstance(tensors, sys.modules["torch"].Tensor) else list(tensors)
+        sys.modules[_SHARED_GRADIENTS].before_norm(listed)
+    return original(listed, *args, **kwargs)
+
+
+def _caller_goes_on_to_clip() -> bool:
+    """One that only reads a norm may be on one rank alone, and the call itself does not say which it is."""
+    frame: Any = sys._getframe()
+    while frame.f_back and (_is_ours(frame) or frame.f_code.co_name in _INLINE):
+        frame = frame.f_back
+    return "clip_grads_with_norm_" in frame.f_code.co_names
+
+
+def _is_ours(frame: Any) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("safe_modules.")
 
 
 def _unscale(original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

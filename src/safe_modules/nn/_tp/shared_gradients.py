@@ -55,6 +55,12 @@ def before_use(parameters: Iterable[Tensor], *, backward_follows: bool = False) 
         shared.waits &= not backward_follows
 
 
+def before_norm(gradients: Iterable[Tensor]) -> None:
+    parameters = (each for module, _ in _modules.items() for each in module._parameters.values() if each is not None)
+    owners = {id(each.grad): each for each in parameters}
+    before_use(owners[id(each)] for each in gradients if id(each) in owners)
+
+
 def _shared_among(parameters: Iterable[Tensor]) -> Iterator[tuple[_Shared, Tensor]]:
     known = {
         id(parameter): summer.shared(name)
