@@ -6,9 +6,11 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from peft import LoraConfig, get_peft_model
+from torch.utils.checkpoint import checkpoint
 from transformers import EarlyStoppingCallback, Trainer
 
 import safe_modules
+from safe_modules._peft import adapter_history
 from safe_modules.repro._fsdp1 import two_layers
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data
@@ -65,6 +67,22 @@ def _decorate_with_disable_adapter(device):
     model = get_peft_model(two_layers(device), LoraConfig(r=2, target_modules=["0"]))
     is_enabled = model.disable_adapter()(lambda: model.get_model_status().enabled)
     return [is_enabled(), is_enabled(), model.get_model_status().enabled]
+
+
+def _switches_kept_by_a_running_loss(device):
+    """Also whether a graph that is retained is recomputed with its adapter both times."""
+    model = get_peft_model(two_layers(device), LoraConfig(r=2, target_modules=["0"], init_lora_weights=False))
+    inputs, total = torch.ones(model.base_model.model[0].in_features, device=device, requires_grad=True), 0
+    for _ in range(5):
+        loss = checkpoint(model, inputs, use_reentrant=True).sum()
+        with model.disable_adapter():
+            gradients = []
+            for retains in (True, False):
+                inputs.grad = None
+                loss.backward(retain_graph=retains)
+                gradients.append(inputs.grad)
+        total += loss
+    return len(adapter_history._eras), torch.equal(*gradients)
 
 
 def _step_a_linear_schedule(device):
@@ -156,6 +174,9 @@ class TestSchedules:
     def test_disable_adapter_is_otherwise_as_before(self, device, habit):
         job = _trainable_around_a_block, 1, device, habit
         assert patched(*job) == stock(*job)
+
+    def test_a_running_loss_keeps_no_history_of_adapters(self, device):
+        assert patched(_switches_kept_by_a_running_loss, 1, device) == [(0, True)]
 
     def test_disable_adapter_works_as_a_decorator(self, device):
         assert patched(_decorate_with_disable_adapter, 1, device) == [[False, False, True]]

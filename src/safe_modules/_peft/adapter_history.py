@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+import torch
+
 
 class _Selection(NamedTuple):
     active: Any
@@ -43,11 +45,18 @@ def note_switch(layer: Any) -> None:
             era.before_switch[layer] = _Selection.of(layer)
 
 
-def as_it_runs_now(function: Callable[..., Any], on_repair: Callable[[], None]) -> Callable[..., Any]:
-    era = next((era for era in _eras if not era.before_switch), None) or _Era()
-    _eras.add(era)
+def as_it_runs_now(
+    function: Callable[..., Any], on_repair: Callable[[], None], *, is_reentrant: bool
+) -> Callable[..., Any]:
+    held = [next((era for era in _eras if not era.before_switch), None) or _Era()]
+    _eras.add(held[0])
 
     def recompute(*args: Any, **kwargs: Any) -> Any:
+        if not held:
+            return function(*args, **kwargs)
+        # A reentrant block's node outlives its backward for as long as the script holds the loss, as in a running sum.
+        is_last = is_reentrant and not torch._C._autograd._get_current_graph_task_keep_graph()
+        era = held.pop() if is_last else held[0]
         switched = {layer: then for layer, then in era.before_switch.items() if _switches(layer) != then[:2]}
         present = {layer: _Selection.of(layer) for layer in switched}
         for layer, then in switched.items():

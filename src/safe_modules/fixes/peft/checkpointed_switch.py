@@ -20,6 +20,7 @@ FIX = Fix(
         Names("peft.tuners.tuners_utils", "BaseTunerLayer", "_active_adapter _disable_adapters"),
         Names("peft.utils.other", "ModulesToSaveWrapper", "_active_adapter _disable_adapters"),
         Names("torch.utils.checkpoint", "CheckpointFunction.forward", "run_function"),
+        Names("torch", "_C._autograd", "_get_current_graph_task_keep_graph"),
     ),
     no_diff_because="peft does not make the checkpoint call, and torch offers it no hook into one: that needs an API.",
     bug_report=BugReport(
@@ -43,19 +44,21 @@ def _switch(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: A
     return original(layer, *args, **kwargs)
 
 
-def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+def _remembering(function: Callable[..., Any], *, is_reentrant: bool) -> Callable[..., Any]:
     if "peft" not in sys.modules:
         return function
     from safe_modules._peft.adapter_history import as_it_runs_now
 
     return as_it_runs_now(
-        function, lambda: FIX.repaired("recomputed a block with the adapter that its forward pass used")
+        function,
+        lambda: FIX.repaired("recomputed a block with the adapter that its forward pass used"),
+        is_reentrant=is_reentrant,
     )
 
 
 @FIX.wraps("torch.utils.checkpoint", "CheckpointFunction.forward", "ctx", "run_function")
 def _reentrant(original: Callable[..., Any], ctx: Any, /, run_function: Any, *args: Any, **kwargs: Any) -> Any:
-    recompute = _remembering(run_function)
+    recompute = _remembering(run_function, is_reentrant=True)
     outputs = original(ctx, run_function, *args, **kwargs)
     ctx.run_function = recompute
     return outputs
@@ -63,4 +66,4 @@ def _reentrant(original: Callable[..., Any], ctx: Any, /, run_function: Any, *ar
 
 @FIX.wraps("torch.utils.checkpoint", "_CheckpointFrame.__init__", "self", "recompute_fn")
 def _frame(original: Callable[..., None], frame: Any, /, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
-    original(frame, _remembering(recompute_fn), *args, **kwargs)
+    original(frame, _remembering(recompute_fn, is_reentrant=False), *args, **kwargs)
