@@ -50,6 +50,14 @@ def _gather_and_save_for_the_config(device, build, folder):
     return warnings.text
 
 
+def _save_the_config_beside_the_shards(device, folder):
+    engine, warnings = initialize(tiny_llama(), STAGE_3), Warnings()
+    engine.save_checkpoint(str(folder))
+    if dist.get_rank() == 0:
+        engine.module.save_pretrained(folder)
+    return warnings.text
+
+
 def _save_through_a_function(device, folder):
     model = tiny_llama()
     whole = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -123,6 +131,9 @@ class TestZeroSaves:
     def test_a_script_with_copies_of_its_own_is_only_warned(self, device, tmp_path, build):
         warnings, _ = patched(_gather_and_save_for_the_config, 2, device, build, tmp_path)
         assert warnings.count("Unless you replace that file") == 1 and list(tmp_path.glob("*config.json"))
+
+    def test_so_is_one_that_saves_beside_zeros_own_checkpoint(self, device, tmp_path):
+        assert "is writing empty tensors" in patched(_save_the_config_beside_the_shards, 2, device, tmp_path)[0]
 
     def test_a_rank_whose_save_function_writes_nothing_is_not_refused(self, device, tmp_path):
         assert patched(_save_through_a_function, 2, device, tmp_path) == [{}, {}]

@@ -6,6 +6,7 @@ It cannot gather them instead, which would hang a save that one rank makes alone
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from safe_modules._runtime.events import Reporter, listing
 
-_save: ContextVar[tuple[Any, bool]] = ContextVar("save", default=(None, False))
+_save: ContextVar[tuple[Any, Any, bool]] = ContextVar("save", default=(None, None, False))
 _has_engine = False
 _may_have_copies = False
 """Whether parameters have been gathered since the engine last changed them. The script may then save its own copies."""
@@ -27,9 +28,9 @@ def note_use(is_a_gather: bool) -> None:
 
 
 @contextlib.contextmanager
-def saving(model: Any, is_main: bool = True) -> Iterator[None]:
+def saving(model: Any, folder: Any, is_main: bool = True) -> Iterator[None]:
     """For a rank that writes."""
-    token = _save.set((model, is_main))
+    token = _save.set((model, folder, is_main))
     try:
         yield
     finally:
@@ -38,7 +39,7 @@ def saving(model: Any, is_main: bool = True) -> Iterator[None]:
 
 def vetted(state_dict: Mapping[str, Any], reporter: Reporter) -> Mapping[str, Any]:
     """What this rank is to write."""
-    model, is_main = _save.get()
+    model, folder, is_main = _save.get()
     if model is None or not (names := _stand_ins(model, state_dict)):
         return state_dict
     if not is_main:  # It is often given no state dict, and rightly so.
@@ -49,8 +50,10 @@ def vetted(state_dict: Mapping[str, Any], reporter: Reporter) -> Mapping[str, An
         "on all ranks inside deepspeed.zero.GatheredParameters(list(model.parameters())), or pass "
         "state_dict=accelerator.get_state_dict(model) with is_main_process."
     )
+    # Beside ZeRO's own checkpoint, a script calls it for the config, and leaves the weights to `zero_to_fp32`.
+    has_the_shards = os.path.isfile(f"{folder}/latest")
     # For a quantized model, transformers passes over the state dict that it is given, so Trainer has no other way.
-    if not _may_have_copies and not vars(model).get("hf_quantizer"):
+    if not (_may_have_copies or has_the_shards or vars(model).get("hf_quantizer")):
         raise reporter.refusal(f"save_pretrained would write {fault}. Save {cure}")
     # OpenRLHF calls it for the config, and then replaces the weights' file.
     reporter.warn(f"save_pretrained is writing {fault}. Unless you replace that file, save {cure}", topic="empty")

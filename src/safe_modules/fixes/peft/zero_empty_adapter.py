@@ -31,12 +31,12 @@ FIX = Fix(
 
 @FIX.wraps("peft.peft_model", "PeftModel.save_pretrained", "self", "save_directory")
 def _save_pretrained(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    is_main = arguments_of(original, model, *args, **kwargs).get("is_main_process", True)
-    if "deepspeed" not in sys.modules or not is_main:
+    call = arguments_of(original, model, *args, **kwargs)
+    if "deepspeed" not in sys.modules or not call.get("is_main_process", True):
         return original(model, *args, **kwargs)
     from safe_modules._deepspeed.stand_ins import saving
 
-    with saving(model):
+    with saving(model, call.get("save_directory")):
         return original(model, *args, **kwargs)
 
 

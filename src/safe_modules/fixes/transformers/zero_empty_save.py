@@ -34,7 +34,7 @@ def _save_pretrained(original: Callable[..., Any], model: Any, /, *args: Any, **
         return original(model, *args, **kwargs)
     from safe_modules._deepspeed.stand_ins import saving
 
-    with saving(model, is_main):
+    with saving(model, call.get("save_directory"), is_main):
         return original(model, *args, **kwargs)
 
 
