@@ -9,6 +9,7 @@ import cloudpickle
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -39,6 +40,8 @@ def _use_and_inspect(device):
     parallelize_module(split, mesh, ColwiseParallel())
     ddp = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
     optimizer = torch.optim.AdamW(ddp.parameters())
+    get_optimizer_state_dict(ddp, optimizer)
+    assert not optimizer._optimizer_step_pre_hooks
     ddp(torch.ones(4)).sum().backward()
     optimizer.step()
     optimizer.state_dict()

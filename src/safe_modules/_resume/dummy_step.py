@@ -71,13 +71,6 @@ def has_no_initial_state(optimizer: Optimizer) -> bool:
     return bool(optimizer.state) and any(g.get("momentum") and g.get("dampening") for g in optimizer.param_groups)
 
 
-def unless_loaded(optimizer: Optimizer, report: Callable[[], None]) -> None:
-    """Report at the optimizer's next step. A state dict is also made to load into, which overwrites that state."""
-    optimizer, pending = without_accelerate(optimizer), [report]
-    optimizer.register_load_state_dict_post_hook(lambda _: pending.clear())
-    optimizer.register_step_pre_hook(lambda *_: pending.pop()() if pending else None)
-
-
 @contextlib.contextmanager
 def gradients_hidden(optimizer: Optimizer) -> Iterator[None]:
     gradients = {p: p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
