@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "cli": {"_check", "engine", "fixes", "repro", *LOGIC},
 }
 # What `patch_all()` imports.
-EARLY_RUNTIME = ("_runtime/events", "_runtime/job", "_runtime/report", "_runtime/state")
+EARLY_RUNTIME = ("_runtime/events", "_runtime/job", "_runtime/report", "_runtime/signals", "_runtime/state")
 EARLY = tuple(f"safe_modules.{part.replace('/', '.')}" for part in ("engine", "fixes", *EARLY_RUNTIME))
 
 

@@ -125,11 +125,17 @@ def _save(device, value, path):
     torch.save(value(), path)
 
 
-def test_what_a_kill_leaves_keeps_the_stem_and_goes_at_the_next_save(tmp_path):
+def test_under_a_scripts_own_temporary_name_a_kill_leaves_what_it_does_unpatched(tmp_path):
+    with pytest.raises(RankFailure, match="exit code -9"):
+        patched(_save, 1, "cpu", Fatal, tmp_path / "a.pt.tmp")
+    assert os.listdir(tmp_path) == ["a.pt.tmp"]
+
+
+def test_what_a_kill_leaves_is_hidden_and_goes_at_the_next_save(tmp_path):
     for _ in range(2):
         with pytest.raises(RankFailure, match="exit code -9"):
             patched(_save, 1, "cpu", Fatal, tmp_path / "a.pt")
-        assert [path.stem for path in tmp_path.iterdir()] == ["a"] and not list(tmp_path.rglob("*.pt"))
+        assert [path.name[0] for path in tmp_path.iterdir()] == ["."] and not list(tmp_path.rglob("*.pt"))
     patched(_save, 1, "cpu", int, tmp_path / "b.pt")
     assert os.listdir(tmp_path) == ["b.pt"]
 

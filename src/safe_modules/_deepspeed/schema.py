@@ -5,7 +5,6 @@ Some sections have a pydantic model. For the others, DeepSpeed's parser is hande
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -13,6 +12,8 @@ import typing
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+from safe_modules._runtime import signals
 
 Path = tuple[str, ...]
 
@@ -143,7 +144,7 @@ def _looked_up(path: Path) -> Section:
     asked: set[str] = set()
     parsed = 0
     for probe in _probes(path, asked):
-        with contextlib.suppress(Exception):  # A key is required, so the rest went unread.
+        with signals.ignoring(Exception):  # A key is required, so the rest went unread.
             _find("runtime.config:DeepSpeedConfig")._initialize_params(SimpleNamespace(), probe)
             parsed += 1
     return Section(frozenset(asked), is_complete=bool(asked) and parsed == 2)

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.state import Slot
-from safe_modules._saves import names, saving
+from safe_modules._saves import disk, names, saving
 from safe_modules._saves.folder import ACCELERATE_SERIES, is_resumable, is_torn, numbered
 
 _PARAMETERS_SAMPLED = 256
@@ -92,6 +93,17 @@ def next_number(parent: Path) -> int:
     """One past the newest whole checkpoint."""
     series = numbered(parent, ACCELERATE_SERIES) if parent.is_dir() else []
     return next((number + 1 for number, name in reversed(series) if is_resumable(parent / name)), 0)
+
+
+def make_room(parent: Path, limit: int, upcoming: Path, reporter: Reporter) -> None:
+    """Rotate before the save, as accelerate does, but spare the only checkpoint unless the disk has no room for two."""
+    if limit > 1 and parent.is_dir():
+        rotate(parent, limit, upcoming)
+    elif number := next_number(parent):
+        whole = parent / f"checkpoint_{number - 1}"
+        if whole.is_dir() and disk.lacks_room(parent, sum(disk.size_of(whole / name) for name in disk.walk(whole))):
+            disk.tell_of_no_room(reporter, parent)
+            rotate(parent, limit, upcoming)
 
 
 def rotate(parent: Path, limit: int, newest: Path) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import itertools
@@ -11,6 +10,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from safe_modules._runtime import signals
 
 # DCP scatters scalars that every rank reads among a rank's shards, and each costs its reader a whole block.
 BLOCK_SIZE = 1 << 20
@@ -38,7 +39,7 @@ def digests(
     tasks = [blocks[start : start + _BLOCKS_PER_TASK] for start in range(0, len(blocks), _BLOCKS_PER_TASK)]
     if min(len(tasks), cores) > 1:
         # A save from `atexit` can start no thread.
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(min(cores, _MOST_THREADS)) as pool:
+        with signals.ignoring(RuntimeError), ThreadPoolExecutor(min(cores, _MOST_THREADS)) as pool:
             parts = pool.map(lambda task: list(_digests(task, algorithm, block_size)), tasks)
             return [digest for part in parts for digest in part]
     return list(_digests(blocks, algorithm, block_size))

@@ -12,6 +12,8 @@ import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from safe_modules._runtime import signals
+from safe_modules._runtime.events import Reporter
 from safe_modules._saves import disk, formats, integrity
 from safe_modules._saves import manifest as manifests
 from safe_modules._saves.integrity import Finding
@@ -21,23 +23,66 @@ METADATA = ".metadata"
 MANIFEST = f"{disk.OUR_PREFIX}dcp_manifest.json"
 _NEXT_MANIFEST = f"{disk.OUR_PREFIX}dcp_manifest.next.json"
 _SHARD = re.compile(r"__(\d+)_([0-9a-f]{8}_)?\d+\.distcp")
+_TAGS = ("", "00000001_")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-def begin(folder: Path) -> None:
+def begin(folder: Path, reporter: Reporter) -> None:
     """On the coordinator, before any rank writes."""
-    manifest, findings = current_manifest(folder) if (folder / METADATA).exists() else (None, [])
+    if not (folder / METADATA).exists():
+        return
+    manifest, findings = current_manifest(folder)
     if manifest is not None and not findings:
         remove_shards(folder, keep=manifest.files)  # Those of saves that were killed.
         if manifests.read_if_sound(folder / _NEXT_MANIFEST) == manifest:
             (folder / _NEXT_MANIFEST).replace(folder / MANIFEST)
+    if _must_make_way(folder):
+        disk.tell_of_no_room(reporter, folder)
+        for name in (METADATA, MANIFEST):
+            (folder / name).unlink(missing_ok=True)
+        remove_shards(folder, keep=())
+
+
+def make_room_on_own_disk(folder: Path, prefix: str, reporter: Reporter) -> None:
+    """For a rank whose disk the coordinator does not see."""
+    if not (folder / METADATA).exists() and has_shards(folder, prefix) and _must_make_way(folder):
+        disk.tell_of_no_room(reporter, folder)
+        remove_shards(folder, keep=(), rank=int(prefix.strip("_")))
+
+
+def _must_make_way(folder: Path) -> bool:
+    """Removing a shard that has another link would free nothing."""
+    size = 0
+    for name in filter(_SHARD.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            status = (folder / name).stat()
+            size += status.st_size * (status.st_nlink == 1)
+    return disk.lacks_room(folder, size)
+
+
+def has_shards(folder: Path, prefix: str) -> bool:
+    """Whether an earlier save has left this rank's here, under one of the two usual names."""
+    return bool(_SHARD.fullmatch(f"{prefix}0.distcp")) and any(_is_taken(folder, prefix + tag) for tag in _TAGS)
 
 
 def unused_prefix(folder: Path, prefix: str) -> str:
-    """For this rank's shards. Until there is a `.metadata`, its absence marks the save as unfinished."""
-    first_shard = f"{prefix}0.distcp"
-    is_overwrite = (folder / METADATA).exists() or (folder / first_shard).exists()
-    return f"{prefix}{uuid.uuid4().hex[:8]}_" if is_overwrite and _SHARD.fullmatch(first_shard) else prefix
+    """For this rank's shards. Two names take turns, so that a mirror from which nothing is deleted does not grow.
+
+    Both are taken only where a killed save's shards could not be told from the checkpoint's.
+    """
+    if not _SHARD.fullmatch(f"{prefix}0.distcp"):
+        return prefix
+    free = (prefix + tag for tag in _TAGS if not _is_taken(folder, prefix + tag))
+    return next(free, f"{prefix}{uuid.uuid4().hex[:8]}_")
+
+
+def _is_taken(folder: Path, prefix: str) -> bool:
+    try:
+        disk.fresh_stat(folder / f"{prefix}0.distcp")
+    except OSError as error:
+        signals.pass_on(error)
+        return not isinstance(error, FileNotFoundError)
+    return True
 
 
 def is_renamed(shard: str) -> bool:
@@ -60,7 +105,7 @@ def remove_shards(folder: Path, keep: Iterable[str], rank: int | None = None) ->
     for name in os.listdir(folder):
         match = _SHARD.fullmatch(name)
         if match and name not in kept and rank in (None, int(match[1])):
-            with contextlib.suppress(OSError):  # The save has succeeded all the same.
+            with signals.ignoring(OSError):  # The save has succeeded all the same.
                 (folder / name).unlink()
 
 

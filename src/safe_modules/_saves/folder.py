@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safe_modules._saves import disk, marker, names
 from safe_modules._saves import manifest as manifests
@@ -37,7 +37,7 @@ class Version(NamedTuple):
 def previous_in(folder: Path) -> Path:
     """One with an adapter is a level deeper, since Trainer would load such a subfolder as a further adapter."""
     deeper = folder / PREVIOUS / PREVIOUS
-    return deeper if os.path.isdir(deeper) else folder / PREVIOUS
+    return deeper if disk.is_folder(deeper) else folder / PREVIOUS
 
 
 def versions(folder: Path, *, is_finished: bool | None = None) -> list[Version]:
@@ -46,16 +46,22 @@ def versions(folder: Path, *, is_finished: bool | None = None) -> list[Version]:
     `is_finished` is the verdict on a save that left no manifest, where another rank has spared this one the search.
     """
     found, mark, manifest = [], marker.read(folder), manifests.read_if_sound(folder / manifests.NAME)
-    if os.path.exists(folder / TRAINERS_MARKER) and (manifest is None or manifest.began is None):
+    if disk.exists(folder / TRAINERS_MARKER) and (manifest is None or manifest.began is None):
         pass  # Trainer puts it around a save on a signal. Where ours are there, they are more exact.
     elif mark is None or marker.is_committed(mark, manifest):
         found.append(Version(manifest.id if manifest else ""))
-    elif marker.was_finished(folder, mark, folder / PREVIOUS) if is_finished is None else is_finished:
+    elif _is_whole_though_marked(folder, mark) if is_finished is None else is_finished:
         found.append(Version(""))
-    if os.path.isdir(folder / PREVIOUS):
+    if disk.is_folder(folder / PREVIOUS):
         manifest = manifests.read_if_sound(previous_in(folder) / manifests.NAME)
         found.append(Version(manifest.id if manifest else "", is_previous=True))
     return found
+
+
+def _is_whole_though_marked(folder: Path, mark: dict[str, Any]) -> bool:
+    if marker.was_finished(folder, mark, folder / PREVIOUS):
+        return True
+    return not disk.is_folder(folder / PREVIOUS) and marker.wrote_nothing(folder, mark)
 
 
 def is_uncommitted(folder: Path) -> bool:
@@ -66,13 +72,13 @@ def is_uncommitted(folder: Path) -> bool:
 
 def is_torn(folder: str | Path) -> bool:
     """Whether it is marked, and holds nothing whole. For any other folder this is quick."""
-    is_marked = os.path.exists(f"{folder}/{marker.NAME}") or os.path.exists(f"{folder}/{TRAINERS_MARKER}")
+    is_marked = disk.exists(f"{folder}/{marker.NAME}") or disk.exists(f"{folder}/{TRAINERS_MARKER}")
     return is_marked and not versions(Path(folder))
 
 
 def has_begun(folder: Path) -> bool:
     """False for a folder that was made for a save, and holds no more than what ranks write ahead of the main one."""
-    if os.path.exists(folder / manifests.NAME) or os.path.isdir(folder / PREVIOUS):
+    if disk.exists(folder / manifests.NAME) or disk.is_folder(folder / PREVIOUS):
         return True
     with os.scandir(folder) as entries:
         others = (entry.name for entry in entries if not disk.is_ours(entry.name))
@@ -85,12 +91,12 @@ def is_resumable(folder: Path) -> bool:
 
 def suits_trainer(folder: Path) -> bool:
     """False for one that an unpatched Trainer did not finish. With a manifest, a missing file is damage instead."""
-    return any(os.path.exists(folder / name) for name in (manifests.NAME, "trainer_state.json", PREVIOUS))
+    return any(disk.exists(folder / name) for name in (manifests.NAME, "trainer_state.json", PREVIOUS))
 
 
 def _is_a_folder(entry: os.DirEntry[str]) -> bool:
     """With no call to the disk, except for a link, which may lead in a circle."""
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+    return disk.is_folder(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def numbered(parent: Path, pattern: str) -> list[tuple[int, str]]:

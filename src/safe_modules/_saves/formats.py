@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from safe_modules._runtime import signals
 from safe_modules._saves import names
 
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit.
@@ -54,7 +55,8 @@ def is_well_formed(path: Path, *, quickly: bool = False) -> bool | None:
                 file.seek(-1, 2)
                 is_cut_pickle = start.startswith(pickle.PROTO) and file.read() != pickle.STOP
                 return False if is_cut_pickle or not any(start) else None
-    except Exception:  # Each parser has errors of its own for damaged input.
+    except Exception as error:  # Each parser has errors of its own for damaged input.
+        signals.pass_on(error)
         return False
     return None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safe_modules._saves import checksums, disk, formats, names
 from safe_modules._saves import manifest as manifests
@@ -13,6 +13,7 @@ from safe_modules._saves.manifest import Manifest
 
 OVERRIDE_VARIABLE = "SAFE_MODULES_LOAD_DAMAGED"
 MISSING, EDITED = "is missing", "was edited after the save"
+_BLOCKS_SAMPLED = 16
 
 Warn = Callable[[str], object]
 
@@ -115,10 +116,26 @@ def _changed(folder: Path, manifest: Manifest, name: str, problem: str) -> Findi
     elif status.st_size != entry["size"]:  # Damage leaves no file of another size that still parses.
         is_edit = is_well_formed or not names.is_state(name)
     elif status.st_mtime_ns == entry["modified"]:
-        is_edit = False
+        # Where times are in whole seconds, an edit may keep it too. An archive's own checksums then tell.
+        is_edit = entry["modified"] % 10**9 == 0 and formats.checks_itself(path) and not names.is_text(name)
     else:
         is_edit = formats.checks_itself(path) or not names.is_state(name) or _has_its_times(folder, manifest)
+        is_edit = is_edit or _differs_throughout(path, manifest, entry)
     return Finding(name, EDITED, is_damage=False) if is_edit else Finding(name, problem)
+
+
+def _differs_throughout(path: Path, manifest: Manifest, entry: Mapping[str, Any]) -> bool:
+    """As averaged or merged weights do. Damage is in a few places, or is the zeros of a copy that did not finish."""
+    count = len(entry["blocks"])
+    sample = range(0, count, count // _BLOCKS_SAMPLED + 1)
+    digests = checksums.digests([(path, number) for number in sample], entry["algorithm"], manifest.block_size)
+    differing = [n for n, digest in zip(sample, digests, strict=True) if digest != entry["blocks"][n]]
+    with path.open("rb") as file:
+        for number in differing:
+            file.seek(number * manifest.block_size)
+            if not file.read(manifest.block_size).strip(b"\0"):
+                return False
+    return len(differing) > max(len(sample) / 2, 2)
 
 
 def _has_its_times(folder: Path, manifest: Manifest) -> bool:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from safe_modules._runtime import signals
 from safe_modules._runtime.events import listing
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._saves import dcp, disk, integrity, names, previous
@@ -129,7 +130,7 @@ class Load(NamedTuple):
                 f"the last save into {folder} did not finish; loading the one before it, from {path}. "
                 "The steps since then are repeated."
             )
-            with contextlib.suppress(OSError):
+            with signals.ignoring(OSError):
                 if self.ranks.rank == 0 and (changed := previous.changed_since(folder)):
                     self.warn(
                         f"{listing(changed)} in {path} changed meanwhile, and may be from the unfinished save. "
@@ -240,7 +241,8 @@ def _place(folder: Path) -> int:
     """The same for ranks that read one folder, and not for copies of it."""
     try:
         status = os.stat(folder / manifests.NAME)
-    except OSError:
+    except OSError as error:
+        signals.pass_on(error)
         return 0
     return zlib.crc32(repr((status.st_ino, status.st_ctime_ns)).encode())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import stat
@@ -12,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safe_modules._runtime import signals
 from safe_modules._saves import checksums, disk
 
 FORMAT = 2
@@ -68,7 +68,9 @@ def describe(folder: Path, names: Iterable[str], *, is_alone: bool = False) -> E
             status = disk.fresh_stat(path)
             blocks = [(path, number) for number in range(checksums.block_count(status.st_size))]
             digests = checksums.digests(blocks, algorithm, is_alone=is_alone)
-        except OSError:  # Another rank has just replaced it, or the mount cannot read what is still being uploaded.
+        except OSError as error:
+            signals.pass_on(error)
+            # Another rank has just replaced it, or the mount cannot read what is still being uploaded.
             continue
         disk.sync([path])
         entries[name] = {
@@ -93,8 +95,18 @@ def write(manifest: Manifest, path: Path) -> None:
         content["format"] = 1
         del content["began"]
     disk.write_anew(path, json.dumps({**content, "crc32": _own_checksum(content)}).encode())
-    with contextlib.suppress(OSError):  # A manifest that still has this time has not been copied.
+    with signals.ignoring(OSError):  # A manifest that still has this time has not been copied.
         os.utime(path, ns=(manifest.last_modified(),) * 2)
+
+
+def replace(manifest: Manifest, path: Path) -> None:
+    """In one step, for a folder that no marker guards."""
+    scratch = Path(disk.scratch_name(path.parent))
+    try:
+        write(manifest, scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def read_json(path: Path, size_limit: int) -> Any:

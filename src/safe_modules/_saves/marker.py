@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import json
 import os
@@ -10,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safe_modules._runtime import signals
 from safe_modules._saves import disk, formats, names
 from safe_modules._saves import manifest as manifests
 
@@ -26,7 +26,7 @@ def write(folder: Path, save_id: str, ends_with: Mapping[str, int], old: manifes
         # With `last` empty, 0.1.0 takes the folder for torn.
         content = {"format": _FORMAT, "id": save_id, "began": began, "ends_with": ends_with, "last": []}
         json.dump({**content, "over": old and [old.id, old.began]}, file)
-    with contextlib.suppress(OSError):  # A marker that still has this time has not been copied.
+    with signals.ignoring(OSError):  # A marker that still has this time has not been copied.
         os.utime(path, ns=(began, began))
     disk.sync([path, folder])
     return began
@@ -38,7 +38,8 @@ def read(folder: Path) -> dict[str, Any] | None:
         content = manifests.read_json(folder / NAME, _SIZE_LIMIT)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        signals.pass_on(error)
         return {}
     return content if isinstance(content, dict) else {}
 
@@ -70,8 +71,29 @@ def was_finished(folder: Path, marker: dict[str, Any], previous: Path) -> bool:
             if len(new) < count or not all(formats.is_well_formed(folder / name, quickly=True) for name in new):
                 return False
         return True
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        signals.pass_on(error)
         return False
+
+
+def wrote_nothing(folder: Path, marker: dict[str, Any]) -> bool:
+    """Whether the save was stopped before it had touched the checkpoint that it found, as during a long gather."""
+    with signals.ignoring(OSError, KeyError, TypeError):
+        records = manifests.all_in(folder)
+        if not records or not marker["id"]:  # With no id, it marks a deletion.
+            return False
+        listed = {name: entry for record in reversed(records) for name, entry in record.files.items()}
+        ended = max(record.last_modified() for record in records)
+        files = filter(names.is_state, disk.walk(folder, enter=lambda name: names.kind_of(f"{name}/file") is not None))
+        found = {name: disk.fresh_stat(folder / name) for name in {*files, *listed}}
+        return (
+            ended < marker["began"]
+            and all(status.st_mtime_ns <= ended for status in found.values())
+            and all(found[name].st_mtime_ns == entry["modified"] for name, entry in listed.items())
+            and all(found[name].st_size == entry["size"] for name, entry in listed.items())
+            and all((folder / name / ".metadata").is_file() for name in names.sharded_folders(folder))
+        )
+    return False
 
 
 def _was_finished_in_format_1(folder: Path, last: list[str], previous: Path) -> bool:

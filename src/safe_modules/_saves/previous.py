@@ -6,20 +6,22 @@ a copy. Names and times only choose between the two, so a wrong guess harms none
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from safe_modules._runtime import signals
 from safe_modules._saves import disk, marker, names
 from safe_modules._saves import manifest as manifests
 from safe_modules._saves.folder import PREVIOUS, is_uncommitted, previous_in
 
-# Of the files that no save is known to have written, the newest small ones are copied, in case a hook rewrites them.
-_NEWEST_COPIED, _SMALL = 100, 1 << 20
-_MOST_FILES_OF_AN_UNKNOWN_FOLDER = 1000
+# The folder may also hold a run's logs and samples. Of what no save is known to have written, only so much is kept.
+_OTHER_ENTRIES, _OTHER_ENTRIES_OF_A_FOLDER, _OTHER_BYTES_COPIED = 200, 64, 32 << 20
 
 
 def what_the_disk_lacks(folder: Path) -> str | None:
@@ -28,25 +30,28 @@ def what_the_disk_lacks(folder: Path) -> str | None:
     scratch.mkdir()
     try:
         scratch, lacking = scratch.rename(disk.scratch_name(folder)), "make hard links"
-        (scratch / "a").touch()
+        (scratch / "a").write_bytes(b"")
         os.link(scratch / "a", scratch / "b")
     except OSError as error:
-        if disk.is_full(error):
+        if disk.is_full(error) or signals.is_a_handlers(error):
             raise
         return lacking
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        disk.remove_tree(scratch)
     return None
 
 
-def set_aside(folder: Path, *, shards_are_replaced: bool) -> None:
-    """Only once the subfolder is complete does it get its name."""
-    records = [] if is_uncommitted(folder) else manifests.all_in(folder)
+def set_aside(folder: Path, *, shards_are_replaced: bool) -> bool:
+    """Only once the subfolder is complete does it get its name. `False` if the disk has no room for two versions."""
+    plan = _Plan(folder, [] if is_uncommitted(folder) else manifests.all_in(folder), shards_are_replaced)
+    if disk.lacks_room(folder, plan.size):
+        disk.discard(folder / PREVIOUS)
+        return False
     is_deeper = any((folder / f"adapter_model.{suffix}").exists() for suffix in ("safetensors", "bin"))
     scratch = disk.scratch_name(folder)
     os.makedirs(building := f"{scratch}/{PREVIOUS}")
     try:
-        for name, how in _plan(folder, records, shards_are_replaced):
+        for name, how in plan.ways.items():
             if "/" in name:
                 os.makedirs(f"{building}/{os.path.dirname(name)}", exist_ok=True)
             _keep(f"{folder}/{name}", f"{building}/{name}", "../" * (name.count("/") + 1 + is_deeper) + name, how)
@@ -54,56 +59,101 @@ def set_aside(folder: Path, *, shards_are_replaced: bool) -> None:
         disk.discard(folder / PREVIOUS)
         os.rename(scratch if is_deeper else building, folder / PREVIOUS)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        disk.remove_tree(scratch)
+    return True
 
 
-def _plan(folder: Path, records: list[manifests.Manifest], shards_are_replaced: bool) -> Iterator[tuple[str, str]]:
-    """Each name, and whether to "link" it, "copy" it or "point" at it."""
-    listed = {name for record in records for name in record.files}
-    known_folders = {name.partition("/")[0] for name in listed}
-    began = records[0].began if records else None
-    ended = max((record.last_modified() for record in records), default=0)
-    unknown: list[tuple[int, str]] = []
-    for name, entry in _entries(folder, known_folders):
-        last_part = entry.name
-        if disk.is_ours(last_part):
-            is_outdated = last_part.startswith(manifests.NAME.removesuffix("json")) and not records
-            if last_part.endswith(".json") and last_part != marker.NAME and not is_outdated:
-                yield name, "copy"  # Whoever restores a backup over the folder would write through a link.
+class _Plan:
+    """Creating one chooses what is kept of a folder, and how."""
+
+    def __init__(self, folder: Path, records: list[manifests.Manifest], shards_are_replaced: bool) -> None:
+        self.ways: dict[str, str] = {}
+        """By name, whether to "link" it, "copy" it or "point" at it."""
+        self.size = 0
+        """The room that the next version and our copies will take."""
+        self._records, self._shards_are_replaced = records, shards_are_replaced
+        self._began = records[0].began if records else None
+        self._ended = max((record.last_modified() for record in records), default=0)
+        self._entries_left, self._bytes_left = _OTHER_ENTRIES, _OTHER_BYTES_COPIED
+        listed = {name: entry["size"] for record in records for name, entry in record.files.items()}
+        for name, size in listed.items():
+            self._add_saved(name, size)
+        self._listed_folders = {name.partition("/")[0] for name in listed if "/" in name}
+        with os.scandir(folder) as entries:
+            others = [entry for entry in entries if entry.name not in listed and not self._add_if_a_part(entry)]
+        # A hook's file has one name, while samples and logs come in numbered series.
+        series = collections.Counter(map(_series_of, others))
+        for entry in sorted(others, key=lambda entry: (series[_series_of(entry)], entry.name)):
+            if self._entries_left > 0:
+                self._add_other(entry)
+
+    def _add_saved(self, name: str, size: int) -> None:
+        # Format 1 also lists what hooks wrote by other means than the writers that we watch.
+        is_replaced = not names.is_text(name) and (self._began is not None or names.kind_of(name))
+        self.ways[name] = "link" if is_replaced else "copy"
+        self.size += size
+
+    def _add_if_a_part(self, entry: os.DirEntry[str]) -> bool:
+        """Whether the entry is ours, or the library's by its name."""
+        name = entry.name
+        if disk.is_ours(name):
+            self._add_file(name, entry)
+        elif names.kind_of(name) and (self._began is None or names.owner_of(name) is not None) and entry.is_file():
+            self._add_saved(name, disk.size_of(entry)) if self._began is None else self._add_file(name, entry)
+        elif names.kind_of(f"{name}/file") and disk.is_folder(entry) and not self._is_another_checkpoint(entry):
+            for inner, each in _below(entry, name):
+                self._add_file(inner, each)
+        else:
+            return False
+        return True
+
+    def _is_another_checkpoint(self, entry: os.DirEntry[str]) -> bool:
+        return entry.name not in self._listed_folders and disk.exists(f"{entry.path}/{manifests.NAME}")
+
+    def _add_other(self, entry: os.DirEntry[str]) -> None:
+        """A subfolder that is another checkpoint, or is large and no part of this one, gets a symbolic link."""
+        is_part = entry.name in self._listed_folders
+        found = [(entry.name, entry)]
+        if disk.is_folder(entry) and (is_part or not (entry.is_symlink() or self._is_another_checkpoint(entry))):
+            # The shards of a distributed checkpoint are of use only together.
+            limit = None if disk.exists(f"{entry.path}/.metadata") else _OTHER_ENTRIES_OF_A_FOLDER + 1
+            with contextlib.suppress(PermissionError):
+                below = list(itertools.islice(_below(entry, entry.name), limit))
+                self._entries_left -= len(below)
+                found = below if is_part or 0 < len(below) != limit else found
+        self._entries_left -= 1
+        for name, each in found:
+            self._add_file(name, each)
+
+    def _add_file(self, name: str, entry: os.DirEntry[str]) -> None:
+        if name in self.ways:
+            return
+        if disk.is_ours(entry.name):
+            is_outdated = entry.name.startswith(manifests.NAME.removesuffix("json")) and not self._records
+            if entry.name.endswith(".json") and entry.name != marker.NAME and not is_outdated:
+                self.ways[name] = "copy"  # Whoever restores a backup over the folder would write through a link.
         elif not entry.is_file():
-            yield name, "point"
-        elif last_part.endswith(".distcp"):
-            yield name, "link" if shards_are_replaced else "copy"
-        elif name in listed or (began is None and names.kind_of(name)):
-            # Format 1 also lists what hooks wrote by other means than the writers that we watch.
-            is_replaced = not names.is_text(name) and (began is not None or names.kind_of(name))
-            yield name, "link" if is_replaced else "copy"
+            self.ways[name] = "point"
+        elif entry.name.endswith(".distcp"):
+            self.ways[name] = "link" if self._shards_are_replaced else "copy"
+            self.size += disk.size_of(entry)
+        elif self._began is None and names.kind_of(name):
+            self._add_saved(name, disk.size_of(entry))
         else:
             with contextlib.suppress(FileNotFoundError):
-                status = entry.stat()
-                if began is not None and began <= status.st_mtime_ns <= ended:
-                    yield name, "copy"
-                elif status.st_size <= _SMALL:
-                    unknown.append((-status.st_mtime_ns, name))
-                else:
-                    yield name, "link"
-    yield from ((name, "copy" if n < _NEWEST_COPIED else "link") for n, (_, name) in enumerate(sorted(unknown)))
+                self._add_unknown(name, entry.stat())
+
+    def _add_unknown(self, name: str, status: os.stat_result) -> None:
+        """A hook may write it in place, as is likely if it changed during the last save."""
+        has_changed = self._began is not None and self._began <= status.st_mtime_ns <= self._ended
+        is_copied = has_changed or status.st_size <= self._bytes_left
+        self.ways[name] = "copy" if is_copied else "link"
+        self.size += status.st_size * is_copied
+        self._bytes_left -= status.st_size * (is_copied and not has_changed)
 
 
-def _entries(folder: Path, known_folders: set[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """A subfolder that is another checkpoint, or is large and no part of this one, is not entered."""
-    for entry in list(os.scandir(folder)):
-        if disk.is_ours(entry.name) or not os.path.isdir(entry):
-            yield entry.name, entry
-        elif entry.name in known_folders or names.kind_of(f"{entry.name}/file"):
-            yield from _below(entry, entry.name)
-        elif entry.is_symlink() or os.path.exists(f"{entry.path}/{manifests.NAME}"):
-            yield entry.name, entry
-        else:
-            below = []
-            with contextlib.suppress(PermissionError):
-                below = list(itertools.islice(_below(entry, entry.name), _MOST_FILES_OF_AN_UNKNOWN_FOLDER + 1))
-            yield from below if 0 < len(below) <= _MOST_FILES_OF_AN_UNKNOWN_FOLDER else [(entry.name, entry)]
+def _series_of(entry: os.DirEntry[str]) -> str:
+    return re.sub(r"\d+", "", entry.name)
 
 
 def _below(folder: os.DirEntry[str], prefix: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
@@ -134,7 +184,7 @@ def _works(operation: Callable[[str, str], object], source: str, target: str) ->
     try:
         operation(source, target)
     except OSError as error:
-        if disk.is_full(error):
+        if disk.is_full(error) or signals.is_a_handlers(error):
             raise
         return isinstance(error, FileNotFoundError)  # Another rank is replacing its own.
     return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
@@ -11,55 +10,73 @@ import stat
 from collections.abc import Callable
 from typing import TypeVar
 
+from safe_modules._runtime import signals
 from safe_modules._runtime.events import Reporter, no_way_back
 from safe_modules._saves import disk
 
 Result = TypeVar("Result")
 
-# torch's writer is in C++, and reports a write that failed in these words.
-_FAILED_WRITE = re.compile(r"unexpected pos|file write failed|iostream error|No space left|File too large|quota")
+# A script that writes under such a name renames the file itself, and knows what a kill may leave in its folder.
+_SCRIPTS_OWN_SCRATCH = re.compile(r"(?i)(^|[._-])(tmp|temp|part|partial|incomplete|new|writing)(\d*$|[._-])|~$")
 _can_rename: dict[int, bool] = {}  # By device.
 
 
 def write_at_once(
-    path: str, write: Callable[[str], Result], reporter: Reporter, switch: str, *, despite_links: bool = False
+    path: str,
+    write: Callable[[str], Result],
+    reporter: Reporter,
+    switch: str,
+    *,
+    despite_links: bool = False,
+    least_size: Callable[[], int] | None = None,
 ) -> Result:
-    """Call `write` once: with a path of ours that then takes the place of `path`, or else with `path` itself.
+    """Call `write` with a path of ours that then takes the place of `path`, or else with `path` itself.
 
-    `switch` is the fix to turn off where the disk has no room for two versions.
+    `switch` is the fix to turn off where a quota has no room for two versions. With `least_size`, which estimates the
+    new file, a write that has filled the disk is made again in place, if it fits that way.
     """
     target = os.path.realpath(path) if os.path.islink(path) else path
-    # torch names the archive after the file's stem, and scripts that list the folder parse the stem too. The suffix
-    # goes, since they glob for it.
-    name = os.path.basename(path)
-    stem = name.rpartition(".")[0] if "." in name else name
-    temporary = os.path.join(os.path.dirname(target), stem + disk.scratch_suffix())
-    has_old_file = os.path.isfile(target)
+    parent, name = os.path.dirname(target) or os.curdir, os.path.basename(path)
+    # In a hidden folder, since scripts glob for a name's start and suffix. torch names the archive after the stem.
+    scratch = disk.scratch_name(os.path.dirname(target))
+    temporary = os.path.join(scratch, f"{name.rpartition('.')[0] if '.' in name else name}.unfinished")
+    old_size = disk.size_of(target)
     try:
         is_replaced = _is_alike(path, temporary) and _prepare(target, temporary, reporter, despite_links)
-    except OSError as error:
-        if disk.is_full(error) and has_old_file:
+    except BaseException as error:
+        disk.remove_tree(scratch)
+        if not isinstance(error, OSError) or signals.is_a_handlers(error):
+            raise
+        if disk.is_full(error) and old_size:
             with no_way_back():
-                raise _with_advice(error, path, switch) from None
+                raise disk.with_advice(error, path, switch) from None
         is_replaced = False  # The library will name the trouble, if it has any.
     if not is_replaced:
         return write(path)
     with no_way_back():
         try:
             result = write(temporary)
-            is_moved = _rename(temporary, target)
-        except BaseException as error:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
-            is_full = disk.is_full(error) or (isinstance(error, RuntimeError) and _FAILED_WRITE.search(str(error)))
-            if has_old_file and is_full:
-                _with_advice(error, path, switch)
-            raise
-        if not is_moved:  # Such as for a single file that is mounted into a container.
-            disk.tell_limit(reporter, os.path.dirname(target) or os.curdir, f"replace {name}")
-            shutil.copyfile(temporary, target)
-            os.unlink(temporary)
-    return result
+            if not _rename(temporary, target):  # Such as for a single file that is mounted into a container.
+                disk.tell_limit(reporter, parent, f"replace {name}")
+                shutil.copyfile(temporary, target)
+            return result
+        except Exception as error:
+            if not (old_size and disk.may_be_full(error)):
+                raise
+            if not (least_size and _fits_only_in_place(target, temporary, least_size)):
+                disk.with_advice(error, path, switch)
+                raise
+        finally:
+            disk.remove_tree(scratch)
+    disk.tell_of_no_room(reporter, parent)
+    return write(path)
+
+
+def _fits_only_in_place(target: str, temporary: str, least_size: Callable[[], int]) -> bool:
+    """The file has grown, or other ranks have taken the room since we looked. A quota leaves the disk with room."""
+    old, folder = os.stat(target), os.path.dirname(temporary)
+    room = disk.free_space(folder) + disk.size_of(temporary) + old.st_size
+    return old.st_nlink == 1 and disk.lacks_room(folder, 1) and least_size() <= room
 
 
 def _is_alike(path: str, temporary: str) -> bool:
@@ -83,7 +100,10 @@ def _prepare(target: str, temporary: str, reporter: Reporter, despite_links: boo
     # An empty file is a place that someone has reserved, as `mkstemp` does, and may be holding open.
     if old is not None and not despite_links and (old.st_nlink > 1 or not old.st_size or _is_open_here(old)):
         return False
-    if not os.access(parent, os.W_OK):
+    if not os.access(parent, os.W_OK) or (old is None and _SCRIPTS_OWN_SCRATCH.search(os.path.basename(target))):
+        return False
+    if old is not None and old.st_nlink == 1 and disk.lacks_room(parent, old.st_size):
+        disk.tell_of_no_room(reporter, parent)
         return False
     if (device := os.stat(parent).st_dev) not in _can_rename:
         _can_rename[device] = _try_a_rename(parent)
@@ -92,13 +112,14 @@ def _prepare(target: str, temporary: str, reporter: Reporter, despite_links: boo
         return False
     if not despite_links:
         _sweep_once(os.path.abspath(parent))
-    if old is None:
+    os.mkdir(scratch := os.path.dirname(temporary))
+    if old is None and os.access(scratch, os.W_OK | os.X_OK):
         return True
     os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))  # The old file may be private.
     new = os.stat(temporary)
-    if despite_links or (old.st_uid, old.st_gid) == (new.st_uid, new.st_gid):
+    if old is None or despite_links or (old.st_uid, old.st_gid) == (new.st_uid, new.st_gid):
         return True
-    os.unlink(temporary)
+    disk.remove_tree(scratch)
     return False
 
 
@@ -112,7 +133,8 @@ def _is_open_here(file: os.stat_result) -> bool:
     for descriptor in os.listdir("/dev/fd"):
         try:
             status = os.fstat(int(descriptor))
-        except OSError:
+        except OSError as error:
+            signals.pass_on(error)
             continue
         if status.st_ino == file.st_ino and status.st_dev == file.st_dev:
             return True
@@ -124,36 +146,27 @@ def _try_a_rename(parent: str) -> bool:
     open(first, "wb").close()
     try:
         os.replace(first, second)
-    except OSError:
+    except OSError as error:
+        signals.pass_on(error)
         second = first
-    with contextlib.suppress(OSError):
+    with signals.ignoring(OSError):
         os.unlink(second)
     return second != first
 
 
 def _rename(temporary: str, target: str) -> bool:
-    with contextlib.suppress(OSError):  # There may be no old file, and a bucket has no modes.
-        written = os.stat(temporary)
-        shutil.copystat(target, temporary)
-        os.utime(temporary, ns=(written.st_atime_ns, written.st_mtime_ns))
+    if disk.exists(target):
+        with signals.ignoring(OSError):  # A bucket has no modes.
+            written = os.stat(temporary)
+            shutil.copystat(target, temporary)
+            os.utime(temporary, ns=(written.st_atime_ns, written.st_mtime_ns))
     disk.sync([temporary])
     try:
         os.replace(temporary, target)
     except OSError as error:
+        signals.pass_on(error)
         if disk.is_full(error) or isinstance(error, FileNotFoundError):
             raise
         return False
     disk.sync([os.path.dirname(target) or os.curdir])
     return True
-
-
-def _with_advice(error: BaseException, path: str, switch: str) -> BaseException:
-    advice = (
-        f". safe_modules: the disk seems to be full. The old {path} is intact. A save needs room for it and for the "
-        f"new one: free some, or set SAFE_MODULES_DISABLE={switch} to write over the old file"
-    )
-    if isinstance(error, OSError) and error.strerror:
-        error.strerror += advice
-    else:
-        error.args = (f"{error}{advice}",)
-    return error

@@ -13,17 +13,19 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from safe_modules._runtime import signals
 from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.ranks import Ranks
-from safe_modules._saves import disk, marker, names, previous, replacing
+from safe_modules._saves import disk, formats, marker, names, previous, replacing
 from safe_modules._saves import manifest as manifests
-from safe_modules._saves.folder import PREVIOUS, Version, versions
+from safe_modules._saves.folder import PREVIOUS, Version, is_uncommitted, versions
 
 Result = TypeVar("Result")
 
 _CLAIM = f".{disk.OUR_PREFIX}claim."
+_WRITTEN_IN_A_TICK, _WRITTEN_IN_A_SECOND = 1 << 20, 1 << 27  # Bytes.
 _DCP_FIX = "torch.dcp-torn-overwrite"
 
 
@@ -46,8 +48,9 @@ class Save(NamedTuple):
 class Writes:
     """What this rank writes into a save's folder. The wrappers of `torch.save` and safetensors tell it."""
 
-    def __init__(self, save: Save, left_to_main_rank: Callable[[str], bool] = lambda name: False) -> None:
-        self._fix, self._left_to_main_rank = save.fix, left_to_main_rank
+    def __init__(self, save: Save, rank: int, left_to_main_rank: Callable[[str], bool] = lambda name: False) -> None:
+        self._fix, self._rank, self._left_to_main_rank = save.fix, rank, left_to_main_rank
+        self._folder = Path(os.path.abspath(save.folder))
         self._roots = {os.path.join(resolve(save.folder), "") for resolve in (os.path.abspath, os.path.realpath)}
         self.names: dict[str, None] = {}
 
@@ -65,9 +68,15 @@ class Writes:
         if self._left_to_main_rank(self.name_of(path) or ""):
             return write(os.devnull)
         self.note(path)
-        if not os.path.exists(path):
+        if not disk.exists(path):
             return write(path)
         return replacing.write_at_once(path, write, Reporter(self._fix), self._fix, despite_links=True)
+
+    def record_if_rewritten(self, path: str | os.PathLike[str]) -> None:
+        """Once the save is over."""
+        if (name := self.name_of(path)) in self.names:
+            for manifest in (manifests.NAME, manifests.rank_name(self._rank)):
+                record_edits(self._folder / manifest, only=name)
 
 
 def save_together(
@@ -77,7 +86,7 @@ def save_together(
 
     `after_commit` runs on rank 0, before any rank returns.
     """
-    book, writes = _Book(save, ranks), Writes(save)
+    book, writes = _Book(save, ranks), Writes(save, ranks.rank)
     place = zlib.crc32(os.fsencode(os.path.abspath(save.folder)))
     shared_parents = ranks.once("shared folders", set[str]) if ranks.has_peers else set()
     parent = os.path.abspath(save.folder.parent)
@@ -143,7 +152,7 @@ def _begin_on_other_disks(book: _Book, kept: int, ranks: Ranks) -> bool:
         ranks.meet(claim)
         ranks.meet(begin)
     finally:
-        with contextlib.suppress(OSError):
+        with signals.ignoring(OSError):
             own_claim.unlink()
     return True
 
@@ -163,7 +172,7 @@ def save_alone(
         book.begin(save_id, next(iter(versions(save.folder)), None))
     else:
         book.id = save_id
-        with contextlib.suppress(OSError):  # Files with no manifest count as stale, and with the wrong one as edited.
+        with signals.ignoring(OSError):  # Files with no manifest count as stale, and with the wrong one as edited.
             (save.folder / manifests.rank_name(ranks.rank)).unlink()
 
     def is_left_to_main_rank(name: str) -> bool:
@@ -172,7 +181,7 @@ def save_alone(
         return is_common and not is_keeper and (save.folder / "random_states_0.pkl").exists()
 
     with book.unmarking_if_untouched():
-        result = write(writes := Writes(save, is_left_to_main_rank))
+        result = write(writes := Writes(save, ranks.rank, is_left_to_main_rank))
     book.describe(writes, may_share_the_folder=has_other_keepers)
     book.commit()
     book.end()
@@ -197,7 +206,7 @@ class _Book:
         try:
             yield
         except OSError as error:
-            if disk.is_full(error):
+            if disk.is_full(error) or signals.is_a_handlers(error):
                 raise
             if self.save.folder.is_dir():  # Otherwise the library has moved it, or will name the trouble itself.
                 Reporter(self.save.fix).tell(
@@ -214,10 +223,11 @@ class _Book:
             holds_one = any((folder / name).exists() for name in (manifests.NAME, *self.save.signs))
             if holds_one or keep is None or keep.is_previous:
                 disk.sweep(folder)
+            must_keep = holds_one and keep is not None and not keep.is_previous
             if lacking := previous.what_the_disk_lacks(folder):
                 disk.tell_limit(Reporter(self.save.fix), folder, lacking)
-            elif holds_one and keep is not None and not keep.is_previous:
-                previous.set_aside(folder, shards_are_replaced=_DCP_FIX in self.save.fixes)
+            elif must_keep and not previous.set_aside(folder, shards_are_replaced=_DCP_FIX in self.save.fixes):
+                disk.tell_of_no_room(Reporter(self.save.fix), folder)
         with self.carrying_on():
             self._old = manifests.read_if_sound(folder / manifests.NAME)
             self._was_whole = keep is not None and not keep.is_previous and bool(keep.id)
@@ -230,7 +240,7 @@ class _Book:
             yield
         except Exception:
             folder = self.save.folder
-            with contextlib.suppress(OSError):
+            with signals.ignoring(OSError):
                 if self._was_whole and not (folder / PREVIOUS).exists():
                     listed = (item for record in manifests.all_in(folder) for item in record.files.items())
                     if all(_is_unchanged(folder / name, entry) for name, entry in listed):
@@ -250,7 +260,7 @@ class _Book:
         if self._began is None:
             return
         folder = self.save.folder
-        rewritten = [name for name, entry in self._entries.items() if not _is_unchanged(folder / name, entry)]
+        rewritten = [name for name, entry in self._entries.items() if _may_have_changed(folder / name, entry)]
         self._entries = {name: entry for name, entry in self._entries.items() if name not in rewritten}
         self._entries |= manifests.describe(folder, rewritten, is_alone=True)
         for name, entry in self._old.files.items() if self._old else ():
@@ -258,13 +268,13 @@ class _Book:
                 self._entries[name] = {**entry, "is_outdated": True}
         with self.carrying_on():
             manifests.write(self._manifest()._replace(began=self._began), folder / manifests.NAME)
-        with contextlib.suppress(OSError):  # The manifest was the commit.
+        with signals.ignoring(OSError):  # The manifest was the commit.
             (folder / marker.NAME).unlink()
             disk.sync([folder, folder.parent])
 
     def end(self) -> None:
         """Once every disk has committed."""
-        with contextlib.suppress(OSError):
+        with signals.ignoring(OSError):
             if self._began is not None:
                 disk.discard(self.save.folder / PREVIOUS)
 
@@ -277,14 +287,35 @@ def _is_unchanged(path: Path, entry: Mapping[str, object]) -> bool:
     """Other ranks may have written the same path."""
     try:
         status = disk.fresh_stat(path)
-    except OSError:
+    except OSError as error:
+        signals.pass_on(error)
         return False
     return (status.st_size, status.st_mtime_ns) == (entry["size"], entry["modified"])
 
 
+def _may_have_changed(path: Path, entry: Mapping[str, Any]) -> bool:
+    """A second write within one tick of the disk's clock leaves the time as it was. Lustre's tick is a second."""
+    is_quick = entry["size"] <= (_WRITTEN_IN_A_SECOND if entry["modified"] % 10**9 == 0 else _WRITTEN_IN_A_TICK)
+    return is_quick or not _is_unchanged(path, entry)
+
+
+def record_edits(path: Path, only: str | None = None) -> None:
+    """Bring this manifest up to date with the job's own edits, which in a copy of the folder would look like damage."""
+    folder = path.parent
+    with signals.ignoring(OSError):
+        if (manifest := manifests.read_if_sound(path)) is None or is_uncommitted(folder):
+            return
+        listed = {name: entry for name, entry in manifest.files.items() if not entry.get("is_outdated")}
+        changed = [n for n in listed if n == only or (only is None and _may_have_changed(folder / n, listed[n]))]
+        whole = [name for name in changed if formats.is_well_formed(folder / name, quickly=True) is not False]
+        files = manifest.files | manifests.describe(folder, whole, is_alone=True)
+        if files != manifest.files:
+            manifests.replace(manifest._replace(files=files), path)
+
+
 def delete(folder: Path) -> None:
     """Delete a checkpoint so that no moment of it passes for a whole one."""
-    with contextlib.suppress(OSError):  # On a full disk it must still go.
+    with signals.ignoring(OSError):  # On a full disk it must still go.
         marker.write(folder, "", {}, manifests.read_if_sound(folder / manifests.NAME))
     for path in sorted(folder.iterdir(), key=lambda path: path.name == marker.NAME):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from safe_modules._runtime import signals
 from safe_modules._saves import dcp, disk, formats, integrity, marker, names
 from safe_modules._saves import manifest as manifests
 from safe_modules._saves.folder import (
@@ -189,8 +190,8 @@ def _check_shards(folder: Path, checked: set[str]) -> tuple[list[Finding], set[s
                 findings.append(Finding(name, integrity.MISSING))
             elif (size := (folder / name).stat().st_size) < length:
                 findings.append(Finding(name, f"has {size} bytes, not {length}"))
-    except Exception:  # Another writer's metadata has another shape. If it is damaged, its format shows that.
-        pass
+    except Exception as error:  # Another writer's metadata has another shape. If it is damaged, its format shows that.
+        signals.pass_on(error)
     return findings, set()
 
 

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from safe_modules._runtime import signals
+
 # `step` is a scheduler's wrapper, bound to the real optimizer.
 _REPLACED = ("state", "param_groups", "step", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
@@ -56,7 +58,8 @@ def rehearse(optimizer: Optimizer, settings: dict[str, Any], parameter: Tensor) 
     try:
         with random_state:
             double.step()
-    except Exception:  # It wants a closure, a sparse gradient or a mode. The checkpoint's shapes must do.
+    except Exception as error:  # It wants a closure, a sparse gradient or a mode. The checkpoint's shapes must do.
+        signals.pass_on(error)
         return None
     # Others may create their state only in the step that their saved settings say has passed.
     return double.state[stand_in] or ({} if type(optimizer).__module__.startswith("torch.optim") else None)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from safe_modules._runtime import signals
 from safe_modules._runtime.events import is_being_traced, is_deliberate
 from safe_modules.engine.fix import Hook
 from safe_modules.engine.upstream import find_target
@@ -100,7 +101,7 @@ def _guarded(hook: Hook, inner: Callable[..., Any], stand_down: Callable[[Except
         try:
             return wrapper(original, *args, **kwargs)
         except Exception as error:
-            if original.is_unfinished or is_deliberate(error) or _is_a_signal_handlers(error):
+            if original.is_unfinished or is_deliberate(error) or signals.is_a_handlers(error):
                 raise
             stand_down(error)
         return original.results[0] if original.results else inner(*args, **kwargs)
@@ -117,23 +118,11 @@ def guarded_listener(
         try:
             listener(*args, **kwargs)
         except Exception as error:
-            if is_deliberate(error) or _is_a_signal_handlers(error):
+            if is_deliberate(error) or signals.is_a_handlers(error):
                 raise
             stand_down(error)
 
     return guarded
-
-
-def _is_a_signal_handlers(error: Exception) -> bool:
-    """A handler that raises, as for preemption or a time limit, does so in whichever frame is running."""
-    import signal
-    import traceback
-
-    handlers = (getattr(handler, "func", handler) for handler in map(signal.getsignal, signal.valid_signals()))
-    codes = {
-        getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None) for handler in handlers
-    }
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class _Original:

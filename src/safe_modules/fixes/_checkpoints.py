@@ -15,6 +15,8 @@ SERIALIZATION = "torch.serialization"
 
 # The `Writes` of the save that this thread is in.
 _writes: contextvars.ContextVar[Any] = contextvars.ContextVar("writes", default=None)
+# That of this process's latest save. A script may rewrite its files, as with averaged weights.
+_latest: list[Any] = []
 # Several fixes wrap each writer, and the first of them to claim a file chooses where it is written.
 _is_claimed = contextvars.ContextVar("is_claimed", default=False)
 
@@ -53,6 +55,7 @@ def watched(write: Callable[[], Any]) -> Callable[[Any], Any]:
     """`write` as the protocol calls it: with the `Writes` that is to learn of its files."""
 
     def run(writes: Any) -> Any:
+        _latest[:] = [writes]
         token = _writes.set(writes)
         try:
             return write()
@@ -72,6 +75,22 @@ def is_a_path(file: Any) -> bool:
     return isinstance(file, str | os.PathLike) and isinstance(os.fspath(file), str)
 
 
+def bytes_of_tensors(content: Any) -> int:
+    """What `torch.save` writes at least, as far as containers and modules show."""
+    torch, sizes, seen, pending = sys.modules["torch"], {}, set(), [content]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
+            sizes[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
+        elif isinstance(value, torch.nn.Module):
+            pending += [*value.parameters(), *value.buffers()]
+        elif isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+    return sum(sizes.values())
+
+
 def is_claimed() -> bool:
     return _is_claimed.get()
 
@@ -84,15 +103,22 @@ def _write_claimed(writes: Any, path: Any, write: Callable[[str], Any]) -> Any:
         _is_claimed.reset(token)
 
 
+def _write_outside_a_save(path: Any, write: Callable[[], Any]) -> Any:
+    result = write()
+    if _latest and _writes.get() is None and is_a_path(path) and not sys.is_finalizing():
+        _latest[0].record_if_rewritten(path)
+    return result
+
+
 def _torch_save(original: Callable[..., Any], /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
     if is_claimed() or (writes := enclosing_save(f)) is None:
-        return original(obj, f, *args, **kwargs)
+        return _write_outside_a_save(f, lambda: original(obj, f, *args, **kwargs))
     return _write_claimed(writes, f, lambda path: original(obj, path, *args, **kwargs))
 
 
 def _save_file(original: Callable[..., Any], /, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
     if is_claimed() or (writes := enclosing_save(filename)) is None:
-        return original(tensors, filename, *args, **kwargs)
+        return _write_outside_a_save(filename, lambda: original(tensors, filename, *args, **kwargs))
     if tuple(map(int, sys.modules["safetensors"].__version__.split(".")[:2])) >= (0, 8):  # It replaces its file itself.
         writes.note(filename)
         return original(tensors, filename, *args, **kwargs)

@@ -114,9 +114,9 @@ def _save(accelerator: Any, folder: Any, together: bool) -> Any:
 
 
 def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
-    """Stock has every rank make this call. It is given the folder's name, so that it deletes nothing first."""
+    """Stock has every rank make this call. It is given the folder's name, so that we choose what is deleted."""
     from safe_modules._saves import accelerate_state as state
-    from safe_modules._saves import saving
+    from safe_modules._saves import disk, saving
     from safe_modules._saves.folder import is_resumable
 
     project, parent = accelerator.project_configuration, state.series_folder(accelerator)
@@ -131,6 +131,8 @@ def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
                 f"Checkpoint directory {folder} already exists. Call load_state() to go on from the newest, or set "
                 "project_configuration.iteration."
             )
+        if project.total_limit is not None and accelerator.is_main_process:
+            state.make_room(parent, project.total_limit, parent / f"checkpoint_{number}", FIX)
         return [number]
 
     def rotate() -> None:
@@ -142,6 +144,10 @@ def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
     project.automatic_checkpoint_naming = False
     try:
         return saving.save_together(save, watched(lambda: write(str(save.folder))), ranks, rotate)
+    except Exception as error:
+        if project.total_limit == 1 and disk.may_be_full(error) and state.next_number(parent):
+            disk.with_advice(error, f"checkpoint in {parent}", FIX.id)
+        raise
     finally:
         project.automatic_checkpoint_naming = True
 

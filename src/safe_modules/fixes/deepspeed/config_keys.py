@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from safe_modules._runtime import signals
 from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
 
 FIX = Fix(
@@ -28,14 +29,13 @@ FIX = Fix(
 
 @FIX.wraps("deepspeed", "initialize")
 def _initialize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    import contextlib
     import pathlib
 
     from safe_modules._deepspeed import config_file
     from safe_modules._deepspeed.config_keys import unknown_keys
 
     unknown = []
-    with contextlib.suppress(Exception):  # Stock names what is wrong with the call or the file, and advice must not.
+    with signals.ignoring(Exception):  # Stock names what is wrong with the call or the file, and advice must not.
         call = arguments_of(original, *args, **kwargs)
         config = call.get("config") or call.get("config_params") or call["args"].deepspeed_config
         unknown = list(unknown_keys(config if isinstance(config, dict) else config_file.read(pathlib.Path(config))))

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from safe_modules._runtime import signals
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes.deepspeed import PARAMETERS
 
@@ -40,5 +41,6 @@ def _waits_for_the_last_only() -> bool:
     try:  # `inspect.getsource` would take a quarter of the time that `patch_all()` may.
         with open(str(sys.modules[PARAMETERS].__file__), "rb") as source:
             return b"for handle in launch_handles:" not in source.read()
-    except OSError:
+    except OSError as error:
+        signals.pass_on(error)
         return True

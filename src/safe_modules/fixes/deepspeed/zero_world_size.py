@@ -1,11 +1,11 @@
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Callable
 from typing import Any
 
+from safe_modules._runtime import signals
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes.deepspeed import ENGINE
 
@@ -47,7 +47,7 @@ def _load(original: Callable[..., Any], engine: Any, /, load_dir: Any, tag: Any,
 def _saved_world_size(engine: Any, folder: Any, tag: Any) -> int | None:
     if engine.zero_optimization_stage() != 3 or engine.load_universal_checkpoint():
         return None
-    with contextlib.suppress(Exception):  # The load's own error says more than a second one would.
+    with signals.ignoring(Exception):  # The load's own error says more than a second one would.
         own = engine._get_ckpt_name(folder, tag)
         first = os.path.join(os.path.dirname(own), re.sub(r"pp_rank_\d+", "pp_rank_0", os.path.basename(own)))
         return engine.checkpoint_engine.load(own if os.path.exists(own) else first, map_location="cpu")["dp_world_size"]

@@ -24,7 +24,7 @@ FIX = Fix(
         "nothing. A damaged shard loads with no error."
     ),
     cause="Shards are rewritten under the names that the old .metadata lists, and it is deleted before its successor.",
-    remedy="Give new shards new names, replace .metadata in one step, then remove the old shards. Check on load.",
+    remedy="Give new shards other names, replace .metadata in one step, then remove the old ones. Check on load.",
     affected="torch 2.7.1 to 2.16.0, at least",
     log_lines=("No such file or directory: '.../.metadata'",),
     relies_on=(
@@ -50,7 +50,7 @@ FIX = Fix(
 _CHECKSUMS = "safe_modules_checksums"  # On a write's result, with which it travels to the coordinator.
 _COMMITS = "safe_modules_commits"  # On a plan's prefix, which a planner's cache keeps. The coordinator has this fix.
 _manifests: Slot[Any] = Slot("manifest")
-_has_renamed: Slot[bool] = Slot("has_renamed")
+_is_overwrite: Slot[bool] = Slot("is_overwrite")
 
 
 def _is_local(storage: Any) -> bool:
@@ -70,7 +70,7 @@ def _prepare_global_plan(original: Callable[..., Any], writer: Any, /, plans: An
     if not _can_commit(writer):
         leave_to_stock(FIX, "a distributed checkpoint through fsspec or with use_collectives=False")
         return plans
-    dcp.begin(writer.path)
+    dcp.begin(writer.path, FIX)
     for plan in plans:
         if type(plan.storage_data) is sys.modules[MODULE]._StoragePrefix:
             setattr(plan.storage_data, _COMMITS, True)
@@ -88,8 +88,9 @@ def _write_data(
 
     if not (_can_commit(writer) and getattr(plan.storage_data, _COMMITS, False)):
         return original(writer, plan, planner, *args, **kwargs)
+    dcp.make_room_on_own_disk(writer.path, plan.storage_data.prefix, FIX)
+    _is_overwrite.set(writer, dcp.has_shards(writer.path, plan.storage_data.prefix))
     prefix = dataclasses.replace(plan.storage_data, prefix=dcp.unused_prefix(writer.path, plan.storage_data.prefix))
-    _has_renamed.set(writer, prefix != plan.storage_data)
     future = original(writer, dataclasses.replace(plan, storage_data=prefix), planner, *args, **kwargs)
     results = future.wait()
     if len(results) < len(plan.items):  # Stock loses the error of a writer thread, and commits what is left.
@@ -113,6 +114,7 @@ def _finish(
     if not _can_commit(writer):
         return original(writer, metadata, results, *args, **kwargs)
     listing = manifest.new(writer.save_id, "dcp", 0, len(results), active_fixes(), files)
+    had_metadata = (writer.path / dcp.METADATA).exists()
     stock_files, writer.fs = writer.fs, copy.copy(writer.fs)
     writer.fs.rm_file = lambda path: None  # Stock deletes the old metadata before it renames the new.
     writer.fs.rename = lambda new, path: dcp.commit(new, listing)
@@ -121,7 +123,7 @@ def _finish(
     finally:
         writer.fs = stock_files
     shards = {place.relative_path for place in places}
-    if any(map(dcp.is_renamed, shards)):
+    if had_metadata or any(map(dcp.is_renamed, shards)):
         dcp.remove_shards(writer.path, keep=shards)
 
 
@@ -132,8 +134,8 @@ def _save(original: Callable[..., Any], /, state_dict: Any, storage_writer: Any,
 
     metadata = original(state_dict, storage_writer, *args, **kwargs)
     rank = getattr(storage_writer, "rank", None)
-    has_renamed = _has_renamed.get(storage_writer) and _has_renamed.pop(storage_writer)
-    if rank and has_renamed and metadata.storage_data and not (storage_writer.path / dcp.METADATA).exists():
+    is_overwrite = _is_overwrite.pop(storage_writer)
+    if rank and is_overwrite and metadata.storage_data and not (storage_writer.path / dcp.METADATA).exists():
         kept = (getattr(place, "relative_path", "") for place in metadata.storage_data.values())
         dcp.remove_shards(storage_writer.path, kept, rank)
     return metadata

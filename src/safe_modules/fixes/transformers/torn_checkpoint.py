@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safe_modules._runtime.state import shadowed
+from safe_modules._runtime.state import Slot, shadowed
 from safe_modules.engine.fix import BugReport, Fix, Names
 from safe_modules.fixes._checkpoints import (
     is_a_path,
@@ -66,6 +66,7 @@ FIX = Fix(
 
 _after_commit: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("after_commit", default=None)
 _on_signal = contextvars.ContextVar("on_signal", default=False)
+_saved_in: Slot[Any] = Slot("saved_in")
 # Trainer writes these with a plain `open`, so no writer tells of them.
 _TEXT_FILES = "trainer_state config adapter_config model.safetensors.index pytorch_model.bin.index"
 
@@ -102,8 +103,21 @@ def _save_checkpoint(
 
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
     save = Save(folder, "trainer", FIX.id, active_fixes(), signs, last, is_sharded)
+    if trainer.args.should_save:
+        _saved_in.set(trainer.callback_handler, folder)
     with _pushing_and_rotating_last(trainer):
         return save_together(save, write_and_note, ranks)
+
+
+@FIX.wraps("transformers.trainer_callback", "CallbackHandler.on_save")
+def _on_save(original: Callable[..., Any], handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A callback, or a subclass before it, may have rewritten the checkpoint's files by any means."""
+    from safe_modules._saves import manifest, saving
+
+    control = original(handler, *args, **kwargs)
+    if (folder := _saved_in.pop(handler)) is not None:
+        saving.record_edits(folder / manifest.NAME)
+    return control
 
 
 @contextlib.contextmanager
