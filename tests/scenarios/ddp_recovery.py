@@ -203,6 +203,11 @@ def _fails_in_the_first_step(device, failing_ranks):
     return model.module[0].weight.grad.cpu()
 
 
+def _gradient_of_the_second_batch(device):
+    (net := Stack().to(device))(_batch(device, 1, 0)).backward()
+    return net[0].weight.grad.cpu()
+
+
 def _regularised_apart(device):
     warnings, model = Warnings(), DistributedDataParallel(Stack().to(device))
     optimizer, penalties = torch.optim.SGD(model.parameters(), 0.1), []
@@ -223,9 +228,9 @@ class TestDdpRecovery:
         assert "did not meet it" in patched(_fails_in_the_first_step, 2, device, [0])[0]
 
     def test_one_that_all_catch_there_is_skipped(self, device):
-        (net := Stack())(_batch("cpu", 1, 0)).backward()
+        (expected,) = stock(_gradient_of_the_second_batch, 1, device)
         for gradient in patched(_fails_in_the_first_step, 2, device, [0, 1]):
-            torch.testing.assert_close(gradient, net[0].weight.grad)
+            torch.testing.assert_close(gradient, expected)
 
     def test_a_second_backward_that_is_the_same_on_all_ranks_is_not_named(self, device):
         assert patched(_regularised_apart, 2, device) == ["", ""]

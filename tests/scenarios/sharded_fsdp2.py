@@ -78,8 +78,14 @@ def _streams_of_the_flags(device):
     mesh, handle = init_device_mesh(device, (2, 2), mesh_dim_names=("copy", "shard")), getattr(torch, device)
     model, seen, waits, all_reduce = fully_shard(two_layers(device), mesh=mesh), [], [], dist.all_reduce
     loss, context = loss_of(model, 0, device), model._get_fsdp_state()._comm_ctx
-    current, wait_stream, set_stream, entered = handle.current_stream(), handle.Stream.wait_stream, handle.stream, []
-    handle.Stream.wait_stream = lambda stream, other: waits.append((stream, other)) or wait_stream(stream, other)
+    current, set_stream, entered = handle.current_stream(), handle.stream, []
+
+    class Stream(handle.Stream):
+        def wait_stream(self, other):
+            waits.append((self, other))
+            super().wait_stream(other)
+
+    context.reduce_scatter_stream, context.all_reduce_stream = Stream(), Stream()
     handle.stream = lambda stream: entered.append(stream) or set_stream(stream)
 
     def watched(tensor, op=dist.ReduceOp.SUM, group=None):
