@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_version_is_the_changelogs_newest_and_the_readmes_pin():
-    assert re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == safe_modules.__version__
+    assert re.search(r"^## (\d\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == safe_modules.__version__
     assert f"safe-modules=={safe_modules.__version__}" in (ROOT / "README.md").read_text()
 
 
