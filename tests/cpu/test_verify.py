@@ -35,7 +35,7 @@ def stored(tmp_path):
 
 def test_format_1_is_whole_and_resumes(stored, capsys):
     code, rows = verify(stored, capsys)
-    assert (code, [(row["state"], row["checksums"], row["notes"]) for row in rows]) == (0, [("whole", True, [])] * 2)
+    assert (code, [(row["state"], row["checksums"], row["notes"]) for row in rows]) == (0, [("whole", True, [])] * 3)
     assert patched(load, 2, "cpu", "dcp", stored / "dcp") == [({1}, "")] * 2
     unbroken = stock(batches, 2, "cpu", None)
     assert patched(batches, 2, "cpu", stored / "accelerate", 6) == [seen[6:] for seen in unbroken]

@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import types
 
+import numpy
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -77,6 +79,37 @@ class _Slices(Epochs):
         return self.source[index]
 
 
+class _WithAHelper(Epochs):
+    def __init__(self):
+        self.shared = types.SimpleNamespace(value=0)
+
+    def set_epoch(self, epoch):
+        self.shared.value = epoch
+
+    def __getitem__(self, index):
+        return self.shared.value
+
+
+class _ShuffledInPlace(Epochs):
+    def __init__(self):
+        self.order = numpy.arange(len(self))
+
+    def set_epoch(self, epoch):
+        numpy.random.default_rng(epoch).shuffle(self.order)
+
+    def __getitem__(self, index):
+        return self.order[index]
+
+
+def _told_by_the_script(device, kind, first):
+    config, dataset, seen = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0), kind(), []
+    loader = prepared(Accelerator(cpu=device == "cpu", dataloader_config=config), dataset, shuffle=True)
+    for epoch in range(first, first + 3):
+        dataset.set_epoch(epoch)
+        seen.append([batch.tolist() for batch in loader])
+    return seen
+
+
 def _told_before_prepare(device, kind):
     config, dataset, method = DataLoaderConfiguration(use_seedable_sampler=True), kind(), kind.set_epoch
     dataset.set_epoch(3)
@@ -135,6 +168,11 @@ class TestEpochs:
     @pytest.mark.parametrize(("kind", "arguments"), [(_Resampled, ()), (_WithATotal, (3,))])
     def test_and_gets_no_further_calls(self, device, kind, arguments):
         job = _calls_by_the_script, 2, device, kind, arguments
+        assert patched(*job) == stock(*job)
+
+    @pytest.mark.parametrize(("kind", "first"), [(_WithAHelper, 1), (_ShuffledInPlace, 0)])
+    def test_nor_does_one_whose_epoch_is_no_attribute(self, device, kind, first):
+        job = _told_by_the_script, 2, device, kind, first
         assert patched(*job) == stock(*job)
 
     @pytest.mark.parametrize("kind", [Epochs, _Slices])

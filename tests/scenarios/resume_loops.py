@@ -1,5 +1,6 @@
 """Loops that load a checkpoint in their own way, or for another reason than a restart."""
 
+import asyncio
 import random
 import shutil
 from pathlib import Path
@@ -134,6 +135,99 @@ def _registers_its_sampler(device, folder, resumes):
     return job.seen, job.warnings.text
 
 
+def _winds_its_sampler(device, folder, resumes):
+    job = Job(device)
+    loader = job.loader(shuffle=True)
+    if resumes:
+        job.accelerator.load_state(folder)
+        list(loader.batch_sampler)
+    job.epoch(loader)
+    job.save(folder)
+    return job.seen
+
+
+class _Corrupt(Dataset):
+    def __init__(self):
+        self.ready = asyncio.new_event_loop().create_future()  # It has no `__dict__` to search for generators.
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, number):
+        if number == 21:
+            raise OSError("image file is truncated")
+        return number
+
+
+def _skips_past_a_corrupt_example(device, folder, resumes):
+    job = Job(device)
+    loader = job.loader(_Corrupt(), num_workers=1)
+    if resumes:
+        job.accelerator.load_state(folder)
+        job.epoch(job.accelerator.skip_first_batches(loader, 11))
+        return job.seen, job.warnings.text
+    job.epoch(loader, 6)
+    return job.save(folder)
+
+
+class _ByEpoch(_Shuffler):
+    def set_epoch(self, epoch):
+        self.chance = random.Random(epoch)
+
+
+def _sets_the_epoch_and_skips(device, folder, resumes):
+    job = Job(device)
+    loader = job.loader(sampler=(sampler := _ByEpoch()))
+    sampler.set_epoch(3)
+    job.epoch(job.accelerator.skip_first_batches(loader, 1))
+    return job.seen, job.warnings.text
+
+
+class _Drawing(Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, number):
+        worker = torch.utils.data.get_worker_info()
+        return number + torch.rand(()).item() + (worker.seed % 997 if worker else 0)
+
+
+class _LazyCollator:
+    chance = None
+
+    def __call__(self, examples):
+        self.chance = self.chance or random.Random(7)
+        return torch.tensor(examples) + self.chance.random()
+
+
+def _unusual_loader(job, habit, start):
+    persistent = {"num_workers": 1, "persistent_workers": True}
+    if habit == "moves its files":
+        rows = datasets.Dataset.from_dict({"path": [f"/scratch/{start}/{number}" for number in range(16)]})
+        return job.loader(rows, shuffle=True, collate_fn=lambda rows: torch.tensor(int(Path(rows[0]["path"]).name)))
+    generator = torch.Generator().manual_seed(job.accelerator.process_index + 5)
+    options = {"keeps its workers": persistent, "collates lazily": persistent | {"collate_fn": _LazyCollator()}}
+    return job.loader(_Drawing(), shuffle=True, generator=generator, **options.get(habit, {}))
+
+
+def _unusual_job(device, folder, habit, start):
+    """Saves after each of twelve steps, of which an epoch has four."""
+    job = Job(device)
+    loader = _unusual_loader(job, habit, start)
+    if start:
+        job.accelerator.load_state(folder / str(start))
+    for epoch in range(start // 4, 3):
+        skipped = max(start - 4 * epoch, 0)
+        if habit == "draws from its generator" and not skipped:
+            torch.rand(1, generator=loader.generator)
+        for number, batch in enumerate(job.accelerator.skip_first_batches(loader, skipped) if skipped else loader):
+            job.step(batch)
+            if (step := 4 * epoch + skipped + number + 1) % 4:
+                job.save(folder / str(step))
+        job.save(folder / str(4 * epoch + 4))
+    return job.seen
+
+
 def _epochs(device, folder, habit, resumes):
     """Four epochs, with a save after the second."""
     job = Job(device, use_seedable_sampler=habit.endswith("seedable"))
@@ -215,6 +309,9 @@ class TestResumeLoops:
             (_predicts, 1),
             (_goes_on_with_another_stream, 1),
             (_registers_its_sampler, 1),
+            (_winds_its_sampler, 2),
+            (_skips_past_a_corrupt_example, 1),
+            (_sets_the_epoch_and_skips, 2),
         ],
     )
     def test_a_loop_that_was_right_keeps_its_order_and_is_not_warned(self, device, tmp_path, program, world_size):
@@ -229,6 +326,15 @@ class TestResumeLoops:
     )
     def test_a_restart_between_epochs_is_exact(self, device, tmp_path, habit):
         assert patched(_epochs, 2, device, tmp_path, habit, False) == patched(_epochs, 2, device, tmp_path, habit, True)
+
+    @pytest.mark.parametrize(
+        "habit",
+        ["seeds each rank", "draws from its generator", "keeps its workers", "collates lazily", "moves its files"],
+    )
+    def test_restarts_in_a_row_are_exact(self, device, tmp_path, habit):
+        unbroken = patched(_unusual_job, 2, device, tmp_path, habit, 0)
+        for start in (4, 5, 6):
+            assert patched(_unusual_job, 2, device, tmp_path, habit, start) == [each[start:] for each in unbroken]
 
     def test_finished_loaders_are_left_out_of_the_checkpoint(self, device, tmp_path):
         earlier, later = patched(_size_after_rollouts, 1, device, tmp_path)[0]

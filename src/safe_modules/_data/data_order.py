@@ -59,6 +59,7 @@ def _describe(loader: Any) -> Record:
         "passes": progress.passes,
         "seed": None if sampler is None else int(sampler.initial_seed),
         "generators": randomness.states_of(loaders.generators(loader)),
+        "is_drawn_from": progress.is_drawn_from,
         "workers": progress.workers_for_next_pass() if loader.persistent_workers else None,
         "unfinished": unfinished,
     }
@@ -101,7 +102,7 @@ def _read(folder: Folder, rank: int) -> list[Record] | None:
     if (records := versioned.read(_file(folder, rank), VERSION, "loaders")) is None:
         return None
     return [
-        saved if "identity" in saved else saved | {"identity": identity.of_format_1(saved), "number": number}
+        saved if "identity" in saved else saved | {"identity": identity.of_format_1(saved, rank), "number": number}
         for number, saved in enumerate(records)
         if saved is not None
     ]

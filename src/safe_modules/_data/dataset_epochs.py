@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import types
 from collections.abc import Iterator
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
+import numpy
 import torch
 
 from safe_modules._data import randomness
 
 _DEPTH, _LONGEST_LIST = 3, 64
 _SCALARS = int, float, str
+_OPAQUE = type, types.ModuleType, torch.Tensor
 _SHARED = Synchronized, ctypes.c_int, ctypes.c_long
 
 
@@ -40,8 +43,10 @@ class Snapshot:
             elif type(part) is list:
                 part[:] = before.values()
             else:
-                vars(part).clear()
-                vars(part).update(before)
+                attributes = part if type(part) is dict else vars(part)
+                attributes.update(before)
+                for name in attributes.keys() - before.keys():
+                    del attributes[name]
 
 
 def _is_a_shared_number(value: Any) -> bool:
@@ -53,21 +58,36 @@ def _is_a_shared_number(value: Any) -> bool:
 def _contents(part: Any) -> dict[Any, Any]:
     if _is_a_shared_number(part):
         return {"value": part.item() if isinstance(part, torch.Tensor) else part.value}
-    return dict(enumerate(part) if type(part) is list else vars(part))
+    return dict(enumerate(part) if type(part) is list else part if type(part) is dict else vars(part))
 
 
-def _parts(value: Any, depth: int) -> Iterator[Any]:
-    is_told = hasattr(type(value), "set_epoch") and type(value).__dictoffset__
-    if is_told or _is_a_shared_number(value) or (type(value) is list and len(value) <= _LONGEST_LIST):
+def _parts(value: Any, depth: int, is_named: bool = False) -> Iterator[Any]:
+    """Any other object counts if the `set_epoch` of its owner names it."""
+    kind, names = type(value), _names_in_set_epoch(type(value))
+    is_small = (kind is list or (kind is dict and is_named)) and len(value) <= _LONGEST_LIST
+    is_plain = kind.__dictoffset__ and not issubclass(kind, _OPAQUE)
+    if is_small or _is_a_shared_number(value) or (is_plain and (is_named or hasattr(kind, "set_epoch"))):
         yield value
-        for each in _contents(value).values() if depth else ():
-            yield from _parts(each, depth - 1)
+        for name, each in _contents(value).items() if depth else ():
+            yield from _parts(each, depth - 1, name in names)
+
+
+def _names_in_set_epoch(kind: type) -> set[str]:
+    methods = (vars(each).get("set_epoch") for each in kind.__mro__)
+    return {name for each in methods if type(each) is types.FunctionType for name in each.__code__.co_names}
 
 
 def marks_of(dataset: Any) -> list[dict[Any, Any]]:
-    """What a snapshot compares, with nothing held alive."""
-    contents = map(_contents, _parts(dataset, _DEPTH))
-    return [{name: each if type(each) in (int, str) else id(each) for name, each in part.items()} for part in contents]
+    """What a snapshot compares, and the start of what may be shuffled in place, with nothing held alive."""
+    return [{name: _mark_of(each) for name, each in _contents(part).items()} for part in _parts(dataset, _DEPTH)]
+
+
+def _mark_of(value: Any) -> Any:
+    if type(value) is list:
+        return id(value), *map(id, value[:_LONGEST_LIST])
+    if type(value) is numpy.ndarray:
+        return id(value), value.flat[:_LONGEST_LIST].tobytes()
+    return value if type(value) in (int, str) else id(value)
 
 
 def was_told_before(dataset: Any) -> bool:

@@ -6,14 +6,20 @@ That rules out a `datasets` fingerprint, which depends on the paths and times of
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import sys
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from safe_modules._data import loaders
+
+_FOLDERS = re.compile(r"(?<=')[^'/]*(/[^'/]*(?=/))*/")
+"""Of the paths in a row. A job may stage its files in another place at each start."""
 
 
 class Identity:
@@ -24,18 +30,31 @@ class Identity:
         self.kind = " ".join(type(each).__name__ for each in (loader.dataset, *loaders.samplers(loader)))
         self._content = _content(loader.dataset)
         self.generators = {} if loaders.is_stream(loader) else loaders.generators(loader)
+        self._scripts_seeds: dict[tuple[str, int], int] = {}
+
+    def _seeds(self) -> dict[str, int]:
+        seeds = ((name, each.initial_seed()) for name, each in self.generators.items())
+        return {name: self._scripts_seeds.get((name, seed), seed) for name, seed in seeds}
+
+    @contextlib.contextmanager
+    def keeping_seeds(self) -> Iterator[None]:
+        """A seed that is set in the block is not the script's, as when accelerate copies rank 0's generator."""
+        before = self._seeds()
+        yield
+        self._scripts_seeds = {(name, each.initial_seed()): before[name] for name, each in self.generators.items()}
 
     def describe(self, loader: Any) -> dict[str, Any]:
         """A new seed is the usual way round a bad stretch of data, so the script's own seeds are part of it."""
         sampler = loaders.seedable_sampler(loader)
-        own = {name: each for name, each in self.generators.items() if not sampler or each is not sampler.generator}
-        seeds = {f"seed of {name}": each.initial_seed() for name, each in own.items()}
+        own = {name for name, each in self.generators.items() if not sampler or each is not sampler.generator}
+        seeds = {f"seed of {name}": seed for name, seed in self._seeds().items() if name in own}
         data_seed = {"data_seed": self.data_seed} if sampler and self.data_seed is not None else {}
         return {"kind": self.kind, "content": self._content, "length": length_of(loader), **data_seed, **seeds}
 
 
-def of_format_1(saved: dict[str, Any]) -> dict[str, Any]:
-    seeds = {f"seed of {name}": seed_of(state) for name, state in saved["generators"].items()}
+def of_format_1(saved: dict[str, Any], rank: int) -> dict[str, Any]:
+    """Other ranks' generators may hold rank 0's seed rather than their own."""
+    seeds = {f"seed of {name}": seed_of(state) for name, state in saved["generators"].items() if not rank}
     return {"length": saved["length"], **({"data_seed": saved["seed"]} if saved["seed"] is not None else {}), **seeds}
 
 
@@ -62,7 +81,7 @@ def _content(dataset: Any) -> int | None:
     if type(dataset) is range:
         sample = repr(dataset)
     elif type(dataset) is getattr(datasets, "Dataset", None):
-        sample = repr([each.to_pylist() for each in _first_row(dataset)])
+        sample = _FOLDERS.sub("", repr([each.to_pylist() for each in _first_row(dataset)]))
     elif type(dataset) is getattr(datasets, "IterableDataset", None):
         sample = repr(_sources(vars(dataset).get("_ex_iterable")))
     return sample and zlib.crc32(sample.encode())  # type: ignore[return-value]

@@ -66,6 +66,16 @@ def seedable_sampler(loader: Any) -> Any:
     return next((sampler for sampler in samplers(loader) if isinstance(sampler, SeedableRandomSampler)), None)
 
 
+def has_sampler_with_epochs(loader: Any) -> bool:
+    return any(hasattr(sampler, "set_epoch") for sampler in samplers(loader))
+
+
+def keeps_its_own_place(loader: Any) -> bool:
+    """`datasets` gives every stream a `load_state_dict`, so that one says nothing about the script."""
+    kinds = map(type, (dataset_of(loader), *samplers(loader)))
+    return any(hasattr(kind, "load_state_dict") and not kind.__module__.startswith("datasets.") for kind in kinds)
+
+
 def order_can_vary(loader: Any) -> bool:
     shuffles = any(hasattr(sampler, "set_epoch") or hasattr(sampler, "generator") for sampler in samplers(loader))
     return shuffles or is_stream(loader) or hasattr(type(loader.dataset), "set_epoch")

@@ -65,6 +65,12 @@ class Progress:
     restored_epoch: int | None = None
     """Set when a place is taken until the next pass begins, to tell whether the script has chosen another since."""
 
+    at_rest: randomness.State | None = None
+    """The loader's generators, as we last saw them outside a pass."""
+
+    is_drawn_from: bool = False
+    """The script uses those generators between passes."""
+
     was_restored: bool = False
     log: workers.Log | None = None
     restored_workers: workers.States | None = None
@@ -73,6 +79,9 @@ class Progress:
 
     first_sampler: Any = None
     watch: randomness.FetchWatch = dataclasses.field(default_factory=randomness.FetchWatch)
+
+    def keeping_seeds(self) -> contextlib.AbstractContextManager[None]:
+        return self.identity.keeping_seeds() if self.identity else contextlib.nullcontext()
 
     def workers_for_next_pass(self) -> workers.States | None:
         return self.log.for_next_pass() if self.log else self.restored_workers
@@ -141,7 +150,9 @@ def go_to(loader: Any, saved: Record) -> None:
     progress.log, progress.restored_workers = None, saved.get("workers")
     if saved.get("workers") and not loader.use_stateful_dataloader:
         base._iterator = None  # Persistent workers take on their states as they start.
-    randomness.set_states(loaders.generators(loader), saved["generators"])
+    with progress.keeping_seeds():
+        randomness.set_states(generators := loaders.generators(loader), saved["generators"])
+    progress.at_rest, progress.is_drawn_from = randomness.states_of(generators), saved.get("is_drawn_from", True)
 
 
 def changes_the_order(loader: Any, saved: Record) -> bool:
@@ -208,7 +219,8 @@ def prepare(build: Callable[[], Any], loader: Any, data_seed: int | None) -> Any
     """`build` prepares the script's `loader`."""
     known, prepared = identity.Identity(loader, data_seed), build()
     if loaders.is_prepared(prepared):
-        progress_of(prepared).identity = known
+        progress = progress_of(prepared)
+        progress.identity, progress.at_rest = known, randomness.states_of(loaders.generators(prepared))
     return prepared
 
 
@@ -237,6 +249,21 @@ def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]], report: Reporte
     return _run_pass(loader, iterate, progress_of(loader), loaders.generators(origin), report)
 
 
+def _undo_winding(loader: Any, progress: Progress, generators: dict[str, Any]) -> None:
+    """A script may run its sampler through the earlier epochs by hand, which takes a restored one past its place.
+
+    One that also drew from it in the first run, or that gives it a new seed, has another purpose.
+    """
+    rest, progress.at_rest = progress.at_rest, None
+    if not rest or loader.use_stateful_dataloader or randomness.are_equal(randomness.states_of(generators), rest):
+        return
+    seeds = {name: each.initial_seed() for name, each in generators.items()}
+    if progress.restored_epoch is None or seeds != {name: identity.seed_of(state) for name, state in rest.items()}:
+        progress.is_drawn_from = True
+    elif not progress.is_drawn_from:
+        randomness.set_states(generators, rest)
+
+
 def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | None:
     saved, restored = progress.current, progress.restored_epoch
     if saved is None or restored is None or loader.iteration not in (saved.epoch, restored):
@@ -257,8 +284,9 @@ def _begin(
     if repeated is not None:
         loader.iteration = repeated.epoch
         progress.passes -= 1
-    if skip:
+    if skip and (loader.iteration or progress.was_restored) and loaders.has_sampler_with_epochs(origin):
         origin.set_epoch(loader.iteration)  # The copy's own call does not reach a sampler behind its extra wrapper.
+    before = randomness.global_state()
     is_late = bool(base.persistent_workers and progress.was_restored and progress.passes)
     carried = progress.workers_for_next_pass() if is_late and not replay.has_workers(loader) else None
     if repeated is not None:
@@ -268,12 +296,11 @@ def _begin(
             current.batches, first = skipped, replay.skip_into(loader, batches, repeated, skipped, is_late, report)
         else:
             first = replay.resume_stateful(loader, batches, repeated, not progress.passes, progress.first_sampler)
-        current.random_at_last_batch = None
+        current.random_at_last_batch = before
     else:
         if was_just_restored and loader.use_stateful_dataloader:
             with replay.starting_workers(loader, carried, is_late):
                 replay.take_up_state(loader)
-        before = randomness.global_state()
         current = Pass(loader.iteration, randomness.states_of(generators), dict(before), before, skipped)
         if as_prepared is not None and not was_just_restored and replay.has_workers(loader):
             current.generators, current.random_at_start = as_prepared.generators, as_prepared.random_at_start
@@ -308,12 +335,11 @@ def _run_pass(
     outer, outer_log = progress.current if progress.restored_epoch is None else None, progress.log
     passed_over = offered_record(origin) if progress.offer and progress.offer.is_restart else None
     is_in_place = passed_over is not None and not changes_the_order(origin, passed_over)
-    current, first = _begin(loader, batches := iterate(loader), progress, generators, report)
-    progress.current, progress.log, progress.last_read_at = (
-        current,
-        replay.logs.get(loader.base_dataloader),
-        next(_clock),
-    )
+    _undo_winding(loader, progress, generators)
+    with progress.keeping_seeds():
+        current, first = _begin(loader, batches := iterate(loader), progress, generators, report)
+    progress.current, progress.log = current, replay.logs.get(loader.base_dataloader)
+    progress.last_read_at = next(_clock)
     body, steps, before, watch.is_checking = _Body(), _optimizer_steps, current.random_at_last_batch, False
     try:
         for batch in itertools.chain((first.pop() for _ in range(len(first))), batches):  # No batch is kept.
@@ -334,6 +360,8 @@ def _run_pass(
     finally:
         current.was_left, has_stepped = True, _optimizer_steps != steps
         progress.has_trained |= has_stepped
+        if progress.restored_epoch is None:
+            progress.at_rest = randomness.states_of(generators)
         if body.trains:
             progress.held = progress.offer = None
         if progress.current is current and not current.is_on_last_batch:
@@ -370,10 +398,10 @@ def _training_goes_on(loader: Any, passed_over: Record | None, is_in_place: bool
     if passed_over is None or not is_inside_a_pass(passed_over) or not loaders.order_can_vary(loader):
         return
     batches = passed_over["unfinished"]["batches"]
-    if not is_in_place or batch <= batches:
+    if (not is_in_place or batch <= batches) and not loaders.keeps_its_own_place(loader):
         report.warn(
             f"the checkpoint was saved {batches} batches into an epoch, and this loader has begun a pass without "
-            "skipping any, so its epoch and shuffle are not restored. To go on exactly where the job stopped, "
-            f"iterate over accelerator.skip_first_batches(loader, {batches}).",
+            "skipping any, so its epoch and shuffle are not restored. Unless that epoch was over, or the script finds "
+            f"its own place in it, iterate over accelerator.skip_first_batches(loader, {batches}).",
             topic="not skipped",
         )

@@ -26,8 +26,11 @@ def set_states(generators: dict[str, Any], states: State | None) -> None:
         _accessors(generators[name])[1]((states or {})[name])
 
 
-def is_generator(kind: type) -> bool:
-    kinds = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
+def is_generator(value: Any) -> bool:
+    """Not a device's, since a forked worker cannot call CUDA to read its state."""
+    if issubclass(kind := type(value), torch.Generator):
+        return value.device.type == "cpu"
+    kinds = random.Random, numpy.random.Generator, numpy.random.RandomState
     return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
 
 

@@ -126,6 +126,11 @@ def skip_into(
 ) -> list[Any]:
     """The first batch after the skipped ones, for a result of `skip_first_batches`."""
     base, now, known = loader.base_dataloader, randomness.global_state(), saved.workers or {}
+    if skipped > saved.batches and not loaders.is_stream(loader):
+        # No unbroken run does this, and the script may be stepping over an example that cannot be read.
+        with randomness.kept({}), starting_workers(loader, known.get("at_start"), is_late):
+            randomness.set_global_state(saved.random_at_start)
+            return list(itertools.islice(batches, 1))
     turn, place = max(base.num_workers, 1), _place_to_read_from(loader, skipped)
     # A wrapper that prefetches makes the script skip a batch or two fewer than the loader had handed out.
     fits = len(known.get("states", ())) == turn and 0 <= skipped - known["batches"] <= 2 * turn + _BATCHES_READ_AGAIN

@@ -6,6 +6,7 @@ Workers take turns, so the batches that the program has had show which read of e
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import gc
 import os
@@ -21,7 +22,7 @@ from torch.utils.data import get_worker_info
 from safe_modules._data import randomness
 
 States = list[dict[str, Any] | None]
-"""For each worker, how many `reads` it has made in the pass, and its `generators` then. `None` is a new worker."""
+"""For each worker, its `seed`, its `reads` in the pass, and its `generators` then. `None` is a new worker."""
 
 _OBJECTS_SEARCHED, _LONGEST_LIST_SEARCHED = 1000, 64
 
@@ -36,10 +37,12 @@ class Log:
         _logs[self.token] = self
         self._received = [collections.deque[tuple[int, bytes]](maxlen=depth) for _ in range(workers)]
         self._earlier_reads = [0] * workers
+        self._seeds = [state and state["seed"] for state in self.at_start]
         for received, state in zip(self._received, self.at_start, strict=True):
             received.extend([(state["reads"], _pack(state["generators"]))] if state else [])
 
-    def receive(self, worker: int, reads: int, packed: bytes) -> None:
+    def receive(self, worker: int, seed: Any, reads: int, packed: bytes) -> None:
+        self._seeds[worker] = seed
         self._received[worker].append((reads, packed))
 
     def _reads(self) -> list[int]:
@@ -47,7 +50,7 @@ class Log:
 
     def _state(self, worker: int, reads: int) -> dict[str, Any] | None:
         packed = dict(self._received[worker].copy()).get(reads + self._earlier_reads[worker])
-        return packed and {"reads": reads, "generators": _unpack(packed)}  # type: ignore[return-value]
+        return {"seed": self._seeds[worker], "reads": reads, "generators": _unpack(packed)} if packed else None
 
     def after(self, reads: int) -> States:
         """When the loader had made that many reads. A worker whose stream has ended leaves its turns to the others."""
@@ -84,15 +87,18 @@ class Sender:
         self._collate, self._init = collate, init
         self._reads = 0
         self._own: dict[str, Any] = {}
-        self._undrawn: randomness.State = {}
+        self._undrawn: dict[str, bytes] = {}
         self._has_read = False
 
     def start(self, worker: int) -> None:
+        if (state := self._at_start[worker]) is not None:  # Datasets derive their own seeds from these two.
+            object.__setattr__(get_worker_info(), "seed", state["seed"])
+            torch.default_generator.manual_seed(state["seed"])
         if self._init is not None:
             self._init(worker)
         self._find_generators()
-        self._undrawn = randomness.states_of(self._own)
-        self._take_on(self._at_start[worker])
+        self._undrawn = {name: _pack({name: each}) for name, each in randomness.states_of(self._own).items()}
+        self._take_on(state)
 
     def _find_generators(self) -> None:
         self._own = _generators_in({"dataset": get_worker_info().dataset, "collate_fn": self._collate})  # type: ignore[union-attr]
@@ -102,8 +108,19 @@ class Sender:
             self._reads = state["reads"]
             randomness.set_states(randomness.GLOBAL | self._own, state["generators"])
 
+    def _restore_lazy_generators(self, examples: Any, states: randomness.State) -> None:
+        """A collator may create its own at its first call, as transformers' do when they are given a seed."""
+        if missing := {name for name in states.keys() - self._own.keys() if name.startswith("collate_fn")}:
+            with randomness.kept(self._own):
+                self._collate(copy.deepcopy(examples))
+            self._find_generators()
+            randomness.set_states(self._own, {name: states[name] for name in missing})
+
     def __call__(self, examples: Any) -> _Parcel:
-        batch, worker = self._collate(examples), get_worker_info().id  # type: ignore[union-attr]
+        info: Any = get_worker_info()
+        if not self._has_read and (state := self._at_start[info.id]) is not None:
+            self._restore_lazy_generators(examples, state["generators"])
+        batch, worker = self._collate(examples), info.id
         self._reads += 1
         if not self._has_read:  # Some are created at their first use.
             self._has_read = True
@@ -113,8 +130,8 @@ class Sender:
             self._jump = None
         # One that was never drawn from may only hold a seed, which the script is free to change at a restart.
         own = randomness.states_of(self._own).items()
-        drawn = {name: state for name, state in own if not randomness.are_equal(state, self._undrawn.get(name))}
-        return _Parcel(batch, self._token, worker, self._reads, _pack(randomness.global_state() | drawn))
+        drawn = {name: state for name, state in own if _pack({name: state}) != self._undrawn.get(name)}
+        return _Parcel(batch, self._token, worker, info.seed, self._reads, _pack(randomness.global_state() | drawn))
 
 
 class _Parcel:
@@ -154,7 +171,7 @@ def _generators_in(roots: dict[str, Any]) -> dict[str, Any]:
         path, value = pending.popleft()
         if id(value) not in seen and type(value) not in (str, bytes, int, float, bool):
             seen.add(id(value))
-            if randomness.is_generator(type(value)):
+            if randomness.is_generator(value):
                 found[path] = value
             else:
                 pending.extend((f"{path}.{name}", part) for name, part in _parts(value) if type(name) in (str, int))
@@ -171,6 +188,9 @@ def _parts(value: Any) -> Any:
         return enumerate([value.__self__])
     if kind is types.FunctionType:
         return enumerate(gc.get_referents(*value.__closure__ or ()))  # Unlike `cell_contents`, it allows an empty cell.
-    if issubclass(kind, type | types.ModuleType) or not kind.__dictoffset__:
+    if issubclass(kind, type | types.ModuleType):
         return ()
-    return object.__getattribute__(value, "__dict__").items()
+    try:
+        return object.__getattribute__(value, "__dict__").items()
+    except AttributeError:
+        return ()
