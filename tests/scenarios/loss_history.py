@@ -33,6 +33,7 @@ class _Waiting(Trainer):
 class _FirstBest(TrainerCallback):
     def on_train_begin(self, args, state, control, **kwargs):
         self.best = state.best_metric
+        self.logged = [each["eval_loss"] for each in state.log_history if "eval_loss" in each]
 
 
 def _leg(device, folder, how, steps, gets_better, also_off=(), only_looks=False):
@@ -48,7 +49,7 @@ def _leg(device, folder, how, steps, gets_better, also_off=(), only_looks=False)
     trainer.add_callback(first := _FirstBest())
     trainer.train(resume_from_checkpoint=steps > 1 or None)
     if only_looks:
-        return first.best
+        return first.best, first.logged
     scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
     return os.path.basename(trainer.state.best_model_checkpoint), scheduler.num_bad_epochs, warnings.text
 
@@ -84,6 +85,13 @@ class TestLossHistory:
         stock(_leg, 2, device, tmp_path, "patched", 1, True)
         assert stock(_leg, 2, device, tmp_path, "unpatched", 3, True)[0][:2] == ("checkpoint-3", 0)
 
+    def test_the_best_is_found_in_the_log_in_the_file_and_after_a_resume(self, device, tmp_path):
+        stock(_leg, 2, device, tmp_path, "patched", 1, True)
+        state = json.loads((tmp_path / "checkpoint-1" / "trainer_state.json").read_text())
+        assert state["best_metric"] in [each.get("eval_loss") for each in state["log_history"]]
+        best, logged = stock(_leg, 2, device, tmp_path, "patched", 2, True, (), True)[0]
+        assert logged == [best] == [pytest.approx(state["best_metric"] / 2, rel=0.05)]
+
     @pytest.mark.parametrize(("version", "stored"), [(1, 5.0), (2, 10.0)])
     @pytest.mark.parametrize("how", ["patched", "neither"])
     def test_each_format_is_read(self, device, tmp_path, version, stored, how):
@@ -92,7 +100,7 @@ class TestLossHistory:
         path.write_text(json.dumps({**state, "best_metric": stored}))
         shutil.copy(FIXTURES / f"format-{version}" / FILE, tmp_path / "checkpoint-1")
         if how == "patched":
-            assert stock(_leg, 2, device, tmp_path, how, 2, True, (), True)[0] == 5
+            assert stock(_leg, 2, device, tmp_path, how, 2, True, (), True)[0][0] == 5
         else:
             _, _, warnings = stock(_leg, 2, device, tmp_path, how, 2, True)[0]
             assert "5, is compared as 10," in warnings and f"written with {SCALE} on" in warnings

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import tempfile
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers as hf
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
+import safe_modules
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._trainer import SIZES, quiet_trainer, token_data, weights
 from safe_modules.repro.transformers.loss_scale import classes, classifier, one_step, ratios
@@ -27,7 +29,7 @@ HEADS = [
     "OPTForCausalLM",
 ]
 OWN_SIZES = {"d_model", "d_kv", "d_ff", "dim", "hidden_dim", "ffn_dim", "embedding_size", "word_embed_proj_dim"}
-for _head in HEADS:
+for _head in (*HEADS, "Wav2Vec2ForCTC"):
     getattr(hf, _head)  # Imported once, rather than by every rank.
 
 
@@ -85,6 +87,11 @@ def _masked(logits, labels):
     return (_entropy(logits, labels.masked_fill(~mask.view_as(labels), -100), "none") * mask).sum(-1), mask.sum()
 
 
+def _chosen(logits, labels):
+    is_chosen = torch.arange(labels.shape[1], device=labels.device).expand_as(labels) < 3
+    return torch.where(is_chosen, _entropy(logits, labels, "none").view_as(labels), 0)
+
+
 # Each takes the logits, the labels and a divisor.
 FORMULAS = {
     "a quotient": lambda x, y, n: _entropy(x, y) / n,
@@ -95,6 +102,17 @@ FORMULAS = {
     "in a mask's count": lambda x, y, n: _masked(x, y)[0] / (_masked(x, y)[1] * n),
     "in a squared error's count": lambda x, y, n: nn.MSELoss(reduction="sum")(x[:, 0, 0], y[:, 0] / 9) / (len(y) * n),
     "of each term": lambda x, y, n: _entropy(x, y) / n + x.square().mean() / n,
+    "behind guards": lambda x, y, n: torch.nan_to_num(_entropy(x, y) / n).clamp(max=100).sum(-1),
+    "in a weighted count": lambda x, y, n: 0.3 * (_chosen(x, y).sum() / (y[:, :3].numel() * n)),
+}
+PER_EXAMPLE = {"in the batch's size": lambda x, y, n: _entropy(x, y, "sum") / (len(y) * n)}
+SUMS = {
+    "a sum": lambda x, y, n: _entropy(x, y, "sum"),
+    "a sum of each token's": lambda x, y, n: _entropy(x, y, "none").sum(),
+}
+DOUBTFUL = {
+    "a view": lambda x, y, n: (_entropy(x, y) / n).reshape(()),
+    "a sum over a fixed budget": lambda x, y, n: _entropy(x, y, "sum") / 1000,
 }
 
 
@@ -105,13 +123,13 @@ class Dividing(Own):
 
     def forward(self, input_ids, labels, **kwargs):
         logits = self.embedding(input_ids)
-        loss = FORMULAS[self.formula](logits, labels, self.divisor)
+        loss = (FORMULAS | PER_EXAMPLE | SUMS | DOUBTFUL)[self.formula](logits, labels, self.divisor)
         return {"loss": loss, "logits": logits} if self.has_logits else {"loss": loss}
 
 
-def _divided_in_forward(device, divisor):
+def _divided_in_forward(device, divisor, formulas=(*FORMULAS, *DOUBTFUL)):
     warnings = Warnings()
-    runs = {name: one_step(device, Dividing(name, divisor), token_data()[:16]) for name in FORMULAS}
+    runs = {name: one_step(device, Dividing(name, divisor), token_data()[:16]) for name in formulas}
     return {name: (gradient.tolist(), *losses) for name, (gradient, *losses) in runs.items()}, warnings.text
 
 
@@ -195,6 +213,43 @@ def _halved_by_the_library(device):
 
 def _with_lora():
     return get_peft_model(classifier(), LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+
+
+def _with_mixed_adapters():
+    settings = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    return get_peft_model(classifier(), settings, mixed=True)
+
+
+def _speech(device):
+    """CTC's loss is a sum by default."""
+    torch.manual_seed(0)
+    sizes = {"conv_dim": (4,), "conv_stride": (2,), "conv_kernel": (2,), "num_conv_pos_embedding_groups": 2}
+    model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SIZES, **sizes, apply_spec_augment=False, layerdrop=0))
+    data = [{"input_values": torch.randn(20), "labels": torch.tensor([1, 2])} for _ in range(16)]
+    return one_step(device, model, data)[0].tolist(), fired()
+
+
+def _unreadable(device, patches):
+    """Its labels fail at a question that only we ask."""
+
+    if patches:  # `patched` takes a fix that stands down for a failure.
+        safe_modules.patch_all()
+
+    class Labels(torch.Tensor):
+        def dim(self):
+            raise NotImplementedError
+
+    class Relabelling(hf.Trainer):
+        def _prepare_inputs(self, inputs):
+            return (inputs := super()._prepare_inputs(inputs)) | {"labels": inputs["labels"].as_subclass(Labels)}
+
+    class Plain(Own):
+        def forward(self, input_ids, labels, **kwargs):
+            return super().forward(input_ids, labels.as_subclass(torch.Tensor))
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"max_steps": 1, "gradient_accumulation_steps": 2, "save_strategy": "no"}
+        return quiet_trainer(device, folder, Plain(False), token_data(), Relabelling, **settings).train().training_loss
 
 
 def _compiled(device, divides):
@@ -328,6 +383,25 @@ class TestTrainerLoss:
         results, warnings = patched(_divided_in_forward, world_size, device, divisor)[0]
         assert results == stock(_divided_in_forward, world_size, device, divisor)[0][0]
         assert "accepts_loss_kwargs" in warnings
+
+    def test_a_sum_over_the_batch_is_unchanged_and_not_warned_of(self, device):
+        job = _divided_in_forward, 2, device, 1, list(SUMS)
+        assert patched(*job) == stock(*job)
+        assert patched(_speech, 1, device) == stock(_speech, 1, device)
+
+    def test_a_mean_over_examples_is_repaired_unless_it_is_divided(self, device):
+        build = functools.partial(Dividing, "in the batch's size", 1)
+        assert patched(ratios, 1, device, build, token_data()[:8])[0] == pytest.approx([1, 1, 1], abs=1e-3)
+        job = _divided_in_forward, 1, device, 4, list(PER_EXAMPLE)
+        assert patched(*job)[0][0] == stock(*job)[0][0]
+
+    def test_mixed_adapters_are_repaired(self, device):
+        job = functools.partial(ratios, label_names=["labels"], remove_unused_columns=False)
+        found = patched(job, 1, device, _with_mixed_adapters, classes()[:8])[0]
+        assert found == pytest.approx([1, 1, 1], abs=1e-3)
+
+    def test_a_loss_that_we_fail_to_read_is_left_alone(self, device):
+        assert stock(_unreadable, 1, device, True) == stock(_unreadable, 1, device, False)
 
     @pytest.mark.parametrize("where", ["a wrapper", "a callback"])
     def test_so_is_a_head_of_the_library_whose_script_divides(self, device, tmp_path, where):

@@ -46,6 +46,8 @@ class History:
         self._figures: dict[float, Figure] = {}
         self.loaded: dict[float, float] = {}
         """Our figure for each that Trainer has loaded from its own files."""
+        self._logged: dict[float, float] = {}
+        """Stock's figure for each of ours in the log."""
         self._checkpoint: str | None = None
         self._earlier_fixes = self._fixes
         self._earlier_is_recorded = True
@@ -60,6 +62,8 @@ class History:
             self._figures = {value: Figure(on_stock, fixes) for value, on_stock, fixes in record["figures"]}
             if record["version"] > 1:  # Beside version 1, Trainer's files hold ours.
                 self.loaded = {on_stock: value for value, on_stock, _ in record["figures"] if on_stock is not None}
+                self._logged = dict(record["logged"])
+                self.loaded |= {on_stock: value for value, on_stock in self._logged.items()}
         else:
             self._earlier_fixes = [fix for fix in _EFFECTS if listing and fix in listing.fixes]
             self._earlier_is_recorded = not listing or listing.libraries.get("safe_modules") != "0.1.0"
@@ -108,7 +112,7 @@ class History:
         on_stock = (loss if self._unweighted is None else self._unweighted) * self._divisor
         if not (math.isfinite(loss) and math.isfinite(on_stock) and loss and on_stock):
             return
-        kept = {}
+        kept, self._logged[loss] = {}, on_stock
         for owner, attribute, best in _stored_bests(trainer.state, trainer.lr_scheduler):
             figure = self._figure(best)
             if figure.fixes != self._applied and figure.on_stock is not None:
@@ -136,14 +140,17 @@ class History:
 
     @contextlib.contextmanager
     def bests_on_stocks_scale(self, trainer: Any) -> Iterator[list[tuple[float, Figure]]]:
-        """For the length of a save. Yields our figures."""
-        stored = _stored_bests(trainer.state, trainer.lr_scheduler)
+        """For the length of a save. Yields our figures. The log follows, since scripts look the best up in it."""
+        stored, log = _stored_bests(trainer.state, trainer.lr_scheduler), trainer.state.log_history
         bests = [(owner, attribute, best, self._figure(best)) for owner, attribute, best in stored]
         try:
+            trainer.state.log_history = _converted(log, trainer.args, self._logged)
             for owner, attribute, best, figure in bests:
                 setattr(owner, attribute, best if figure.on_stock is None else figure.on_stock)
             yield [(best, figure) for _, _, best, figure in bests]
         finally:
+            log += trainer.state.log_history[len(log) :]
+            trainer.state.log_history = log
             for owner, attribute, best, _ in bests:
                 setattr(owner, attribute, best)
 
@@ -157,6 +164,7 @@ class History:
                 "fixes": self._fixes,
                 "changed_by": sorted(self._changed_by),
                 "figures": figures,
+                "logged": list(self._logged.items()),
             }
             with no_way_back():  # A full disk stops the save, as it would at Trainer's first file.
                 Path(folder).mkdir(parents=True, exist_ok=True)
@@ -171,12 +179,18 @@ def history_of(trainer: Any) -> History:
     return _histories.ensure(trainer.callback_handler, lambda: History([]))
 
 
-def restore_bests(handler: Any, state: Any) -> None:
+def restore_bests(handler: Any, args: Any, state: Any) -> None:
     """Put our figures in the place of those that a resume has loaded."""
-    if (history := _histories.get(handler)) is not None:
+    if (history := _histories.get(handler)) is not None and history.loaded:
+        state.log_history[:] = _converted(state.log_history, args, history.loaded)
         for owner, attribute, best in _stored_bests(state, handler.lr_scheduler):
             if best in history.loaded:
                 setattr(owner, attribute, history.loaded[best])
+
+
+def _converted(log: list[dict[str, Any]], args: Any, figures: dict[float, float]) -> list[dict[str, Any]]:
+    name = f"eval_{(args.metric_for_best_model or '').removeprefix('eval_')}"
+    return [each | {name: figures[each[name]]} if figures and each.get(name) in figures else each for each in log]
 
 
 def _stored_bests(state: Any, scheduler: Any) -> Iterator[tuple[Any, str, float]]:

@@ -1,8 +1,8 @@
-"""Finds out whether a model that ignores `num_items_in_batch` has a script that makes up for Trainer's factor.
+"""Finds out whether the loss of a model that ignores `num_items_in_batch` is a plain mean, which Trainer gets wrong.
 
-In training, the last nodes of the loss's graph show such a division. An evaluation has no graph, and a compiled one
-hides its nodes, so there the loss is held against the logits' cross-entropy. Any doubt leaves the loss as it is. A
-callback that divides the gradients shows in their norm.
+The script may divide it by Trainer's factor, and a sum over the batch is right as it is. In training, the last nodes of
+the loss's graph show both. An evaluation has no graph, and a compiled one hides its nodes, so there the loss is held
+against the logits' cross-entropy. A callback that divides the gradients shows in their norm.
 """
 
 from __future__ import annotations
@@ -11,12 +11,15 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from safe_modules._loss.eval_loss import token_losses
+
+Form = Literal["in doubt", "sum", "mean"]
+"""A tie goes to the earlier."""
 
 _VOTERS = 16
 _MOST_NODES = 200
@@ -24,8 +27,12 @@ _LIBRARIES = {"accelerate", "peft", "safe_modules", "torch", "transformers"}
 _TOLERANCE = 0.01  # A factor may be held in bfloat16.
 
 # Nodes that hand the gradient on unscaled. Those of the second kind wrap many tensors, and pair inputs with outputs.
-_TRANSPARENT = {"Add", "Sub", "Neg", "Mean", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Stack", "Cat"}
+_TRANSPARENT = {
+    *("Add", "Sub", "Neg", "Mean", "ToCopy", "Clone", "NanToNum", "Clamp", "ClampMin", "ClampMax", "Stack", "Cat"),
+    *("Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Select", "Slice", "Index", "AsStrided"),
+}
 _WRAPPERS = {"_DDPSink", "BackwardHookFunction", "PreBackwardFunctionForModule"}
+_OPAQUE = {"CompiledFunction", "CopySlices"}  # The second stands for any change of a view in place.
 _REDUCTIONS: dict[int | None, str] = {0: "none", 1: "mean", 2: "sum"}
 
 
@@ -33,29 +40,27 @@ class OwnScaling:
     """The micro-batches of one Trainer vote, since a divisor that depends on the data may equal a factor by chance."""
 
     def __init__(self, model: Any) -> None:
-        self._is_librarys = _has_librarys_loss(model)
-        self._votes: list[bool | None] = []
-        self._evaluations_are_left_alone = False
+        self._librarys_form = _librarys_form(model)
+        self._votes: list[Form] = []
+        self._evaluations_form: Form = "mean"
         self._callback_divides: bool | None = None
         self._step: tuple[int, Collection[int]] | None = None
 
-    def is_ruled_out(self, loss: Tensor, outputs: Any, labels: Any, factors: Collection[int], ranks: int) -> bool:
+    def form_of(self, loss: Tensor, outputs: Any, labels: Any, factors: Collection[int], ranks: int) -> Form:
         """`loss` is the model's, as Trainer has multiplied it by `ranks`."""
         is_training = torch.is_grad_enabled()
         if is_training and self._callback_divides:
-            return False
-        if self._is_librarys:
-            return True
+            return "in doubt"
+        if self._librarys_form:
+            return self._librarys_form
         if not self._votes or (is_training and len(self._votes) < _VOTERS):
-            divides = _graph_divides(loss, ranks, factors)
-            if divides is None:
-                divides = _value_is_divided(loss.detach() / ranks, outputs, labels, factors)
-            self._votes.append(divides)
-        is_plain = self._votes.count(False) > self._votes.count(True)
-        if is_training:
-            return is_plain
-        self._evaluations_are_left_alone |= not is_plain  # They are compared with each other, so they keep one scale.
-        return not self._evaluations_are_left_alone
+            counts = (len(labels), labels.numel()) if isinstance(labels, Tensor) and labels.dim() else ()
+            vote = _form_of_graph(loss, ranks, factors, counts)
+            self._votes.append(vote or _form_of_value(loss.detach() / ranks, outputs, labels, factors))
+        form = max(get_args(Form), key=self._votes.count)
+        if not is_training and self._evaluations_form == "mean":
+            self._evaluations_form = form  # They are compared with each other, so once left alone they stay so.
+        return form if is_training else self._evaluations_form
 
     def gradient_is_divided(self, factor: int, factors: Collection[int]) -> None:
         self._step = factor, factors
@@ -76,15 +81,23 @@ class OwnScaling:
             gradient.detach().mul_(factor)
 
 
-def _has_librarys_loss(model: Any) -> bool:
-    """transformers' heads never make up for the factor, though some halve a sum of two losses."""
+def _librarys_form(model: Any) -> Form | None:
+    """transformers' heads never make up for the factor, though some halve a sum of two losses. `None` for any other."""
     while (inner := model._modules.get("_fsdp_wrapped_module", model._modules.get("_orig_mod"))) is not None:
         model = inner
-    layers = [model, model.get_base_model()] if type(model).__module__.startswith("peft.") else [model]
+    layers = [model]
+    while type(layers[-1]).__module__.startswith("peft."):
+        children = layers[-1]._modules
+        if (inner := children.get("base_model", children.get("model"))) is None:
+            return None
+        layers.append(inner)
     functions = [vars(layers[-1]).get("_loss_function"), getattr(type(layers[-1]), "loss_function", None)]
     for layer in layers:
         functions += [type(layer).__call__, layer.forward, *layer._forward_hooks.values()]
-    return all(map(_is_librarys, functions))
+    if not all(map(_is_librarys, functions)):
+        return None
+    settings = getattr(getattr(layers[-1], "config", None), "__dict__", {})
+    return "sum" if any(name.endswith("loss_reduction") and settings[name] == "sum" for name in settings) else "mean"
 
 
 def _is_librarys(function: Any) -> bool:
@@ -104,28 +117,73 @@ def _norm_of(gradients: list[Tensor]) -> float:
     return math.hypot(*map(float, norms))
 
 
-def _graph_divides(loss: Tensor, ranks: int, factors: Collection[int]) -> bool | None:
-    """Follows each term of the loss down to where it is no longer a weighted sum. `None` if the graph does not say."""
+def _form_of_graph(loss: Tensor, ranks: int, factors: Collection[int], counts: Collection[int]) -> Form | None:
+    """Follows each term of the loss down to where it is no longer a weighted sum. `None` if the graph does not say.
+
+    A sum over the batch is a mean if it is divided by its own number of elements, or by one of `counts`.
+    """
     if loss.grad_fn is None:
         return None
-    is_hidden = False
-    # `weight` is the term's, relative to a plain mean. A sum that is divided by its count thus comes out at one.
-    paths: deque[tuple[Any, int, float, bool]] = deque([(loss.grad_fn, loss.output_nr, 1 / ranks, False)])
+    forms: set[Form | None] = set()
+    paths = deque([(loss.grad_fn, loss.output_nr, _Term(1 / ranks))])
     for _ in range(_MOST_NODES):
         if not paths:
             break
-        node, output, weight, has_met_a_factor = paths.popleft()
-        kind = type(node).__name__.rpartition("Backward")[0]
-        is_hidden |= kind == "CompiledFunction" and not has_met_a_factor
-        step, goes_on = _weight_of(kind, node, is_a_mean=_is_one_over(weight, [1]))
-        weight *= step
-        has_met_a_factor |= _is_one_over(step, factors) or _is_one_over(weight, factors)
+        node, output, above = paths.popleft()
+        kind = type(node).__name__.rsplit("Backward", 1)[0]
+        step, goes_on = _weight_of(kind, node, is_a_mean=_is_one_over(above.weight, [1]))
+        term = above.through(kind, step, factors, _sums_the_batch(kind, node, counts))
         if goes_on:
             edges = node.next_functions[output : output + 1] if kind in _WRAPPERS else node.next_functions
-            paths += [(below, number, weight, has_met_a_factor) for below, number in edges if below is not None]
-        elif has_met_a_factor and not _is_one_over(weight, [1]):
-            return True
-    return None if is_hidden else False
+            paths += [(below, number, term) for below, number in edges if below is not None]
+        else:
+            forms.add(None if kind in _OPAQUE and not term.has_met_a_factor else term.form(counts))
+    if "in doubt" in forms or {"sum", "mean"} <= forms:
+        return "in doubt"
+    return None if None in forms else "sum" if "sum" in forms else "mean"
+
+
+class _Term(NamedTuple):
+    """What lies between the loss and one node."""
+
+    weight: float
+    """Relative to a plain mean. A sum that is divided by its count thus comes out at one."""
+    has_met_a_factor: bool = False
+    is_summed: bool = False
+    divisions: tuple[tuple[float, float], ...] = ()
+    """What each has multiplied by, and the weight above it."""
+
+    def through(self, kind: str, step: float, factors: Collection[int], is_a_sum: bool) -> _Term:
+        weight = self.weight * step
+        divides = not self.is_summed and (kind == "Div" or (kind == "Mul" and abs(step) < 1))
+        return _Term(
+            weight,
+            self.has_met_a_factor or _is_one_over(step, factors) or _is_one_over(weight, factors),
+            self.is_summed or is_a_sum,
+            self.divisions + ((step, self.weight),) * divides,
+        )
+
+    def form(self, counts: Collection[int]) -> Form:
+        if self.has_met_a_factor and not _is_one_over(self.weight, [1]):
+            return "in doubt"
+        if not self.is_summed or any(
+            _is_one_over(step, counts) or _is_one_over(self.weight / above, [1]) for step, above in self.divisions
+        ):
+            return "mean"
+        return "in doubt" if self.divisions else "sum"
+
+
+def _sums_the_batch(kind: str, node: Any, counts: Collection[int]) -> bool:
+    if kind != "Sum":
+        return _REDUCTIONS.get(getattr(node, "_saved_reduction", None)) == "sum"
+    return 0 in _summed_dimensions(node) and (math.prod(node._saved_self_sym_sizes) > 1 or 1 in counts)
+
+
+def _summed_dimensions(node: Any) -> Collection[int]:
+    count = len(node._saved_self_sym_sizes)
+    # A negative dimension reads back as an unsigned 64-bit number.
+    signed = (each - (1 << 64) * (each >= count) for each in getattr(node, "_saved_dim", None) or range(count))
+    return {each % count for each in signed} if count else ()
 
 
 def _weight_of(kind: str, node: Any, is_a_mean: bool) -> tuple[float, bool]:
@@ -136,11 +194,15 @@ def _weight_of(kind: str, node: Any, is_a_mean: bool) -> tuple[float, bool]:
     if kind in _TRANSPARENT or kind in _WRAPPERS:
         return 1.0, True
     if kind == "Sum":
-        sizes = node._saved_self_sym_sizes
-        dimensions = getattr(node, "_saved_dim", None) or range(len(sizes))
-        # A negative dimension reads back as an unsigned 64-bit number.
-        return math.prod(sizes[each - (1 << 64) * (each >= len(sizes))] for each in dimensions), True
+        return math.prod(node._saved_self_sym_sizes[each] for each in _summed_dimensions(node)), True
+    if kind in ("Where", "MaskedFill"):
+        mask = None if is_a_mean else _saved(node, "condition" if kind == "Where" else "mask")
+        if mask is None or not 0 < (share := float(mask.float().mean())) < 1:
+            return 1.0, True
+        return share if kind == "Where" and node.next_functions[0][0] is not None else 1 - share, True
     if kind in ("Mul", "Div") and (constant := _constant_of(kind, node)) is not None:
+        if constant.layout != torch.strided or not constant.numel():
+            return 1.0, False
         if is_a_mean and (constant != constant.flatten()[:1]).any():
             return 1.0, True
         if mean := float(constant.detach().mean(dtype=torch.float32)):
@@ -167,14 +229,14 @@ def _saved(node: Any, name: str) -> Tensor | None:
     return torch.tensor(value, device="cpu") if isinstance(value, int | float) else value
 
 
-def _value_is_divided(loss: Tensor, outputs: Any, labels: Any, factors: Collection[int]) -> bool | None:
+def _form_of_value(loss: Tensor, outputs: Any, labels: Any, factors: Collection[int]) -> Form:
     if outputs is None or type(labels) is not Tensor or not labels.dim() or loss.numel() != 1:
-        return None
+        return "in doubt"
     with torch.no_grad():
         for sums, counts in token_losses(outputs, labels):
             if sum(sums) > 0 and _is_one_over(ratio := float(loss) * sum(counts) / sum(sums), [1, *factors]):
-                return not _is_one_over(ratio, [1])
-    return None
+                return "mean" if _is_one_over(ratio, [1]) else "in doubt"
+    return "in doubt"
 
 
 def _is_one_over(value: float, divisors: Collection[int], tolerance: float = _TOLERANCE) -> bool:

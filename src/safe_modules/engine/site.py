@@ -110,19 +110,26 @@ def _guarded(hook: Hook, inner: Callable[..., Any], stand_down: Callable[[Except
 
 
 def guarded_listener(
-    listener: Callable[..., None], is_on: Callable[[], bool], stand_down: Callable[[Exception], None]
-) -> Callable[..., None]:
-    def guarded(*args: Any, **kwargs: Any) -> None:
+    listener: Callable[..., Any], is_on: Callable[[], bool], stand_down: Callable[[Exception], None]
+) -> Callable[..., Any]:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
         if is_being_traced() or not is_on():
-            return
+            return None
         try:
-            listener(*args, **kwargs)
+            return listener(*args, **kwargs)
         except Exception as error:
             if is_deliberate(error) or signals.is_a_handlers(error):
                 raise
             stand_down(error)
+        return None
 
     return guarded
+
+
+def fall_back_on(original: Callable[..., Any], result: Any) -> None:
+    """For a wrapper that asked the library for more than its caller did: what the caller gets if the wrapper fails."""
+    if isinstance(original, _Original):
+        original.results = (result,)
 
 
 class _Original:

@@ -41,7 +41,8 @@ def _on_train_begin(original: Callable[..., Any], handler: Any, /, *args: Any, *
     """By now every release has loaded both the state and the scheduler."""
     from safe_modules._loss.history import restore_bests
 
-    restore_bests(handler, arguments_of(original, handler, *args, **kwargs)["state"])
+    call = arguments_of(original, handler, *args, **kwargs)
+    restore_bests(handler, call["args"], call["state"])
     return original(handler, *args, **kwargs)
 
 

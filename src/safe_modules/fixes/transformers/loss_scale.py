@@ -7,9 +7,8 @@ from typing import Any
 
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import BugReport, Fix, Names
-from safe_modules.fixes._shared import (
-    ITEM_COUNT,
-)
+from safe_modules.engine.site import fall_back_on
+from safe_modules.fixes._shared import ITEM_COUNT
 
 FIX = Fix(
     id="transformers.loss-scale",
@@ -26,6 +25,8 @@ FIX = Fix(
         Names("torch", "_C._functions.SumBackward1", "_saved_dim _saved_self_sym_sizes"),
         Names("torch", "_C._functions.NllLossBackward0", "_saved_reduction _saved_target"),
         Names("torch", "_C._functions.MulBackward0", "_saved_self _saved_other _raw_saved_other"),
+        Names("torch", "_C._functions.WhereBackward0", "_saved_condition"),
+        Names("torch", "_C._functions.MaskedFillBackward0", "_saved_mask"),
     ),
     no_diff_because="Each head has to declare its scaling. Spying on the count suits a runtime fix, not the library.",
     bug_report=BugReport(
@@ -66,18 +67,21 @@ def _compute_loss(
     count, labels = watch(num_items_in_batch), inputs.get("labels")
     loss, outputs = original(trainer, model, inputs, True, count, *args, **kwargs)
     result = (loss, outputs) if return_outputs else loss
+    fall_back_on(original, result)
     steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
     factor = (1 if return_outputs else steps) * rank_factor(trainer)  # Only evaluation asks for the outputs.
     if count.usage.happened or factor == 1:
         return result
     scaling = _own_scalings.ensure(trainer.callback_handler, lambda: OwnScaling(trainer.model))
     divisors = _likely_divisors(trainer, steps)
-    if not scaling.is_ruled_out(loss, outputs, labels, divisors, rank_factor(trainer)):
+    form = scaling.form_of(loss, outputs, labels, divisors, rank_factor(trainer))
+    if form == "in doubt":
         FIX.warn(
             "this model ignores num_items_in_batch, so Trainer does not average its loss over micro-batches and "
             "ranks. The script may make up for that, so nothing is changed. If it does not, set accepts_loss_kwargs "
             "= False on the model before you build the Trainer. If it does, set it to True."
         )
+    if form != "mean":
         if return_outputs:
             history_of(trainer).evaluation_is_not_divided()
         return result
