@@ -1,5 +1,7 @@
 """The gradients that all ranks share, in scripts that sum them by hand and in unusual loops that do not."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,7 +9,7 @@ import transformers
 from accelerate import Accelerator
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, parallel
 from transformers import AutoModelForCausalLM
 
@@ -20,7 +22,7 @@ from safe_modules.repro.transformers.tp_gather_gradients import EXPERTS
 from scenarios import fired, patched, stock
 
 
-def _attention(device):
+def _attention(device, **options):
     """On two ranks, and on four with FSDP2 as well. Returns the tensor-parallel group too."""
     torch.manual_seed(0)
     model, ranks = Attention(4, 2, head_norms=True).to(device), dist.get_world_size()
@@ -29,7 +31,7 @@ def _attention(device):
     mesh = init_device_mesh(device, (ranks // 2, 2), mesh_dim_names=("dp", "tp"))
     plan = {"[qkv]_proj": parallel.ColwiseParallel(), "o_proj": parallel.RowwiseParallel()}
     parallel.parallelize_module(model, mesh["tp"], plan)
-    return fully_shard(model, mesh=mesh["dp"]) if ranks > 2 else model, mesh["tp"].get_group()
+    return fully_shard(model, mesh=mesh["dp"], **options) if ranks > 2 else model, mesh["tp"].get_group()
 
 
 def _backward(model, seed, device):
@@ -78,6 +80,44 @@ def _summed_by_hand(device, add_up, update="step"):
             optimizer.step()
         model.zero_grad()
     return whole(weight).tolist(), fired()
+
+
+def _gathered_by_hand(device, habit):
+    """By a collective that our look-out for all-reduces does not see."""
+    (first, group), (second, _) = _attention(device), _attention(device)
+    model = copy.deepcopy(nn.Sequential(first, second)) if habit == "on a copy" else nn.Sequential(first, second)
+    norms = [layer.q_norm.weight for layer in model]
+    optimizer = torch.optim.SGD(norms[:: -1 if habit == "in another order" and dist.get_rank() else 1], lr=0.5)
+    scaler = torch.amp.GradScaler(device, init_scale=4, enabled=habit == "after unscaling")
+    if habit == "after a trial step":
+        _backward(model, 9, device)
+        optimizer.param_groups[0]["lr"] = 0
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] = 0.5
+
+    def closure():
+        optimizer.zero_grad()
+        scaler.scale(model(random_tensor(2, 5, 12, seed=0, device=device)).square().mean()).backward()
+        scaler.unscale_(optimizer)
+        for weight in norms:
+            _gathered(weight, group)
+            weight.grad *= 1 + 1e-6 * dist.get_rank() * (habit == "to rounding")
+
+    for _ in range(5):
+        optimizer.step(closure) if habit == "in a closure" else (closure(), scaler.step(optimizer), scaler.update())
+    return [weight.tolist() for weight in norms]
+
+
+def _each_gathering(device, habits):
+    return {habit: _gathered_by_hand(device, habit) for habit in habits}
+
+
+def _offloaded(device, offloads):
+    model, _ = _attention(device, **{"offload_policy": CPUOffloadPolicy(pin_memory=False)} if offloads else {})
+    optimizer = torch.optim.SGD([model.q_norm.weight], lr=0.1)
+    _backward(model, 0, device)
+    optimizer.step()
+    return model.q_norm.weight.to_local().cpu().detach()
 
 
 def _each_way(device, ways):
@@ -174,6 +214,20 @@ class TestOwnSums:
 
     def test_so_does_one_that_it_sums_on_fsdps_shards(self, device):
         assert patched(_summed_by_hand, 4, device, _in_place) == stock(_summed_by_hand, 4, device, _in_place)
+
+    def test_so_does_one_that_it_sums_by_any_other_collective(self, device):
+        habits = [
+            "in a closure",
+            "on a copy",
+            "after unscaling",
+            "in another order",
+            "after a trial step",
+            "to rounding",
+        ]
+        assert patched(_each_gathering, 2, device, habits) == stock(_each_gathering, 2, device, habits)
+
+    def test_a_gradient_that_fsdp_has_offloaded_is_summed(self, device):
+        torch.testing.assert_close(*(patched(_offloaded, 4, device, offloads) for offloads in (True, False)))
 
     def test_a_sum_that_follows_ours_counts_once(self, device):
         ways = [(each, update) for each in (_in_place, _in_a_rescaled_buffer) for update in ("step hook", "by hand")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from safe_modules._runtime.events import is_being_traced, is_imported, no_way_back
@@ -257,17 +257,31 @@ def _is_ours(frame: Any) -> bool:
 
 
 def _unscale(original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """An overflow in one rank's part must make all of them skip the step."""
-    if not is_being_traced() and scaler.is_enabled():
-        _before_step(optimizer, (), {})
+    if not is_being_traced() and scaler.is_enabled() and is_imported(_SHARED_GRADIENTS):
+        sys.modules[_SHARED_GRADIENTS].before_unscaling(_parameters_of(optimizer))
     return original(scaler, optimizer, *args, **kwargs)
 
 
-def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if is_imported(_SHARED_GRADIENTS):
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
-        has_closure = any(callable(each) for each in (*args[1:], *kwargs.values()))
-        sys.modules[_SHARED_GRADIENTS].before_use(parameters, backward_follows=has_closure)
+def _parameters_of(optimizer: Any) -> Iterator[Any]:
+    return (each for group in optimizer.param_groups for each in group["params"])
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """With a closure, as under Lightning, backward is yet to come. The step then gets one that ends with our sum."""
+    if not is_imported(_SHARED_GRADIENTS):
+        return None
+    gradients, closure = sys.modules[_SHARED_GRADIENTS], kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure) or isinstance(closure, sys.modules["torch"].nn.Module):
+        return gradients.before_use(_parameters_of(optimizer))
+    if not gradients.are_any_among(_parameters_of(optimizer)):
+        return None
+
+    def summing(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        gradients.before_use(_parameters_of(optimizer))
+        return loss
+
+    return (args, kwargs | {"closure": summing}) if "closure" in kwargs else ((optimizer, summing, *args[2:]), kwargs)
 
 
 def _all_reduce(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -42,23 +42,29 @@ class PartialGradient:
             self._steps_to_watch -= 1
 
     def total_of(self, gradient: Tensor, accumulated: Tensor | None = None) -> Tensor | None:
-        """`None` if the script has summed it. The first gradient that is finite and not zero decides that for good.
+        """`None` if the script has summed it, as the first few gradients that are finite and not zero show.
 
         Until then it is summed, since zeros stay zeros, and an overflow must reach every rank.
         """
-        if self.is_ours_to_sum is None:
-            self.is_ours_to_sum = differs_between_ranks(gradient, self._team)
+        if self.is_watched:
+            # A later average over the replicas may round differently for each rank of the team.
+            differs = differs_between_ranks(gradient, self._team, _tolerance(gradient.numel()))
+            self.is_ours_to_sum = self.is_ours_to_sum if differs is None else differs
         if self.is_ours_to_sum is False:
             return None
-        total = gradient.clone(memory_format=torch.contiguous_format)
+        total = self.sum_of(gradient)
+        if self.is_watched and total.numel():
+            _totals[self] = _Sample.of(total.detach() if accumulated is None else total.detach() + accumulated.detach())
+        return total
+
+    def sum_of(self, part: Tensor) -> Tensor:
+        total = _within_reach(part, self._team).clone(memory_format=torch.contiguous_format)
         _own.is_summing = True
         try:
             dist.all_reduce(total, group=self._team.group)
         finally:
             _own.is_summing = False
-        if self.is_watched and total.numel():
-            _totals[self] = _Sample.of(total.detach() if accumulated is None else total.detach() + accumulated.detach())
-        return total
+        return total.to(part.device)
 
     def hand_over(self, sample: _Sample, group: dist.ProcessGroup, tensor: Tensor) -> None:
         if not set(dist.get_process_group_ranks(self._team.group)) <= set(dist.get_process_group_ranks(group)):
@@ -90,9 +96,8 @@ class _Sample(NamedTuple):
         columns = [buffer[self.start + index :][:offsets] for index in range(len(values))]
         largest = int(values.abs().argmax())
         pivot, evidence = columns[largest].float(), int(values.count_nonzero())
-        # The fewer the values, the more closely they must fit to rule out chance.
         fits = pivot != 0 if evidence >= 4 else pivot == float(values[largest])
-        tolerance = 2e-2 if evidence >= 8 else 1e-5
+        tolerance = _tolerance(evidence)
         for column, ratio in zip(columns, (values / values[largest]).tolist(), strict=True):
             fits &= (column - pivot * ratio).abs() <= pivot.abs() * abs(ratio * tolerance)
         return next((buffer[offset:][: self.whole_size] for offset in fits.nonzero().flatten().tolist()), None)
@@ -113,11 +118,22 @@ def forward_begins() -> None:
         _totals.clear()
 
 
-def differs_between_ranks(tensor: Tensor, team: Team) -> bool | None:
+def differs_between_ranks(tensor: Tensor, team: Team, tolerance: float = 0.0) -> bool | None:
     """`None` if zeros or overflow hide the answer."""
+    tensor = _within_reach(tensor.detach(), team).contiguous()
     everyones = [tensor.new_empty(tensor.shape) for _ in range(team.size)]
-    dist.all_gather(everyones, tensor.detach().contiguous(), group=team.group)
+    dist.all_gather(everyones, tensor, group=team.group)
     stacked = torch.stack(everyones)
-    if not stacked.isfinite().all():
+    if not stacked.isfinite().all() or not stacked.any():
         return None
-    return bool((stacked != stacked[0]).any()) if stacked.any() else None
+    return bool((stacked - stacked[0]).abs().max() > tolerance * stacked.abs().max())
+
+
+def _tolerance(values: int) -> float:
+    """The fewer the values, the more closely they must fit to rule out chance."""
+    return 2e-2 if values >= 8 else 1e-5
+
+
+def _within_reach(tensor: Tensor, team: Team) -> Tensor:
+    """FSDP's offloading leaves a gradient on the CPU, which NCCL refuses."""
+    return tensor.to(dist.distributed_c10d._get_object_coll_device(team.group)) if tensor.is_cpu else tensor

@@ -7,6 +7,7 @@ is no such moment, and each backward's contribution is summed before it is added
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -47,12 +48,22 @@ def optimizer_takes(parameters: Iterable[Tensor]) -> None:
         shared.wait_for_steps(parameter)
 
 
-def before_use(parameters: Iterable[Tensor], *, backward_follows: bool = False) -> None:
-    """Before a clip or a step. It is a collective, in the order of `parameters`."""
+def before_use(parameters: Iterable[Tensor]) -> None:
+    """Before a clip or a step. It is a collective."""
     for shared, parameter in _shared_among(parameters):
         with no_way_back():
             shared.sum_accumulated(parameter)
-        shared.waits &= not backward_follows
+
+
+def before_unscaling(parameters: Iterable[Tensor]) -> None:
+    """An overflow in one rank's part must make all of them skip the step. The script may yet sum the parts."""
+    for shared, parameter in _shared_among(parameters):
+        with no_way_back():
+            shared.spread_overflow(parameter)
+
+
+def are_any_among(parameters: Iterable[Tensor]) -> bool:
+    return any(_shared_among(parameters))
 
 
 def before_norm(gradients: Iterable[Tensor]) -> None:
@@ -62,13 +73,14 @@ def before_norm(gradients: Iterable[Tensor]) -> None:
 
 
 def _shared_among(parameters: Iterable[Tensor]) -> Iterator[tuple[_Shared, Tensor]]:
-    known = {
-        id(parameter): summer.shared(name)
-        for module, _ in _modules.items()
-        for summer in _summers_of(module)
-        for name, parameter in module._parameters.items()
-    }
-    return ((known.pop(id(each)), each) for each in (parameters if known else ()) if id(each) in known)
+    """In the order of sharding. The script's own may differ between ranks, as when it comes from a set."""
+    modules = [module for module, _ in _modules.items()]
+    wanted = set(map(id, parameters if modules else ()))
+    for module in modules:
+        for summer, (name, parameter) in itertools.product(_summers_of(module), module._parameters.items()):
+            if id(parameter) in wanted:
+                wanted.remove(id(parameter))
+                yield summer.shared(name), parameter
 
 
 class _Summer:
@@ -109,9 +121,12 @@ class _Summer:
         self.shared(name).hook(parameter)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_shared": {}}  # A copied parameter has no hooks.
+        module = next((each for each, _ in _modules.items() if self in _summers_of(each)), None)
+        return {**vars(self), "_shared": {}, "module": module}  # A copied parameter has no hooks.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if (module := state.pop("module", None)) is not None:
+            _modules.set(module, True)
         vars(self).update(state, _shared={})
 
 
@@ -166,6 +181,13 @@ class _Shared:
             gradient.copy_(total)
             self._summed = parameter
             self._gradient.step_has_passed()
+
+    @torch.no_grad()
+    def spread_overflow(self, parameter: Tensor) -> None:
+        is_partial = self.waits and self._summed is None and self._gradient.is_ours_to_sum is not False
+        if is_partial and parameter.grad is not None and not self._spans_the_team(parameter):
+            self._agree()
+            _local(parameter.grad).sub_(self._gradient.sum_of(_local(parameter.grad) * 0).abs())
 
     @torch.no_grad()
     def reopen(self) -> None:
@@ -227,10 +249,13 @@ class _Shared:
                 "gradient. All-reduce the gradient over the tensor-parallel group in that hook first."
             )
 
-    def _total_of(self, parameter: Tensor, gradient: Tensor, accumulated: Tensor | None = None) -> Tensor | None:
+    def _agree(self) -> None:
         if self._before_first_use is not None:
             self._before_first_use()
             self._before_first_use = None
+
+    def _total_of(self, parameter: Tensor, gradient: Tensor, accumulated: Tensor | None = None) -> Tensor | None:
+        self._agree()
         total = self._gradient.total_of(gradient, accumulated)
         if total is not None and self._on_sum is not None:
             self._on_sum(parameter)
