@@ -91,6 +91,7 @@ def test_a_crash_shows_the_commands_own_error(job):
         (["--", "srun", "python", "train.py"], "Put the check inside it"),
         (["--", "true", "--nnodes", "2"], "one machine"),
         (["--", "true", "--nnodes=1"], "no Python process was seen to train"),
+        (["--", "true", "gnn.py", "--num_nodes", "500"], "no Python process was seen to train"),
         (["--timeout", "0.3", "--", "sleep", "100"], "no progress for 0.3 seconds"),
     ],
 )

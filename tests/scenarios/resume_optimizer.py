@@ -42,6 +42,14 @@ def _with_schedule(device, by_name, folder, load):
     return optimizer.param_groups[0].get("initial_lr")
 
 
+def _second_stage(device, folder, rate):
+    model, optimizer = _dcp.build(device, Job())
+    _dcp._save_or_load(Job(), model, optimizer, folder, True)
+    for group in optimizer.param_groups if rate else ():
+        group["lr"] = rate
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1).get_last_lr()[0]
+
+
 def _partial_loads(device, folder):
     model, optimizer = _dcp.build(device, Job())
     dcp.load(weights_only := {"model": model.state_dict()}, checkpoint_id=folder)
@@ -170,6 +178,10 @@ class TestResumeOptimizer:
     def test_initial_lr(self, device, tmp_path, by_name):
         stock(_with_schedule, 2, device, by_name, tmp_path, False)
         assert patched(_with_schedule, 2, device, by_name, tmp_path, True) == [0.05, 0.05]
+
+    def test_a_new_schedule_starts_from_a_rate_that_the_script_sets(self, device, tmp_path):
+        stock(_with_schedule, 2, device, True, tmp_path, False)
+        assert [patched(_second_stage, 2, device, tmp_path, rate)[0] for rate in (1e-4, None)] == [1e-4, 0.05]
 
     def test_a_load_with_gradients_present(self, device, tmp_path):
         stock(_dcp.train, 2, device, Job(), tmp_path)

@@ -48,14 +48,20 @@ def _second_stage(device, folder, change):
     return first, trainer.train(resume_from_checkpoint=f"{folder}/first/checkpoint-{first}").global_step
 
 
+def _plateau(optimizer, patience):
+    return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=patience)
+
+
 def _first_cuts(device):
     """For each way to give a patience, the evaluation at which the rate is first cut."""
     accelerator, warnings, cuts = Accelerator(cpu=device == "cpu"), Warnings(), {}
     ranks = accelerator.num_processes
     patiences = {"multiplied": 3 * ranks, "ten": 5 * ranks, "exact": 4 * ranks - 1, "default": None}
-    for name, patience in patiences.items():
+    for name, patience in (patiences | {"handed on": 4 * ranks - 1, "set later": 3}).items():
         optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=1.0)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, **{"patience": patience} if patience else {})
+        plateau = _plateau(optimizer, patience) if name in ("handed on", "set later") else plateau
+        plateau.patience += 4 * (name == "set later")
         _, scheduler = accelerator.prepare(optimizer, plateau)
         while optimizer.param_groups[0]["lr"] == 1:
             scheduler.step(1.0)

@@ -20,7 +20,7 @@ _SCHEDULERS = "srun sbatch salloc qsub qrsh pbsdsh bsub blaunch jsrun lrun aprun
 _DAEMONS = "docker podman nerdctl kubectl systemd-run"
 _REMOTE_PROGRAMS = f"{_SHELLS} {_SCHEDULERS} {_DAEMONS}".split()
 _USUAL_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin")
-_MANY_MACHINES = re.compile(r"--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1(:1)?( |$))\S+|--hostfile\b")
+_MANY_MACHINES = re.compile(r"--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1(:1)?( |$))\d\S*")
 
 
 def why_out_of_reach(command: Sequence[str]) -> str:
@@ -29,7 +29,8 @@ def why_out_of_reach(command: Sequence[str]) -> str:
         return (
             f"{program} starts the job out of reach. Put the check inside it: {program} ... safe-modules check -- ..."
         )
-    if found := _MANY_MACHINES.search(shlex.join(command)):
+    launchers_options = re.split(r"\.py(?: |$)", " ".join(command))[0]  # Later ones are the script's.
+    if found := _MANY_MACHINES.search(launchers_options):
         return f"a check is for one machine, and the command has {found[0]}"
     return ""
 

@@ -44,6 +44,8 @@ class _Handout(NamedTuple):
 
 
 _handouts: Slot[deque[_Handout]] = Slot("handouts")
+_given_initial_lr: Slot[list[dict[str, Any]]] = Slot("given_initial_lr")
+"""For an optimizer with no scheduler yet, the groups of its state dict that a load has filled."""
 
 
 def note_handout(optimizer: Optimizer, state_dict: Any, parameters: Mapping[Any, Tensor]) -> None:
@@ -65,6 +67,14 @@ def note_numbered_handout(optimizer: Optimizer, state_dict: Any) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp._common_utils")
     if fsdp is None or not any(map(fsdp._is_fsdp_flattened, parameters)):
         note_handout(optimizer, state_dict, dict(enumerate(parameters)))
+
+
+def schedule_begins(optimizer: Optimizer) -> None:
+    """A new schedule starts from a rate that the script has set since the load, but `initial_lr` would override it."""
+    for group, loaded in zip(optimizer.param_groups, _given_initial_lr.pop(optimizer) or (), strict=False):
+        # By identity, since some schedulers set their own first.
+        if "initial_lr" in loaded and group.get("initial_lr") is loaded["initial_lr"] and group["lr"] != loaded["lr"]:
+            del group["initial_lr"]
 
 
 def _is_optimizers(value: Any) -> bool:
@@ -144,6 +154,8 @@ class Completion:
         if self._is_partial and self._may_be_renumbered(handout, members, saved_state):
             return
         changed = self._add_settings(handout, saved)
+        if changed and not any("initial_lr" in each for each in handout.had_settings):
+            _given_initial_lr.set(optimizer, groups)
         for name, key in keys.items():
             if name in saved_state:
                 if key not in handout.had_state:

@@ -29,7 +29,8 @@ _RANK_COUNTS = {"num_processes", "world_size", "get_world_size"}
 
 # Not attributes of the scheduler, whose `__dict__` is its saved state.
 _default_patiences: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-_built_with_a_rank_count: weakref.WeakSet[Any] = weakref.WeakSet()
+_plain_patiences: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""Those that were given by code which does not read the number of ranks."""
 
 
 @FIX.wraps("accelerate.scheduler", "AcceleratedScheduler.step")
@@ -59,7 +60,7 @@ def _may_allow_for(scheduler: Any, ranks: int) -> bool:
     if patience < ranks or patience == _default_patiences.get(scheduler):
         return False
     # The exact allowance is `(patience + 1) * ranks - 1`. On two ranks that is any odd number, so it takes more proof.
-    return patience % ranks == 0 or ((patience + 1) % ranks == 0 and scheduler in _built_with_a_rank_count)
+    return patience % ranks == 0 or ((patience + 1) % ranks == 0 and patience != _plain_patiences.get(scheduler))
 
 
 @FIX.wraps("torch.optim.lr_scheduler", "ReduceLROnPlateau.__init__")
@@ -67,8 +68,17 @@ def _init(original: Callable[..., None], scheduler: Any, /, *args: Any, **kwargs
     original(scheduler, *args, **kwargs)
     if "patience" not in arguments_of(original, scheduler, *args, **kwargs):
         _default_patiences[scheduler] = scheduler.patience
+    if not _caller_reads_the_rank_count():
+        _plain_patiences[scheduler] = scheduler.patience
+
+
+def _caller_reads_the_rank_count() -> bool:
+    """The script's function that builds the scheduler, or one that hands it the patience."""
     frame: Any = sys._getframe()
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    if frame is not None and not _RANK_COUNTS.isdisjoint(frame.f_code.co_names + frame.f_code.co_varnames):
-        _built_with_a_rank_count.add(scheduler)
+    while (frame := frame.f_back) is not None:
+        if is_users((code := frame.f_code).co_filename):
+            if not _RANK_COUNTS.isdisjoint(code.co_names + code.co_varnames):
+                return True
+            if "patience" not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+                break
+    return False

@@ -1,9 +1,10 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules.engine.fix import BugReport, Fix, Names
+from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
 
 FIX = Fix(
     id="torch.dcp-fresh-optimizer",
@@ -48,6 +49,14 @@ def _state_dict(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs
     state_dict = original(self, *args, **kwargs)
     note_numbered_handout(self, state_dict)
     return state_dict
+
+
+@FIX.wraps("torch.optim.lr_scheduler", "LRScheduler.__init__", "self", "optimizer", "last_epoch")
+def _new_scheduler(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    call, templates = arguments_of(original, *args, **kwargs), sys.modules.get("safe_modules._resume.templates")
+    if templates and call.get("last_epoch", -1) == -1 and hasattr(call.get("optimizer"), "param_groups"):
+        templates.schedule_begins(call["optimizer"])
+    original(*args, **kwargs)
 
 
 @FIX.wraps("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict", "model", "optimizers", "info")
