@@ -7,7 +7,7 @@ from safe_modules import _lazy
 
 # A prepared loader, a length-grouped sampler and an error that crosses processes can hold these.
 _CLASSES: dict[str, dict[str, str]] = {
-    "checkpoint._passes": dict.fromkeys(("Pass", "Progress", "_Skip"), "_data.passes"),
+    "checkpoint._passes": {"Pass": "_data.replay", "Progress": "_data.places", "_Skip": "_data.places"},
     "checkpoint._files": {},
     "checkpoint._files.integrity": {"DamagedCheckpoint": "_saves.integrity"},
     "_training": {},

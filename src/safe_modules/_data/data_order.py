@@ -12,8 +12,8 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import OPTIMIZER_NAME, load
 
-from safe_modules._data import identity, loaders, passes, randomness, replay
-from safe_modules._data.passes import Record, progress_of
+from safe_modules._data import identity, loaders, places, randomness, replay
+from safe_modules._data.places import Record, progress_of
 from safe_modules._runtime.events import Reporter, no_way_back
 from safe_modules._saves import integrity, versioned
 from safe_modules._saves import manifest as manifests
@@ -37,8 +37,8 @@ def _own_state(loader: Any) -> torch.Tensor | None:
 def _describe(loader: Any) -> Record:
     progress, sampler = progress_of(loader), loaders.seedable_sampler(loader)
     offer = progress.offer
-    if offer and offer.is_restart and offer.passes_at_load == progress.passes and passes.offered_record(loader):
-        return passes.offered_record(loader) or {}
+    if offer and offer.is_restart and offer.passes_at_load == progress.passes and places.offered_record(loader):
+        return places.offered_record(loader) or {}
     current, epoch, unfinished = progress.current, loader.iteration, None
     if current is not None:
         unfinished = vars(current) | {"epoch": int(current.epoch)}
@@ -51,7 +51,7 @@ def _describe(loader: Any) -> Record:
         if current.is_on_last_batch and not current.was_left and epoch == current.epoch:
             epoch += 1
     return {
-        "identity": passes.identity_of(loader),
+        "identity": places.identity_of(loader),
         "global_batch": loaders.global_batch(loader),
         "ranks": PartialState().num_processes,
         "state": _own_state(loader),
@@ -88,7 +88,7 @@ def _worth_saving(prepared: Sequence[Any]) -> Iterator[tuple[int, Any]]:
 
 
 def _are_twins(one: Any, other: Any) -> bool:
-    return passes.identity_of(one) == passes.identity_of(other)
+    return places.identity_of(one) == places.identity_of(other)
 
 
 def save(prepared: Sequence[Any], folder: Folder, rank: int) -> None:
@@ -170,19 +170,19 @@ def restore(call: dict[str, Any], records: list[Record] | None, report: Reporter
         # A record with no kind is known only by its number. One that fits the loader of its number is that one's.
         own = [each for each in records if each["number"] == number]
         others = [each for each in reversed(records) if "kind" in each["identity"] and not _is_claimed(each, prepared)]
-        passes.offer(loader, own + others, is_restart, report)
+        places.offer(loader, own + others, is_restart, report)
         saved = next((each for each in own + others if _fits(loader, each)), None)
         if saved and loader.use_stateful_dataloader and saved.get("state") is not None and _has_same_ranks(saved):
             loader.load_state_dict(load(io.BytesIO(saved["state"].numpy().tobytes()), **call.get("load_kwargs") or {}))
 
 
-def _is_in_use(progress: passes.Progress, has_optimizers: bool) -> bool:
+def _is_in_use(progress: places.Progress, has_optimizers: bool) -> bool:
     """A script may run through its data before it loads, as to count tokens. Its optimizers then show that it did."""
     return progress.has_trained or (progress.is_used and (progress.was_restored or not has_optimizers))
 
 
 def _fits(loader: Any, saved: Record) -> bool:
-    return not identity.differences(saved["identity"], passes.identity_of(loader))
+    return not identity.differences(saved["identity"], places.identity_of(loader))
 
 
 def _is_claimed(saved: Record, prepared: dict[int, Any]) -> bool:

@@ -1,12 +1,4 @@
-"""Follows a loader that accelerate prepared through its passes, and takes it to the place that a checkpoint describes.
-
-A script may load a checkpoint for many reasons, so a loaded place is only *offered*, and taken on evidence:
-
-- At once, if it lies between epochs and this process has not used its loaders: that is a restart. The loader then comes
-  back to it after each pass that trains on nothing, for a loop that gets there by running through the earlier epochs.
-- Otherwise when the script skips batches. One that does not may skip by hand, may want a new shuffle, or may be rolling
-  back from a bad batch. These look alike, so they get what they would get unpatched.
-"""
+"""Runs a prepared loader's passes, and notes from what the loop does in them whether a loaded place is wanted."""
 
 from __future__ import annotations
 
@@ -21,198 +13,10 @@ import torch
 from accelerate import PartialState
 from torch.utils.data import RandomSampler
 
-from safe_modules._data import identity, loaders, randomness, replay, workers
+from safe_modules._data import identity, loaders, places, randomness, replay, workers
+from safe_modules._data.places import Progress, Record, origin_of, progress_of
 from safe_modules._data.replay import Pass
 from safe_modules._runtime.events import Reporter
-from safe_modules._runtime.state import Slot
-
-Record = dict[str, Any]
-"""One loader's entry in the checkpoint."""
-
-_progress: Slot[Progress] = Slot("progress")
-_skips: Slot[_Skip] = Slot("skip")
-_clock = itertools.count()
-
-_optimizer_steps = 0
-
-
-@dataclasses.dataclass
-class Offer:
-    records: list[Record]
-    """The likeliest first. The script may yet seed the loader, so they are matched when one is taken."""
-
-    is_restart: bool
-    epoch_at_load: int
-    passes_at_load: int
-
-
-@dataclasses.dataclass
-class Progress:
-    identity: identity.Identity | None = None
-    prepared_at: int = dataclasses.field(default_factory=_clock.__next__)
-    last_read_at: int = -1
-    passes: int = 0
-    current: Pass | None = None
-    has_trained: bool = False
-    is_used: bool = False
-    """It has given more than a preview."""
-
-    last_break: int | None = None
-    offer: Offer | None = None
-    held: tuple[Record, int, int] | None = None
-    """The place of a restart, the idle passes that may yet come before it, and the optimizers' steps so far."""
-
-    restored_epoch: int | None = None
-    """Set when a place is taken until the next pass begins, to tell whether the script has chosen another since."""
-
-    at_rest: randomness.State | None = None
-    """The loader's generators, as we last saw them outside a pass."""
-
-    is_drawn_from: bool = False
-    """The script uses those generators between passes."""
-
-    was_restored: bool = False
-    log: workers.Log | None = None
-    restored_workers: workers.States | None = None
-    as_prepared: Pass | None = None
-    """A stateful loader with workers begins its first pass in `prepare`, with `first_sampler`."""
-
-    first_sampler: Any = None
-    watch: randomness.FetchWatch = dataclasses.field(default_factory=randomness.FetchWatch)
-
-    def keeping_seeds(self) -> contextlib.AbstractContextManager[None]:
-        return self.identity.keeping_seeds() if self.identity else contextlib.nullcontext()
-
-    def workers_for_next_pass(self) -> workers.States | None:
-        return self.log.for_next_pass() if self.log else self.restored_workers
-
-
-@dataclasses.dataclass
-class _Skip:
-    origin: Any
-    batches: int
-    epoch: int
-
-
-def note_step() -> None:
-    global _optimizer_steps
-    _optimizer_steps += 1
-
-
-def origin_of(loader: Any) -> Any:
-    return skip.origin if (skip := _skips.get(loader)) else loader
-
-
-def progress_of(loader: Any) -> Progress:
-    return _progress.ensure(origin_of(loader), Progress)
-
-
-def identity_of(loader: Any) -> dict[str, Any]:
-    known = progress_of(loader).identity
-    return known.describe(loader) if known else {"length": identity.length_of(loader)}
-
-
-def is_inside_a_pass(saved: Record) -> bool:
-    return bool(saved["unfinished"]) and not saved["unfinished"]["is_on_last_batch"]
-
-
-def offered_record(loader: Any) -> Record | None:
-    offer = progress_of(loader).offer
-    present = identity_of(loader) if offer else {}
-    return next((r for r in (offer.records if offer else ()) if not identity.differences(r["identity"], present)), None)
-
-
-def offer(loader: Any, records: list[Record], is_restart: bool, report: Reporter) -> None:
-    progress = progress_of(loader)
-    progress.offer, progress.held = Offer(records, is_restart, loader.iteration, progress.passes), None
-    if (saved := offered_record(loader)) is None:
-        return
-    if is_restart and not is_inside_a_pass(saved):
-        _take(loader, saved, report)
-        progress.held = None if loader.use_stateful_dataloader else (saved, saved["epoch"], _optimizer_steps)
-    elif loader.use_stateful_dataloader and is_inside_a_pass(saved):  # It skips by itself.
-        _take(loader, saved, report)
-
-
-def _take(loader: Any, saved: Record, report: Reporter) -> None:
-    if changes_the_order(loader, saved):
-        report.repaired(f"restored a data loader to epoch {saved['epoch']} and its shuffle")
-    go_to(loader, saved)
-    if (sampler := loaders.seedable_sampler(loader)) is not None and saved["seed"] is not None:
-        sampler.initial_seed = saved["seed"]
-
-
-def go_to(loader: Any, saved: Record) -> None:
-    progress, base = progress_of(loader), loader.base_dataloader
-    loader.iteration = progress.restored_epoch = saved["epoch"]
-    progress.passes, progress.was_restored, progress.offer = saved["passes"], True, None
-    progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
-    progress.log, progress.restored_workers = None, saved.get("workers")
-    if saved.get("workers") and not loader.use_stateful_dataloader:
-        base._iterator = None  # Persistent workers take on their states as they start.
-    with progress.keeping_seeds():
-        randomness.set_states(generators := loaders.generators(loader), saved["generators"])
-    progress.at_rest, progress.is_drawn_from = randomness.states_of(generators), saved.get("is_drawn_from", True)
-
-
-def changes_the_order(loader: Any, saved: Record) -> bool:
-    """Within its first epoch, a loader that the program has built in the same way is often in place already."""
-    if not loaders.order_can_vary(loader):
-        return False
-    place, sampler = saved["unfinished"] or saved, loaders.seedable_sampler(loader)
-    if sampler is not None:
-        return (place["epoch"], saved["seed"]) != (loader.iteration, sampler.initial_seed)
-    states = randomness.states_of(loaders.generators(loader))
-    if not states:  # It shuffles with the global generator, which is restored to the save and not to the pass's start.
-        return bool(saved["unfinished"]) or place["epoch"] != loader.iteration
-    is_equal = all(name in states and state.equal(states[name]) for name, state in place["generators"].items())
-    return place["epoch"] != loader.iteration or not is_equal
-
-
-def _take_the_offer(loader: Any, skipped: int, report: Reporter) -> None:
-    progress = progress_of(loader)
-    progress.held = None
-    if (offered := progress.offer) is None:
-        return
-    if (saved := offered_record(loader)) is None:
-        progress.offer = None
-        _warn_of_other_data(loader, [each for each in offered.records if is_inside_a_pass(each)], report)
-        return
-    then, now = saved.get("global_batch"), loaders.global_batch(loader)
-    gap = saved["unfinished"]["batches"] * then - skipped * now if then and now and is_inside_a_pass(saved) else 0
-    if now and then != now and abs(gap) >= now:
-        report.warn(
-            f"the global batch was {then} and is now {now}, so skipping {skipped} batches "
-            f"{'repeats' if gap > 0 else 'leaves out'} {abs(gap)} examples. Keep the batch size times the world size, "
-            f"or skip {skipped + gap // now}."
-        )
-    epoch = loader.iteration
-    _take(loader, saved, report)
-    if epoch != offered.epoch_at_load:  # The script has chosen it.
-        loader.iteration = epoch
-
-
-def _warn_of_other_data(loader: Any, records: list[Record], report: Reporter) -> None:
-    present = identity_of(loader)
-    changes = [identity.differences(each["identity"], present) for each in records]
-    if loaders.order_can_vary(loader) and any(each and each <= {"length", "content"} for each in changes):
-        report.warn(
-            "this data loader has other examples, or another length, than the one in the checkpoint, so its order is "
-            "not restored. To resume exactly, keep the data."
-        )
-
-
-def link(copy: Any, loader: Any, batches: int, report: Reporter) -> None:
-    """Make the result of `skip_first_batches` run the loader's own pass."""
-    skipped = batches + (skip.batches if (skip := _skips.get(loader)) else 0)
-    if batches:
-        _take_the_offer(origin_of(loader), skipped, report)
-    if copy.iteration != loader.iteration and loaders.order_can_vary(loader):
-        report.repaired(
-            f"skip_first_batches skipped within epoch {loader.iteration}, where the job stopped, not the first"
-        )
-    copy.iteration = loader.iteration
-    _skips.set(copy, _Skip(origin_of(loader), skipped, loader.iteration))
 
 
 def prepare(build: Callable[[], Any], loader: Any, data_seed: int | None) -> Any:
@@ -243,9 +47,9 @@ def build_stateful(build: Callable[..., None], loader: Any, options: dict[str, A
 def follow(loader: Any, iterate: Callable[[Any], Iterator[Any]], report: Reporter) -> Iterator[Any]:
     """Yield what `iterate(loader)` does, which is accelerate's own pass."""
     # What looks into the user's objects comes before the generator, where trouble can still leave the pass to stock.
-    origin, skip = origin_of(loader), _skips.get(loader)
+    origin, skip = origin_of(loader), places.skips.get(loader)
     if skip and skip.batches:
-        _take_the_offer(origin, skip.batches, report)
+        places.take_the_offer(origin, skip.batches, report)
     return _run_pass(loader, iterate, progress_of(loader), loaders.generators(origin), report)
 
 
@@ -275,7 +79,7 @@ def _begin(
     loader: Any, batches: Iterator[Any], progress: Progress, generators: dict[str, Any], report: Reporter
 ) -> tuple[Pass, list[Any]]:
     """Returns the pass, and its first batch if it has one."""
-    origin, skip, base = origin_of(loader), _skips.get(loader), loader.base_dataloader
+    origin, skip, base = origin_of(loader), places.skips.get(loader), loader.base_dataloader
     skipped = skip.batches if skip else 0
     if skip and loader.iteration == skip.epoch:  # Otherwise the script has set the copy's epoch itself.
         loader.iteration = origin.iteration
@@ -325,22 +129,22 @@ class _Body:
             self.trains = self._marks() != before
 
     def _marks(self) -> tuple[Any, ...]:
-        return _optimizer_steps, torch.autograd._get_sequence_nr(), torch.get_rng_state().numpy().tobytes()
+        return places.optimizer_steps, torch.autograd._get_sequence_nr(), torch.get_rng_state().numpy().tobytes()
 
 
 def _run_pass(
     loader: Any, iterate: Callable[[Any], Iterator[Any]], progress: Progress, generators: Any, report: Reporter
 ) -> Iterator[Any]:
-    origin, skip, watch = origin_of(loader), _skips.get(loader), progress.watch
+    origin, skip, watch = origin_of(loader), places.skips.get(loader), progress.watch
     outer, outer_log = progress.current if progress.restored_epoch is None else None, progress.log
-    passed_over = offered_record(origin) if progress.offer and progress.offer.is_restart else None
-    is_in_place = passed_over is not None and not changes_the_order(origin, passed_over)
+    passed_over = places.offered_record(origin) if progress.offer and progress.offer.is_restart else None
+    is_in_place = passed_over is not None and not places.changes_the_order(origin, passed_over)
     _undo_winding(loader, progress, generators)
     with progress.keeping_seeds():
         current, first = _begin(loader, batches := iterate(loader), progress, generators, report)
     progress.current, progress.log = current, replay.logs.get(loader.base_dataloader)
-    progress.last_read_at = next(_clock)
-    body, steps, before, watch.is_checking = _Body(), _optimizer_steps, current.random_at_last_batch, False
+    progress.last_read_at = next(places.clock)
+    body, steps, before, watch.is_checking = _Body(), places.optimizer_steps, current.random_at_last_batch, False
     try:
         for batch in itertools.chain((first.pop() for _ in range(len(first))), batches):  # No batch is kept.
             if watch.is_checking:
@@ -349,7 +153,7 @@ def _run_pass(
             current.random_at_last_batch, current.is_on_last_batch = before, loader.end_of_dataloader
             progress.is_used |= current.batches > 1 or current.is_on_last_batch
             if body.trains or not (progress.held or progress.offer):
-                progress.has_trained |= _optimizer_steps != steps
+                progress.has_trained |= places.optimizer_steps != steps
                 yield batch
             else:
                 with body.watched():
@@ -358,7 +162,7 @@ def _run_pass(
                     _training_goes_on(origin, passed_over, is_in_place, current.batches, report)
             before = watch.before_fetch()
     finally:
-        current.was_left, has_stepped = True, _optimizer_steps != steps
+        current.was_left, has_stepped = True, places.optimizer_steps != steps
         progress.has_trained |= has_stepped
         if progress.restored_epoch is None:
             progress.at_rest = randomness.states_of(generators)
@@ -379,9 +183,9 @@ def _run_pass(
         origin.iteration = skip.epoch = loader.iteration = current.epoch + 1
     if progress.offer:
         progress.offer.epoch_at_load += 1
-    if progress.held and progress.held[1] and progress.held[2] == _optimizer_steps:
-        go_to(origin, progress.held[0])
-        progress.held = progress.held[0], progress.held[1] - 1, _optimizer_steps
+    if progress.held and progress.held[1] and progress.held[2] == places.optimizer_steps:
+        places.go_to(origin, progress.held[0])
+        progress.held = progress.held[0], progress.held[1] - 1, places.optimizer_steps
     else:
         progress.held = None
 
@@ -389,13 +193,13 @@ def _run_pass(
 def _is_left_for_good(left: Pass, has_stepped: bool, progress: Progress) -> bool:
     """A preview, a part of a validation set, or an epoch of a fixed number of steps. Any other may be resumed."""
     is_habit, progress.last_break = progress.last_break == left.batches, left.batches
-    return is_habit or (not has_stepped and (left.batches <= 1 or _optimizer_steps > 0))
+    return is_habit or (not has_stepped and (left.batches <= 1 or places.optimizer_steps > 0))
 
 
 def _training_goes_on(loader: Any, passed_over: Record | None, is_in_place: bool, batch: int, report: Reporter) -> None:
     progress = progress_of(loader)
     progress.held = progress.offer = None
-    if passed_over is None or not is_inside_a_pass(passed_over) or not loaders.order_can_vary(loader):
+    if passed_over is None or not places.is_inside_a_pass(passed_over) or not loaders.order_can_vary(loader):
         return
     batches = passed_over["unfinished"]["batches"]
     if (not is_in_place or batch <= batches) and not loaders.keeps_its_own_place(loader):

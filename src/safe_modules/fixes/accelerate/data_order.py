@@ -68,7 +68,7 @@ def _skip_first_batches(
     original: Callable[..., Any], /, dataloader: Any, num_batches: int = 0, *args: Any, **kwargs: Any
 ) -> Any:
     from safe_modules._data.loaders import is_prepared
-    from safe_modules._data.passes import link
+    from safe_modules._data.places import link
 
     copy = original(dataloader, num_batches, *args, **kwargs)
     if is_prepared(dataloader) and is_prepared(copy):
@@ -134,5 +134,5 @@ def _init(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: A
 
 @at_steps(FIX, "post")
 def _count_step(*_: Any) -> None:
-    if note_step := getattr(sys.modules.get("safe_modules._data.passes"), "note_step", None):
+    if note_step := getattr(sys.modules.get("safe_modules._data.places"), "note_step", None):
         note_step()

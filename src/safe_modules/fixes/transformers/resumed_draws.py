@@ -36,7 +36,7 @@ FIX = Fix(
 
 _resumes: Attachment[tuple[Any, str]] = Attachment("resume")
 """For a callback handler until its first epoch begins: the trainer, and the checkpoint."""
-_places: Attachment[tuple[Any, str, dict[str, Any]]] = Attachment("place")
+_offered: Attachment[tuple[Any, str, dict[str, Any]]] = Attachment("place")
 """For a loader until Trainer skips into its pass: the same, and the saved place."""
 _is_followed_here: Slot[bool] = Slot("is_followed_here")
 _has_random_state: Slot[bool] = Slot("has_random_state")
@@ -54,7 +54,7 @@ def _resume(trainer: Any, checkpoint: str | None) -> None:
 def _on_epoch_begin(
     original: Callable[..., Any], handler: Any, /, args: Any, state: Any, *more: Any, **kwargs: Any
 ) -> Any:
-    from safe_modules._data import data_order, loaders, passes
+    from safe_modules._data import data_order, loaders, places
 
     control, loader = original(handler, args, state, *more, **kwargs), handler.train_dataloader
     resume = _resumes.pop(handler)
@@ -73,8 +73,8 @@ def _on_epoch_begin(
                 "they differ from those of an unbroken run. Later checkpoints will hold them."
             )
     elif data_order.is_trainers_own(loader, saved):
-        if passes.is_inside_a_pass(saved):
-            _places.set(loader, (trainer, checkpoint, saved))
+        if places.is_inside_a_pass(saved):
+            _offered.set(loader, (trainer, checkpoint, saved))
         else:
             _go_to(loader, saved)
     return control
@@ -99,11 +99,11 @@ def _warn_of_a_lost_step(loader: Any, args: Any, state: Any) -> None:
 
 def _go_to(loader: Any, saved: dict[str, Any]) -> None:
     """Trainer sets the epoch itself, and a seed that the user has changed stands."""
-    from safe_modules._data import passes
+    from safe_modules._data import places
 
-    if saved["seed"] is None and saved["generators"] and saved["epoch"] and passes.changes_the_order(loader, saved):
+    if saved["seed"] is None and saved["generators"] and saved["epoch"] and places.changes_the_order(loader, saved):
         FIX.repaired("restored the shuffle of a sampler that is not seeded by the epoch")
-    passes.go_to(loader, saved)
+    places.go_to(loader, saved)
 
 
 @FIX.wraps("accelerate.data_loader", "skip_first_batches", "dataloader", "num_batches")
@@ -112,9 +112,9 @@ def _skip_first_batches(
 ) -> Any:
     if (is_followed_here := _is_followed_here.get(dataloader)) is None:
         return original(dataloader, num_batches, *args, **kwargs)
-    from safe_modules._data import passes
+    from safe_modules._data import places
 
-    trainer, checkpoint, saved = _places.pop(dataloader) or (None, "", {})
+    trainer, checkpoint, saved = _offered.pop(dataloader) or (None, "", {})
     if trainer is not None and saved["unfinished"]["batches"] == num_batches:
         with no_way_back():
             _go_to(dataloader, saved)
@@ -122,7 +122,7 @@ def _skip_first_batches(
         _has_random_state.set(trainer, True)
     copy = original(dataloader, num_batches, *args, **kwargs)
     if is_followed_here:
-        passes.link(copy, dataloader, num_batches, FIX)
+        places.link(copy, dataloader, num_batches, FIX)
         _is_followed_here.set(copy, True)
     return copy
 

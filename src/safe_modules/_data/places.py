@@ -1,0 +1,208 @@
+"""Keeps where each prepared loader stands, and takes it to the place that a checkpoint describes.
+
+A script may load a checkpoint for many reasons, so a loaded place is only *offered*, and taken on evidence:
+
+- At once, if it lies between epochs and this process has not used its loaders: that is a restart. The loader then comes
+  back to it after each pass that trains on nothing, for a loop that gets there by running through the earlier epochs.
+- Otherwise when the script skips batches. One that does not may skip by hand, may want a new shuffle, or may be rolling
+  back from a bad batch. These look alike, so they get what they would get unpatched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from typing import Any
+
+from safe_modules._data import identity, loaders, randomness, workers
+from safe_modules._data.replay import Pass
+from safe_modules._runtime.events import Reporter
+from safe_modules._runtime.state import Slot
+
+Record = dict[str, Any]
+"""One loader's entry in the checkpoint."""
+
+_progress: Slot[Progress] = Slot("progress")
+skips: Slot[_Skip] = Slot("skip")
+clock = itertools.count()
+optimizer_steps = 0
+
+
+@dataclasses.dataclass
+class Offer:
+    records: list[Record]
+    """The likeliest first. The script may yet seed the loader, so they are matched when one is taken."""
+
+    is_restart: bool
+    epoch_at_load: int
+    passes_at_load: int
+
+
+@dataclasses.dataclass
+class Progress:
+    identity: identity.Identity | None = None
+    prepared_at: int = dataclasses.field(default_factory=clock.__next__)
+    last_read_at: int = -1
+    passes: int = 0
+    current: Pass | None = None
+    has_trained: bool = False
+    is_used: bool = False
+    """It has given more than a preview."""
+
+    last_break: int | None = None
+    offer: Offer | None = None
+    held: tuple[Record, int, int] | None = None
+    """The place of a restart, the idle passes that may yet come before it, and the optimizers' steps so far."""
+
+    restored_epoch: int | None = None
+    """Set when a place is taken until the next pass begins, to tell whether the script has chosen another since."""
+
+    at_rest: randomness.State | None = None
+    """The loader's generators, as we last saw them outside a pass."""
+
+    is_drawn_from: bool = False
+    """The script uses those generators between passes."""
+
+    was_restored: bool = False
+    log: workers.Log | None = None
+    restored_workers: workers.States | None = None
+    as_prepared: Pass | None = None
+    """A stateful loader with workers begins its first pass in `prepare`, with `first_sampler`."""
+
+    first_sampler: Any = None
+    watch: randomness.FetchWatch = dataclasses.field(default_factory=randomness.FetchWatch)
+
+    def keeping_seeds(self) -> contextlib.AbstractContextManager[None]:
+        return self.identity.keeping_seeds() if self.identity else contextlib.nullcontext()
+
+    def workers_for_next_pass(self) -> workers.States | None:
+        return self.log.for_next_pass() if self.log else self.restored_workers
+
+
+@dataclasses.dataclass
+class _Skip:
+    origin: Any
+    batches: int
+    epoch: int
+
+
+def note_step() -> None:
+    global optimizer_steps
+    optimizer_steps += 1
+
+
+def origin_of(loader: Any) -> Any:
+    return skip.origin if (skip := skips.get(loader)) else loader
+
+
+def progress_of(loader: Any) -> Progress:
+    return _progress.ensure(origin_of(loader), Progress)
+
+
+def identity_of(loader: Any) -> dict[str, Any]:
+    known = progress_of(loader).identity
+    return known.describe(loader) if known else {"length": identity.length_of(loader)}
+
+
+def is_inside_a_pass(saved: Record) -> bool:
+    return bool(saved["unfinished"]) and not saved["unfinished"]["is_on_last_batch"]
+
+
+def offered_record(loader: Any) -> Record | None:
+    offer = progress_of(loader).offer
+    present = identity_of(loader) if offer else {}
+    return next((r for r in (offer.records if offer else ()) if not identity.differences(r["identity"], present)), None)
+
+
+def offer(loader: Any, records: list[Record], is_restart: bool, report: Reporter) -> None:
+    progress = progress_of(loader)
+    progress.offer, progress.held = Offer(records, is_restart, loader.iteration, progress.passes), None
+    if (saved := offered_record(loader)) is None:
+        return
+    if is_restart and not is_inside_a_pass(saved):
+        _take(loader, saved, report)
+        progress.held = None if loader.use_stateful_dataloader else (saved, saved["epoch"], optimizer_steps)
+    elif loader.use_stateful_dataloader and is_inside_a_pass(saved):  # It skips by itself.
+        _take(loader, saved, report)
+
+
+def _take(loader: Any, saved: Record, report: Reporter) -> None:
+    if changes_the_order(loader, saved):
+        report.repaired(f"restored a data loader to epoch {saved['epoch']} and its shuffle")
+    go_to(loader, saved)
+    if (sampler := loaders.seedable_sampler(loader)) is not None and saved["seed"] is not None:
+        sampler.initial_seed = saved["seed"]
+
+
+def go_to(loader: Any, saved: Record) -> None:
+    progress, base = progress_of(loader), loader.base_dataloader
+    loader.iteration = progress.restored_epoch = saved["epoch"]
+    progress.passes, progress.was_restored, progress.offer = saved["passes"], True, None
+    progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
+    progress.log, progress.restored_workers = None, saved.get("workers")
+    if saved.get("workers") and not loader.use_stateful_dataloader:
+        base._iterator = None  # Persistent workers take on their states as they start.
+    with progress.keeping_seeds():
+        randomness.set_states(generators := loaders.generators(loader), saved["generators"])
+    progress.at_rest, progress.is_drawn_from = randomness.states_of(generators), saved.get("is_drawn_from", True)
+
+
+def changes_the_order(loader: Any, saved: Record) -> bool:
+    """Within its first epoch, a loader that the program has built in the same way is often in place already."""
+    if not loaders.order_can_vary(loader):
+        return False
+    place, sampler = saved["unfinished"] or saved, loaders.seedable_sampler(loader)
+    if sampler is not None:
+        return (place["epoch"], saved["seed"]) != (loader.iteration, sampler.initial_seed)
+    states = randomness.states_of(loaders.generators(loader))
+    if not states:  # It shuffles with the global generator, which is restored to the save and not to the pass's start.
+        return bool(saved["unfinished"]) or place["epoch"] != loader.iteration
+    is_equal = all(name in states and state.equal(states[name]) for name, state in place["generators"].items())
+    return place["epoch"] != loader.iteration or not is_equal
+
+
+def take_the_offer(loader: Any, skipped: int, report: Reporter) -> None:
+    progress = progress_of(loader)
+    progress.held = None
+    if (offered := progress.offer) is None:
+        return
+    if (saved := offered_record(loader)) is None:
+        progress.offer = None
+        _warn_of_other_data(loader, [each for each in offered.records if is_inside_a_pass(each)], report)
+        return
+    then, now = saved.get("global_batch"), loaders.global_batch(loader)
+    gap = saved["unfinished"]["batches"] * then - skipped * now if then and now and is_inside_a_pass(saved) else 0
+    if now and then != now and abs(gap) >= now:
+        report.warn(
+            f"the global batch was {then} and is now {now}, so skipping {skipped} batches "
+            f"{'repeats' if gap > 0 else 'leaves out'} {abs(gap)} examples. Keep the batch size times the world size, "
+            f"or skip {skipped + gap // now}."
+        )
+    epoch = loader.iteration
+    _take(loader, saved, report)
+    if epoch != offered.epoch_at_load:  # The script has chosen it.
+        loader.iteration = epoch
+
+
+def _warn_of_other_data(loader: Any, records: list[Record], report: Reporter) -> None:
+    present = identity_of(loader)
+    changes = [identity.differences(each["identity"], present) for each in records]
+    if loaders.order_can_vary(loader) and any(each and each <= {"length", "content"} for each in changes):
+        report.warn(
+            "this data loader has other examples, or another length, than the one in the checkpoint, so its order is "
+            "not restored. To resume exactly, keep the data."
+        )
+
+
+def link(copy: Any, loader: Any, batches: int, report: Reporter) -> None:
+    """Make the result of `skip_first_batches` run the loader's own pass."""
+    skipped = batches + (skip.batches if (skip := skips.get(loader)) else 0)
+    if batches:
+        take_the_offer(origin_of(loader), skipped, report)
+    if copy.iteration != loader.iteration and loaders.order_can_vary(loader):
+        report.repaired(
+            f"skip_first_batches skipped within epoch {loader.iteration}, where the job stopped, not the first"
+        )
+    copy.iteration = loader.iteration
+    skips.set(copy, _Skip(origin_of(loader), skipped, loader.iteration))
