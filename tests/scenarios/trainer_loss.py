@@ -1,6 +1,7 @@
 """Trainer's loss, gradient and eval_loss, against the bare model on one batch of all the examples."""
 
 import functools
+import inspect
 import math
 import tempfile
 
@@ -112,6 +113,8 @@ SUMS = {
 }
 DOUBTFUL = {
     "a view": lambda x, y, n: (_entropy(x, y) / n).reshape(()),
+    "a sum by a product": lambda x, y, n: torch.dot(losses := _entropy(x, y, "none"), torch.ones_like(losses)),
+    "a loop over the examples": lambda x, y, n: sum(map(nn.functional.cross_entropy, x, y)),
     "a sum over a fixed budget": lambda x, y, n: _entropy(x, y, "sum") / 1000,
 }
 
@@ -196,10 +199,15 @@ def _converted(device):
     return [one_step(device, Converting(name), token_data()[:16])[0].tolist() for name in CONVERSIONS], fired()
 
 
+def _without_labels(model, args, kwargs):
+    return args, {name: value for name, value in kwargs.items() if name not in ("labels", "num_items_in_batch")}
+
+
 def _halved_by_the_library(device):
     """A head for questions returns the mean of two losses, which is no allowance for two micro-batches."""
     data = [{"input_ids": row["input_ids"], "start_positions": 1, "end_positions": 2} for row in token_data()[:16]]
     model, warnings = _build("BertForQuestionAnswering"), Warnings()
+    model.register_forward_pre_hook(_without_labels, with_kwargs=True)  # Trainer counts them, and the head has none.
     one_step(
         device,
         model,
@@ -220,12 +228,12 @@ def _with_mixed_adapters():
     return get_peft_model(classifier(), settings, mixed=True)
 
 
-def _speech(device):
+def _speech(device, head="Wav2Vec2ForCTC", labels=(1, 2)):
     """CTC's loss is a sum by default."""
     torch.manual_seed(0)
     sizes = {"conv_dim": (4,), "conv_stride": (2,), "conv_kernel": (2,), "num_conv_pos_embedding_groups": 2}
-    model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SIZES, **sizes, apply_spec_augment=False, layerdrop=0))
-    data = [{"input_values": torch.randn(20), "labels": torch.tensor([1, 2])} for _ in range(16)]
+    model = getattr(hf, head)(hf.Wav2Vec2Config(**SIZES, **sizes, apply_spec_augment=False, layerdrop=0))
+    data = [{"input_values": torch.randn(20), "labels": torch.tensor(labels)} for _ in range(16)]
     return one_step(device, model, data)[0].tolist(), fired()
 
 
@@ -394,6 +402,13 @@ class TestTrainerLoss:
         assert patched(ratios, 1, device, build, token_data()[:8])[0] == pytest.approx([1, 1, 1], abs=1e-3)
         job = _divided_in_forward, 1, device, 4, list(PER_EXAMPLE)
         assert patched(*job)[0][0] == stock(*job)[0][0]
+
+    def test_another_head_of_a_speech_model_is_not_taken_for_a_sum(self, device):
+        job = _speech, 1, device, "Wav2Vec2ForSequenceClassification", 1
+        (got, fixes), (unpatched, _) = patched(*job)[0], stock(*job)[0]
+        takes_the_count = "kwargs" in inspect.signature(hf.Wav2Vec2ForSequenceClassification.forward).parameters
+        assert torch.tensor(unpatched).norm() / torch.tensor(got).norm() == pytest.approx(4 if takes_the_count else 1)
+        assert ("transformers.loss-scale" in fixes) == takes_the_count
 
     def test_mixed_adapters_are_repaired(self, device):
         job = functools.partial(ratios, label_names=["labels"], remove_unused_columns=False)

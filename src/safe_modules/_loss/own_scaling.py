@@ -32,7 +32,6 @@ _TRANSPARENT = {
     *("Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Select", "Slice", "Index", "AsStrided"),
 }
 _WRAPPERS = {"_DDPSink", "BackwardHookFunction", "PreBackwardFunctionForModule"}
-_OPAQUE = {"CompiledFunction", "CopySlices"}  # The second stands for any change of a view in place.
 _REDUCTIONS: dict[int | None, str] = {0: "none", 1: "mean", 2: "sum"}
 
 
@@ -97,7 +96,9 @@ def _librarys_form(model: Any) -> Form | None:
     if not all(map(_is_librarys, functions)):
         return None
     settings = getattr(getattr(layers[-1], "config", None), "__dict__", {})
-    return "sum" if any(name.endswith("loss_reduction") and settings[name] == "sum" for name in settings) else "mean"
+    # The config of a speech model has CTC's setting under any head.
+    reduction = settings.get("ctc_loss_reduction" if "CTC" in type(layers[-1]).__name__ else "loss_reduction")
+    return "sum" if reduction == "sum" else "mean"
 
 
 def _is_librarys(function: Any) -> bool:
@@ -125,6 +126,7 @@ def _form_of_graph(loss: Tensor, ranks: int, factors: Collection[int], counts: C
     if loss.grad_fn is None:
         return None
     forms: set[Form | None] = set()
+    weights: dict[str, float] = {}
     paths = deque([(loss.grad_fn, loss.output_nr, _Term(1 / ranks))])
     for _ in range(_MOST_NODES):
         if not paths:
@@ -132,13 +134,17 @@ def _form_of_graph(loss: Tensor, ranks: int, factors: Collection[int], counts: C
         node, output, above = paths.popleft()
         kind = type(node).__name__.rsplit("Backward", 1)[0]
         step, goes_on = _weight_of(kind, node, is_a_mean=_is_one_over(above.weight, [1]))
-        term = above.through(kind, step, factors, _sums_the_batch(kind, node, counts))
+        term = above.through(kind, step, factors, _reduction_of(kind, node, counts))
         if goes_on:
             edges = node.next_functions[output : output + 1] if kind in _WRAPPERS else node.next_functions
             paths += [(below, number, term) for below, number in edges if below is not None]
         else:
-            forms.add(None if kind in _OPAQUE and not term.has_met_a_factor else term.form(counts))
-    if "in doubt" in forms or {"sum", "mean"} <= forms:
+            forms.add(term.form(counts))
+            weights[kind] = weights.get(kind, 0) + term.weight
+    # A mean times the batch's size is a sum, and so are the examples' own losses when a loop adds them up.
+    batch = min(counts, default=1)
+    is_multiplied = batch > 1 and "mean" in forms and any(_is_one_over(each / batch, [1]) for each in weights.values())
+    if is_multiplied or "in doubt" in forms or {"sum", "mean"} <= forms:
         return "in doubt"
     return None if None in forms else "sum" if "sum" in forms else "mean"
 
@@ -149,34 +155,38 @@ class _Term(NamedTuple):
     weight: float
     """Relative to a plain mean. A sum that is divided by its count thus comes out at one."""
     has_met_a_factor: bool = False
+    is_averaged: bool = False
     is_summed: bool = False
     divisions: tuple[tuple[float, float], ...] = ()
     """What each has multiplied by, and the weight above it."""
 
-    def through(self, kind: str, step: float, factors: Collection[int], is_a_sum: bool) -> _Term:
+    def through(self, kind: str, step: float, factors: Collection[int], reduction: str | None) -> _Term:
         weight = self.weight * step
         divides = not self.is_summed and (kind == "Div" or (kind == "Mul" and abs(step) < 1))
         return _Term(
             weight,
             self.has_met_a_factor or _is_one_over(step, factors) or _is_one_over(weight, factors),
-            self.is_summed or is_a_sum,
+            self.is_averaged or reduction == "mean",
+            self.is_summed or reduction == "sum",
             self.divisions + ((step, self.weight),) * divides,
         )
 
-    def form(self, counts: Collection[int]) -> Form:
+    def form(self, counts: Collection[int]) -> Form | None:
         if self.has_met_a_factor and not _is_one_over(self.weight, [1]):
             return "in doubt"
-        if not self.is_summed or any(
-            _is_one_over(step, counts) or _is_one_over(self.weight / above, [1]) for step, above in self.divisions
-        ):
+        if not self.is_summed:
+            return "mean" if self.is_averaged else None  # A compiled graph or a fused kernel may hide either.
+        if any(_is_one_over(step, counts) or _is_one_over(self.weight / above, [1]) for step, above in self.divisions):
             return "mean"
         return "in doubt" if self.divisions else "sum"
 
 
-def _sums_the_batch(kind: str, node: Any, counts: Collection[int]) -> bool:
+def _reduction_of(kind: str, node: Any, counts: Collection[int]) -> str | None:
+    """A sum counts only if it is over the batch."""
     if kind != "Sum":
-        return _REDUCTIONS.get(getattr(node, "_saved_reduction", None)) == "sum"
-    return 0 in _summed_dimensions(node) and (math.prod(node._saved_self_sym_sizes) > 1 or 1 in counts)
+        return "mean" if kind == "Mean" else _REDUCTIONS.get(getattr(node, "_saved_reduction", None))
+    is_over_the_batch = 0 in _summed_dimensions(node) and (math.prod(node._saved_self_sym_sizes) > 1 or 1 in counts)
+    return "sum" if is_over_the_batch else None
 
 
 def _summed_dimensions(node: Any) -> Collection[int]:
