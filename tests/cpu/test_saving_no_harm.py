@@ -21,7 +21,7 @@ from safe_modules.repro._accident import die
 from safe_modules.repro._logs import Warnings
 from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data
 from safe_modules.testing import RankFailure, run_ranks
-from scenarios import patched
+from scenarios import patched, stock
 from scenarios.saving_accidents import FILE_OPERATIONS, MOUNTS
 
 MEGABYTE = 250_000  # Elements.
@@ -226,3 +226,52 @@ def test_a_kill_before_the_first_write_leaves_a_checkpoint_that_could_not_be_set
     with pytest.raises(RankFailure, match="exit code -9"):
         patched(_on_a_bucket, 1, "cpu", tmp_path, "is killed")
     assert patched(_on_a_bucket, 1, "cpu", tmp_path, "loads") == [1]
+
+
+def _series(device, folder, limit, numbers, beside):
+    """`None` leaves the number to accelerate."""
+    accelerator, model = _prepared(project_dir=folder, automatic_checkpoint_naming=True, total_limit=limit)
+    if beside:
+        accelerator.save_model(model, folder / "checkpoints" / beside)
+    for number in numbers:
+        if number is not None:
+            accelerator.project_configuration.iteration = number
+        accelerator.save_state()
+    return sorted(os.listdir(folder / "checkpoints"))
+
+
+@pytest.mark.parametrize(
+    "habit", [(1, [0, 0, 0], None), (2, [100, 200, 150], None), (3, [None, None], "step_1000")], ids=str
+)
+def test_a_series_keeps_the_scripts_numbers(tmp_path, habit):
+    assert patched(_series, 1, "cpu", tmp_path / "a", *habit) == stock(_series, 1, "cpu", tmp_path / "b", *habit)
+
+
+def _errors_of_loads(device, folder):
+    accelerator, model = _prepared(project_dir=folder, automatic_checkpoint_naming=True)
+    accelerator.prepare(torch.optim.SGD(model.parameters()))
+    (folder / "checkpoints").mkdir()
+    with pytest.raises(IndexError):
+        accelerator.load_state()
+    saved, weight = Path(accelerator.save_state()), model.weight.tolist()
+    (saved / "optimizer.bin").unlink()
+    model.reset_parameters()
+    with pytest.raises(FileNotFoundError, match=r"optimizer\.bin"):
+        accelerator.load_state(saved)
+    return model.weight.tolist() == weight
+
+
+def test_scripts_can_catch_accelerates_own_errors(tmp_path):
+    assert patched(_errors_of_loads, 1, "cpu", tmp_path) == [True]
+
+
+def _then_without_collectives(device, folder):
+    for value, options in ((1.0, {}), (2.0, {}), (7.0, {"use_collectives": False})):
+        dcp.save({"weight": torch.full((3,), value)}, checkpoint_id=folder, **options)
+    torch.distributed.barrier()
+    dcp.load(state := {"weight": torch.zeros(3)}, checkpoint_id=folder)
+    return state["weight"].tolist()
+
+
+def test_a_save_with_no_collectives_replaces_an_ordinary_one(tmp_path):
+    assert patched(_then_without_collectives, 2, "cpu", tmp_path) == [[7.0] * 3] * 2

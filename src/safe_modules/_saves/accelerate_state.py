@@ -18,6 +18,8 @@ from safe_modules._saves.folder import ACCELERATE_SERIES, is_resumable, is_torn,
 
 _PARAMETERS_SAMPLED = 256
 _saves_by_folder: Slot[collections.Counter[str]] = Slot("saves_by_folder")
+_numbers: Slot[int] = Slot("number")
+"""An accelerator's `save_iteration`, as its last save left it."""
 
 
 def series_folder(accelerator: Any) -> Path:
@@ -89,10 +91,35 @@ def is_read(accelerator: Any, name: str) -> bool:
     return int(index[1] if index else 0) < len(objects)
 
 
+def was_pruned(accelerator: Any, folder: Any, name: str) -> bool:
+    """accelerate names such a file itself, on every rank, once it has loaded the weights. Scripts catch that error."""
+    is_optional = not is_sharded(accelerator) and names.kind_of(name) in ("optimizer", "scheduler")
+    return is_optional and not disk.exists(Path(folder, name).expanduser())
+
+
+def note_number(accelerator: Any) -> None:
+    _numbers.set(accelerator, accelerator.save_iteration)
+
+
+def upcoming_number(accelerator: Any) -> int:
+    """Rotation goes by number, so a new checkpoint must not count as the oldest. One that the script sets stands."""
+    number, limit = accelerator.save_iteration, accelerator.project_configuration.total_limit
+    if limit is None or limit == 1 or number != (_numbers.get(accelerator) or 0):
+        return number
+    return max(number, next_number(series_folder(accelerator)))
+
+
+def is_spared(folder: Path, limit: int | None) -> bool:
+    """By accelerate's rotation before a save."""
+    series = [name for _, name in numbered(folder.parent, ACCELERATE_SERIES)]
+    return limit is None or folder.name not in series[: max(len(series) + 1 - limit, 0)]
+
+
 def next_number(parent: Path) -> int:
     """One past the newest whole checkpoint."""
     series = numbered(parent, ACCELERATE_SERIES) if parent.is_dir() else []
-    return next((number + 1 for number, name in reversed(series) if is_resumable(parent / name)), 0)
+    own = ((number, name) for number, name in reversed(series) if name == f"checkpoint_{number}")
+    return next((number + 1 for number, name in own if is_resumable(parent / name)), 0)
 
 
 def make_room(parent: Path, limit: int, upcoming: Path, reporter: Reporter) -> None:

@@ -100,6 +100,13 @@ def commit(new_metadata: Path, manifest: Manifest) -> None:
     disk.sync([folder])
 
 
+def withdraw(folder: Path) -> None:
+    """After a save with no collectives, which leaves an earlier `.metadata` alone. A load would prefer that one."""
+    if disk.exists(folder / MANIFEST):
+        for name in (METADATA, MANIFEST):
+            (folder / name).unlink(missing_ok=True)
+
+
 def remove_shards(folder: Path, keep: Iterable[str], rank: int | None = None) -> None:
     kept = set(keep)
     for name in os.listdir(folder):

@@ -123,16 +123,15 @@ def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
     ranks = taking_part(FIX, ranks_of_accelerator(accelerator), True)
 
     def choose_number() -> list[int]:
-        # Rotation goes by number, so a new checkpoint must not count as the oldest.
-        is_rotated = ranks.is_first and project.total_limit is not None
-        number = max(accelerator.save_iteration, state.next_number(parent) if is_rotated else 0)
-        if ranks.is_first and (folder := parent / f"checkpoint_{number}").is_dir() and is_resumable(folder):
+        number = state.upcoming_number(accelerator) if ranks.is_first else accelerator.save_iteration
+        folder = parent / f"checkpoint_{number}"
+        if ranks.is_first and folder.is_dir() and state.is_spared(folder, project.total_limit) and is_resumable(folder):
             raise ValueError(
                 f"Checkpoint directory {folder} already exists. Call load_state() to go on from the newest, or set "
                 "project_configuration.iteration."
             )
         if project.total_limit is not None and accelerator.is_main_process:
-            state.make_room(parent, project.total_limit, parent / f"checkpoint_{number}", FIX)
+            state.make_room(parent, project.total_limit, folder, FIX)
         return [number]
 
     def rotate() -> None:
@@ -150,6 +149,7 @@ def _save_in_series(accelerator: Any, write: Callable[[str], Any]) -> Any:
         raise
     finally:
         project.automatic_checkpoint_naming = True
+        state.note_number(accelerator)
 
 
 @FIX.wraps(MODULE, "Accelerator.load_state", "self", "input_dir")
@@ -167,9 +167,11 @@ def _load_state(
     if accelerator.distributed_type.name == "XLA" or not (is_automatic or is_a_path(input_dir)):
         return original(accelerator, input_dir, *args, **kwargs)
     ranks, warn = taking_part(FIX, ranks_of_accelerator(accelerator), state.is_sharded(accelerator)), warner(FIX)
-    load = loading.Load(
-        ranks, warn, functools.partial(state.is_read, accelerator), bool(accelerator._load_model_state_pre_hook)
-    )
+
+    def is_checked(name: str) -> bool:
+        return state.is_read(accelerator, name) and (is_automatic or not state.was_pruned(accelerator, input_dir, name))
+
+    load = loading.Load(ranks, warn, is_checked, bool(accelerator._load_model_state_pre_hook))
 
     def load_from(folder: Any) -> Any:
         loading.check_random_state(Path(folder), f"random_states_{ranks.rank}.pkl", warn)
@@ -182,6 +184,8 @@ def _load_state(
     # Nodes that each have a copy, and do not meet, would not all pass over the same checkpoint.
     sees_the_same = ranks.has_peers or ranks.size == 1 or not project.save_on_each_node
     newest = load.newest(state.series_folder(accelerator), ACCELERATE_SERIES, may_pass_damage=sees_the_same)
+    if newest is None and not os.listdir(state.series_folder(accelerator)):
+        return original(accelerator, input_dir, *args, **kwargs)  # Scripts catch its own error, and start afresh.
     if newest is None:
         raise FileNotFoundError(f"{state.series_folder(accelerator)} holds no whole checkpoint")
     return load_from(str(newest))

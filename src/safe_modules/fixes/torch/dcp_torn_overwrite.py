@@ -112,7 +112,8 @@ def _finish(
     places = [result.storage_data for ranks_results in results for result in ranks_results]
     files = {name: entry for place in places for name, entry in vars(place).pop(_CHECKSUMS, {}).items()}
     if not _can_commit(writer):
-        return original(writer, metadata, results, *args, **kwargs)
+        original(writer, metadata, results, *args, **kwargs)
+        return dcp.withdraw(writer.path) if _is_local(writer) else None
     listing = manifest.new(writer.save_id, "dcp", 0, len(results), active_fixes(), files)
     had_metadata = (writer.path / dcp.METADATA).exists()
     stock_files, writer.fs = writer.fs, copy.copy(writer.fs)
