@@ -59,6 +59,7 @@ def _dicts_of_single_values(device):
     ragged = accelerator.gather_for_metrics({"tokens": torch.ones(1, rank + 1)}, use_gather_object=True)
     tensors = accelerator.gather_for_metrics({"rank": torch.tensor([rank], device=accelerator.device)})
     values = accelerator.gather_for_metrics({"task": "qa", "score": rank / 2, "note": None})
+    assert len(accelerator.gather_for_metrics({"text": "a", "best": None if rank else torch.ones(1)})["best"]) == 2
     return [row.tolist() for row in ragged["tokens"]], tensors["rank"].tolist(), values
 
 

@@ -1,6 +1,7 @@
 """Loops that load a checkpoint in their own way, or for another reason than a restart."""
 
 import asyncio
+import itertools
 import random
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from safe_modules.repro._logs import Warnings
 from scenarios import patched, stock
@@ -183,6 +184,117 @@ def _sets_the_epoch_and_skips(device, folder, resumes):
     return job.seen, job.warnings.text
 
 
+def _shares_a_generator(device, folder, resumes):
+    """With its evaluation loader, which has not run yet at the save."""
+    job, generator = Job(device), torch.Generator().manual_seed(1)
+    loader, evaluation = (job.loader(shuffle=shuffles, generator=generator) for shuffles in (True, False))
+    if not resumes:
+        job.epoch(loader, 2)
+        return job.save(folder)
+    job.accelerator.load_state(folder)
+    for each in (job.accelerator.skip_first_batches(loader, 2), loader):
+        job.epoch(each)
+        list(evaluation)
+    return job.seen
+
+
+def _evaluates_several_times(device, folder, resumes):
+    """As test-time augmentation does, from a checkpoint of its training script."""
+    job = Job(device)
+    loader, evaluation = job.loader(), job.loader(range(6), shuffle=True, generator=torch.Generator().manual_seed(1))
+    if resumes:
+        job.accelerator.load_state(folder)
+        return len({str(list(evaluation)) for _ in range(3)})
+    for _ in range(2):
+        job.epoch(loader)
+        list(evaluation)
+    return job.save(folder)
+
+
+def _cycles(device, folder, resumes):
+    job = Job(device)
+    loader = job.loader(shuffle=True, generator=torch.Generator().manual_seed(1))
+    if resumes:
+        job.accelerator.load_state(folder)
+    job.epoch(itertools.islice(itertools.cycle(loader), 11 * resumes, None), 11)
+    job.save(folder)
+    return job.seen
+
+
+def _prefetches_past_an_epochs_end(device, folder, resumes):
+    """Its loader has finished the pass at the save, and its loop has two batches to go."""
+    job = Job(device)
+    loader = job.loader(shuffle=True, generator=torch.Generator().manual_seed(1))
+    if resumes:
+        job.accelerator.load_state(folder)
+        job.epoch(job.accelerator.skip_first_batches(loader, 6))
+    job.epoch(loader)
+    job.save(folder)
+    return job.seen
+
+
+def _runs_through_a_zip(device, folder, resumes):
+    job = Job(device)
+    first, second = job.loader(shuffle=True, generator=torch.Generator().manual_seed(1)), job.loader()
+    if resumes:
+        job.accelerator.load_state(folder)
+        list(zip(first, second, strict=True))
+    job.epoch(batch for batch, _ in zip(first, second, strict=True))
+    job.save(folder)
+    return job.seen
+
+
+class _SavesItsPosition(IterableDataset):
+    def __init__(self, order):
+        self.position, self.order, self.chance = 0, order, random.Random(5)
+
+    def __iter__(self):
+        for number in self.order(self.chance)[self.position :]:
+            self.position += 1
+            yield number
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class _ShufflesAndDraws(_SavesItsPosition):
+    def __iter__(self):
+        self.chance.shuffle(numbers := list(range(32)))
+        for number in numbers[self.position :]:
+            self.position += 1
+            self.chance.random()
+            yield number
+
+
+def _shuffles_as_it_begins(device, folder, resumes, kind):
+    job = Job(device, use_stateful_dataloader=True, dispatch_batches=False)
+    loader = job.loader(kind(lambda chance: chance.sample(range(32), 32)), num_workers=1)
+    if resumes:
+        job.accelerator.load_state(folder)
+    for number, batch in enumerate(loader):
+        job.step(batch)
+        if number == 4 and not resumes:
+            job.save(folder)
+    return job.seen
+
+
+def _dispatches_and_saves_on_one_rank(device, folder, resumes):
+    """Rank 0 refuses its record, as it has a new seed, and rank 1 cannot know that."""
+    job = Job(device, dispatch_batches=True)
+    loader = job.loader(range(64), shuffle=True, generator=torch.Generator().manual_seed(int(resumes)))
+    if resumes:
+        job.accelerator.load_state(folder)
+        job.epoch(job.accelerator.skip_first_batches(loader, 5))
+        return job.seen
+    job.epoch(loader, 5)
+    if job.accelerator.is_main_process:
+        job.accelerator.save_state(folder)
+    return job.accelerator.wait_for_everyone()
+
+
 class _Drawing(Dataset):
     def __len__(self):
         return 16
@@ -312,6 +424,12 @@ class TestResumeLoops:
             (_winds_its_sampler, 2),
             (_skips_past_a_corrupt_example, 1),
             (_sets_the_epoch_and_skips, 2),
+            (_shares_a_generator, 1),
+            (_evaluates_several_times, 1),
+            (_cycles, 1),
+            (_prefetches_past_an_epochs_end, 1),
+            (_runs_through_a_zip, 1),
+            (_dispatches_and_saves_on_one_rank, 2),
         ],
     )
     def test_a_loop_that_was_right_keeps_its_order_and_is_not_warned(self, device, tmp_path, program, world_size):
@@ -335,6 +453,11 @@ class TestResumeLoops:
         unbroken = patched(_unusual_job, 2, device, tmp_path, habit, 0)
         for start in (4, 5, 6):
             assert patched(_unusual_job, 2, device, tmp_path, habit, start) == [each[start:] for each in unbroken]
+
+    @pytest.mark.parametrize("kind", [_SavesItsPosition, _ShufflesAndDraws])
+    def test_a_stream_that_shuffles_as_it_begins_keeps_its_examples(self, device, tmp_path, kind):
+        unbroken, resumed = (patched(_shuffles_as_it_begins, 1, device, tmp_path, each, kind)[0] for each in (0, 1))
+        assert resumed == unbroken[5:]
 
     def test_finished_loaders_are_left_out_of_the_checkpoint(self, device, tmp_path):
         earlier, later = patched(_size_after_rollouts, 1, device, tmp_path)[0]

@@ -39,17 +39,10 @@ def _describe(loader: Any) -> Record:
     offer = progress.offer
     if offer and offer.is_restart and offer.passes_at_load == progress.passes and places.offered_record(loader):
         return places.offered_record(loader) or {}
-    current, epoch, unfinished = progress.current, loader.iteration, None
-    if current is not None:
-        unfinished = vars(current) | {"epoch": int(current.epoch)}
-        for name in ("random_at_start", "random_at_last_batch"):
-            state = getattr(current, name)
-            unfinished[name] = state and randomness.storable(randomness.global_state() | state)
-        if progress.log is not None:
-            unfinished["workers"] = replay.describe_workers(loader, progress.log, current.batches)
-        # accelerate counts an epoch only when the loop asks for a batch after the last.
-        if current.is_on_last_batch and not current.was_left and epoch == current.epoch:
-            epoch += 1
+    current, epoch = progress.current, loader.iteration
+    # accelerate counts an epoch only when the loop asks for a batch after the last.
+    if current is not None and current.is_on_last_batch and not current.was_left and epoch == current.epoch:
+        epoch += 1
     return {
         "identity": places.identity_of(loader),
         "global_batch": loaders.global_batch(loader),
@@ -61,8 +54,21 @@ def _describe(loader: Any) -> Record:
         "generators": randomness.states_of(loaders.generators(loader)),
         "is_drawn_from": progress.is_drawn_from,
         "workers": progress.workers_for_next_pass() if loader.persistent_workers else None,
-        "unfinished": unfinished,
+        "runs_on_copies": progress.runs_on_copies,
+        "only_evaluates": not progress.has_trained and places.optimizer_steps > 0,
+        "unfinished": current and _describe_pass(loader, current),
+        "finished": progress.finished and _describe_pass(loader, progress.finished),
     }
+
+
+def _describe_pass(loader: Any, each: replay.Pass) -> dict[str, Any]:
+    described = vars(each) | {"epoch": int(each.epoch)}
+    for name in ("random_at_start", "random_at_last_batch"):
+        state = getattr(each, name)
+        described[name] = state and randomness.storable(randomness.global_state() | state)
+    if (log := progress_of(loader).log) is not None:
+        described["workers"] = replay.describe_workers(loader, log, each.batches)
+    return described
 
 
 def _worth_saving(prepared: Sequence[Any]) -> Iterator[tuple[int, Any]]:
@@ -84,7 +90,16 @@ def _worth_saving(prepared: Sequence[Any]) -> Iterator[tuple[int, Any]]:
             kept[number] = loader
         elif newest.current is None and newest.passes == progress.passes and _are_twins(successor, loader):
             kept.pop(successor_number, None)
+    trained = [number for number, loader in kept.items() if progress_of(loader).has_trained]
+    if len(trained) == 1 and _is_cached(progress_of(kept[trained[0]])):
+        del kept[trained[0]]
     return reversed(kept.items())
+
+
+def _is_cached(progress: places.Progress) -> bool:
+    """Training goes on after its only pass, as under `itertools.cycle`. A restart needs that same pass again."""
+    is_over = progress.passes == 1 and progress.finished is not None
+    return is_over and places.optimizer_steps > progress.steps_when_finished + 1  # One may end a short window.
 
 
 def _are_twins(one: Any, other: Any) -> bool:
@@ -126,8 +141,8 @@ def _shared_part(saved: Record) -> Record:
     def without(entries: dict[str, Any], *names: str) -> dict[str, Any]:
         return {name: value for name, value in entries.items() if name not in names}
 
-    shared = without(saved, "workers", "state") | {"generators": without(saved["generators"], "loader")}
-    shared["identity"] = without(saved["identity"], "seed of loader", "content")
+    shared = without(saved, "workers", "state", "finished") | {"generators": without(saved["generators"], "loader")}
+    shared["identity"] = without(saved["identity"], "content", *(f"seed of {name}" for name in saved["generators"]))
     if unfinished := saved["unfinished"]:
         own = {"generators": without(unfinished["generators"], "loader"), "random_at_start": None}
         shared["unfinished"] = unfinished | own | {"random_at_last_batch": None}
@@ -154,7 +169,7 @@ def _agree(own: list[Record], main: list[Record]) -> bool:
 
 def restore(call: dict[str, Any], records: list[Record] | None, report: Reporter) -> None:
     """`call` has the arguments of `load_accelerator_state`, which has just returned."""
-    folder, optimizers = call["input_dir"], call["optimizers"]
+    folder, optimizers, places.has_loaded = call["input_dir"], call["optimizers"], True
     prepared = {number: each for number, each in enumerate(call["dataloaders"]) if loaders.is_prepared(each)}
     if call["models"] and not optimizers and Path(folder, f"{OPTIMIZER_NAME}.bin").exists():
         return  # The script only looks at the weights.

@@ -29,7 +29,7 @@ class Identity:
         self.data_seed = data_seed
         self.kind = " ".join(type(each).__name__ for each in (loader.dataset, *loaders.samplers(loader)))
         self._content = _content(loader.dataset)
-        self.generators = {} if loaders.is_stream(loader) else loaders.generators(loader)
+        self.generators = loaders.generators(loader)
         self._scripts_seeds: dict[tuple[str, int], int] = {}
 
     def _seeds(self) -> dict[str, int]:

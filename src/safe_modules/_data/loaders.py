@@ -6,6 +6,7 @@ A dataset is the user's own object, whatever its attributes are called. So parts
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from accelerate.data_loader import (
     SeedableRandomSampler,
 )
 from torch.utils.data import IterableDataset
+
+_SHUFFLES = {"shuffle", "permutation", "randperm"}
+_NEW_GENERATORS = {"Random", "RandomState", "default_rng", "Generator"}
 
 
 def is_prepared(loader: Any) -> bool:
@@ -74,6 +78,14 @@ def keeps_its_own_place(loader: Any) -> bool:
     """`datasets` gives every stream a `load_state_dict`, so that one says nothing about the script."""
     kinds = map(type, (dataset_of(loader), *samplers(loader)))
     return any(hasattr(kind, "load_state_dict") and not kind.__module__.startswith("datasets.") for kind in kinds)
+
+
+def shuffles_with_a_shared_generator(loader: Any) -> bool:
+    """Such a stream may shuffle as it begins and draw for each example too, which no state tells apart."""
+    kinds = (kind for kind in type(dataset_of(loader)).__mro__ if not kind.__module__.startswith("datasets."))
+    methods = (each for kind in kinds for each in vars(kind).values() if isinstance(each, FunctionType))
+    names = (set(each.__code__.co_names) for each in methods if each.__name__ != "__init__")
+    return any(each & _SHUFFLES and not each & _NEW_GENERATORS for each in names)
 
 
 def order_can_vary(loader: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -17,6 +18,11 @@ from safe_modules._data import identity, loaders, places, randomness, replay, wo
 from safe_modules._data.places import Progress, Record, origin_of, progress_of
 from safe_modules._data.replay import Pass
 from safe_modules._runtime.events import Reporter
+from safe_modules._runtime.ranks import Ranks
+
+_DEEPEST_PREFETCH, _LOADERS_IN_ONE_LOOP = 16, 4
+_lately_finished: collections.deque[Progress] = collections.deque()
+"""Only these keep their finished pass, since accelerate keeps every loader alive."""
 
 
 def prepare(build: Callable[[], Any], loader: Any, data_seed: int | None) -> Any:
@@ -64,15 +70,27 @@ def _undo_winding(loader: Any, progress: Progress, generators: dict[str, Any]) -
     seeds = {name: each.initial_seed() for name, each in generators.items()}
     if progress.restored_epoch is None or seeds != {name: identity.seed_of(state) for name, state in rest.items()}:
         progress.is_drawn_from = True
-    elif not progress.is_drawn_from:
+    elif not progress.is_drawn_from and progress.passes and not places.optimizer_steps:  # Loaders may share one.
         randomness.set_states(generators, rest)
 
 
 def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | None:
-    saved, restored = progress.current, progress.restored_epoch
+    saved, restored, finished = progress.current, progress.restored_epoch, progress.finished
+    # A thread that prefetches ends a pass before the loop does, and a script may also skip a whole one.
+    if saved is None and finished and finished.batches - skipped < min(skipped, _DEEPEST_PREFETCH):
+        saved = finished
     if saved is None or restored is None or loader.iteration not in (saved.epoch, restored):
         return None
     return saved if skipped or (loader.use_stateful_dataloader and not saved.is_on_last_batch) else None
+
+
+def _as_the_first_rank(repeated: Pass | None) -> Pass | None:
+    """A dispatcher broadcasts the batches that it reads again, so no rank may judge by its own record alone."""
+    state = PartialState()
+    if not (ranks := Ranks.of_job(state.process_index, state.num_processes)).all_have("accelerate.data-order"):
+        return None
+    first = ranks.from_first(repeated and dataclasses.replace(repeated, generators={}, random_at_start=None))
+    return first and (repeated or dataclasses.replace(first, random_at_last_batch=None))
 
 
 def _begin(
@@ -84,7 +102,11 @@ def _begin(
     if skip and loader.iteration == skip.epoch:  # Otherwise the script has set the copy's epoch itself.
         loader.iteration = origin.iteration
     repeated, was_just_restored = _pass_to_repeat(loader, progress, skipped), progress.restored_epoch is not None
+    if skipped and places.has_loaded and loaders.is_dispatcher(loader) and not loaders.is_stream(loader):
+        repeated = _as_the_first_rank(repeated)
     as_prepared, progress.as_prepared, progress.restored_epoch = progress.as_prepared, None, None
+    progress.finished = None
+    progress.runs_on_copies |= skip is not None and not progress.was_restored
     if repeated is not None:
         loader.iteration = repeated.epoch
         progress.passes -= 1
@@ -92,13 +114,15 @@ def _begin(
         origin.set_epoch(loader.iteration)  # The copy's own call does not reach a sampler behind its extra wrapper.
     before = randomness.global_state()
     is_late = bool(base.persistent_workers and progress.was_restored and progress.passes)
+    is_late &= not (skip and progress.runs_on_copies)
     carried = progress.workers_for_next_pass() if is_late and not replay.has_workers(loader) else None
     if repeated is not None:
         current = dataclasses.replace(repeated, is_on_last_batch=False, was_left=False, workers=None)
-        randomness.set_states(generators, repeated.generators)
         if skipped:
-            current.batches, first = skipped, replay.skip_into(loader, batches, repeated, skipped, is_late, report)
+            current.batches = skipped
+            first = replay.skip_into(loader, batches, repeated, skipped, generators, is_late, report)
         else:
+            randomness.set_states(generators, repeated.generators)
             first = replay.resume_stateful(loader, batches, repeated, not progress.passes, progress.first_sampler)
         current.random_at_last_batch = before
     else:
@@ -122,11 +146,14 @@ class _Body:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        before = self._marks()
+        *before, random_state = self._marks()
+        began = next(places.clock)
         try:
             yield
         finally:
-            self.trains = self._marks() != before
+            *after, new_state = self._marks()
+            # Another loader that begins a pass, as in a `zip`, draws its seed.
+            self.trains = after != before or (new_state != random_state and next(places.clock) == began + 1)
 
     def _marks(self) -> tuple[Any, ...]:
         return places.optimizer_steps, torch.autograd._get_sequence_nr(), torch.get_rng_state().numpy().tobytes()
@@ -140,6 +167,8 @@ def _run_pass(
     passed_over = places.offered_record(origin) if progress.offer and progress.offer.is_restart else None
     is_in_place = passed_over is not None and not places.changes_the_order(origin, passed_over)
     _undo_winding(loader, progress, generators)
+    if not torch.is_grad_enabled():  # It wants the data, as for rollouts or pseudo-labels.
+        progress.held = None
     with progress.keeping_seeds():
         current, first = _begin(loader, batches := iterate(loader), progress, generators, report)
     progress.current, progress.log = current, replay.logs.get(loader.base_dataloader)
@@ -168,17 +197,18 @@ def _run_pass(
             progress.at_rest = randomness.states_of(generators)
         if body.trains:
             progress.held = progress.offer = None
-        if progress.current is current and not current.is_on_last_batch:
-            if (
-                outer is not None
-                and not (outer.was_left or outer.is_on_last_batch)
-                and outer.batches >= current.batches
-            ):
-                progress.current, progress.log = outer, outer_log  # As when a callback previews a batch.
-            elif _is_left_for_good(current, has_stepped, progress):
-                progress.current = None
+        is_nested = outer is not None and not (outer.was_left or outer.is_on_last_batch)
+        is_an_aside = outer is not None and (
+            outer.batches >= current.batches or (outer.batches > 1 and not has_stepped)
+        )
+        if progress.current is current and is_nested and is_an_aside:
+            progress.current, progress.log = outer, outer_log  # As when a callback previews a batch.
+        elif progress.current is current and not current.is_on_last_batch:
+            progress.current = None if _is_left_for_good(current, has_stepped, progress) else current
     if progress.current is current:
         progress.current = None
+    if has_stepped and progress.current is None and not loader.use_stateful_dataloader:
+        _keep_finished(progress, current)
     if skip:
         origin.iteration = skip.epoch = loader.iteration = current.epoch + 1
     if progress.offer:
@@ -188,6 +218,14 @@ def _run_pass(
         progress.held = progress.held[0], progress.held[1] - 1, places.optimizer_steps
     else:
         progress.held = None
+
+
+def _keep_finished(progress: Progress, finished: Pass) -> None:
+    progress.finished, progress.steps_when_finished = finished, places.optimizer_steps
+    if not any(each is progress for each in _lately_finished):
+        _lately_finished.append(progress)
+    if len(_lately_finished) > _LOADERS_IN_ONE_LOOP:
+        _lately_finished.popleft().finished = None
 
 
 def _is_left_for_good(left: Pass, has_stepped: bool, progress: Progress) -> bool:

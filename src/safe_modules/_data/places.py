@@ -27,6 +27,7 @@ _progress: Slot[Progress] = Slot("progress")
 skips: Slot[_Skip] = Slot("skip")
 clock = itertools.count()
 optimizer_steps = 0
+has_loaded = False
 
 
 @dataclasses.dataclass
@@ -46,6 +47,14 @@ class Progress:
     last_read_at: int = -1
     passes: int = 0
     current: Pass | None = None
+    finished: Pass | None = None
+    """The latest, if it trained."""
+
+    steps_when_finished: int = 0
+
+    runs_on_copies: bool = False
+    """The script skips in ordinary epochs too, and each such copy of the loader has workers of its own."""
+
     has_trained: bool = False
     is_used: bool = False
     """It has given more than a preview."""
@@ -122,7 +131,8 @@ def offer(loader: Any, records: list[Record], is_restart: bool, report: Reporter
         return
     if is_restart and not is_inside_a_pass(saved):
         _take(loader, saved, report)
-        progress.held = None if loader.use_stateful_dataloader else (saved, saved["epoch"], optimizer_steps)
+        if not loader.use_stateful_dataloader and not saved.get("only_evaluates"):
+            progress.held = saved, saved["epoch"], optimizer_steps
     elif loader.use_stateful_dataloader and is_inside_a_pass(saved):  # It skips by itself.
         _take(loader, saved, report)
 
@@ -140,6 +150,8 @@ def go_to(loader: Any, saved: Record) -> None:
     loader.iteration = progress.restored_epoch = saved["epoch"]
     progress.passes, progress.was_restored, progress.offer = saved["passes"], True, None
     progress.current = saved["unfinished"] and Pass(**saved["unfinished"])
+    progress.finished = Pass(**saved["finished"]) if saved.get("finished") else None
+    progress.runs_on_copies = saved.get("runs_on_copies", False)
     progress.log, progress.restored_workers = None, saved.get("workers")
     if saved.get("workers") and not loader.use_stateful_dataloader:
         base._iterator = None  # Persistent workers take on their states as they start.

@@ -51,6 +51,8 @@ def describe_workers(loader: Any, log: workers.Log, batches: int) -> dict[str, A
     elif loaders.is_stream(loader) and not hasattr(loader.dataset, "state_dict"):
         batches = 0  # The loader reads such a stream again from its start.
     states = log.after(batches * loaders.reads_per_batch(loader)) if batches else log.at_start
+    if loaders.is_stream(loader):
+        states = log.at_start if loaders.shuffles_with_a_shared_generator(loader) else log.but_for_first_draws(states)
     return {"at_start": log.at_start, "batches": batches, "states": states}
 
 
@@ -122,10 +124,18 @@ def start(loader: Any, batches: Iterator[Any], state: randomness.State) -> list[
 
 
 def skip_into(
-    loader: Any, batches: Iterator[Any], saved: Pass, skipped: int, is_late: bool, report: Reporter
+    loader: Any,
+    batches: Iterator[Any],
+    saved: Pass,
+    skipped: int,
+    generators: dict[str, Any],
+    is_late: bool,
+    report: Reporter,
 ) -> list[Any]:
     """The first batch after the skipped ones, for a result of `skip_first_batches`."""
     base, now, known = loader.base_dataloader, randomness.global_state(), saved.workers or {}
+    at_the_save = randomness.states_of(generators)
+    randomness.set_states(generators, saved.generators)
     if skipped > saved.batches and not loaders.is_stream(loader):
         # No unbroken run does this, and the script may be stepping over an example that cannot be read.
         with randomness.kept({}), starting_workers(loader, known.get("at_start"), is_late):
@@ -148,6 +158,8 @@ def skip_into(
             count = stack.enter_context(_reading_from(loader, batches, place, skipped, saved.workers is None))
         _discard(batches, count, saved.random_at_last_batch if skipped == saved.batches > 1 else None, report)
         randomness.set_global_state(now)
+        if skipped == saved.batches:  # Another loader, or the loop, may have drawn from them during the pass.
+            randomness.set_states(generators, at_the_save)
         first, after = list(itertools.islice(batches, 1)), randomness.global_state()
     randomness.set_global_state(after)
     if not randomness.are_equal(now, after) or ((log := logs.get(base)) is not None and log.show_draws()):

@@ -11,6 +11,7 @@ import functools
 import gc
 import os
 import pickle
+import random
 import types
 import weakref
 from collections.abc import Callable
@@ -63,6 +64,23 @@ class Log:
             reads -= turns * len(active[:reads])
         return [self._state(worker, share) for worker, share in enumerate(shares)]
 
+    def but_for_first_draws(self, states: States) -> States:
+        """A generator that stands still between batches goes back to the pass's start.
+
+        A stream may have shuffled with it as it began, and does so again before it goes to its saved position.
+        """
+        result = []
+        for state, start, received, earlier in zip(states, self.at_start, self._received, self._earlier_reads):  # noqa: B905
+            seen = [_unpack(each) for reads, each in received.copy() if reads > earlier + (start or {}).get("reads", 0)]
+            if state is not None and len(seen) > 1:
+                own = state["generators"].items()
+                moving = {
+                    name: each for name, each in own if not randomness.are_equal(seen[0].get(name), seen[-1].get(name))
+                }
+                state = state | {"generators": (start or {}).get("generators", {}) | moving}
+            result.append(state)
+        return result
+
     def for_next_pass(self) -> States:
         """Persistent workers carry their generators on."""
         states = (self._state(worker, reads) for worker, reads in enumerate(self._reads()))
@@ -94,6 +112,7 @@ class Sender:
         if (state := self._at_start[worker]) is not None:  # Datasets derive their own seeds from these two.
             object.__setattr__(get_worker_info(), "seed", state["seed"])
             torch.default_generator.manual_seed(state["seed"])
+            random.seed(state["seed"])
         if self._init is not None:
             self._init(worker)
         self._find_generators()

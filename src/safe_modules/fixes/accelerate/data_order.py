@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import BugReport, Fix, Names, arguments_of
-from safe_modules.fixes._shared import PASSES
+from safe_modules.fixes._shared import PASSES, RANKS
 from safe_modules.fixes.torch import at_steps
 
 FIX = Fix(
@@ -25,7 +25,7 @@ FIX = Fix(
         "https://github.com/huggingface/accelerate/issues/3996",
         "https://github.com/huggingface/accelerate/issues/2823",
     ),
-    relies_on=(*PASSES, Names("accelerate.data_loader", "DataLoaderAdapter", "dl_state_dict")),
+    relies_on=(*PASSES, *RANKS, Names("accelerate.data_loader", "DataLoaderAdapter", "dl_state_dict")),
     no_diff_because="It takes a new file in the checkpoint and some 300 lines, which upstream has to design first.",
     bug_report=BugReport(
         title="load_state does not restore a prepared loader's epoch or shuffle",
