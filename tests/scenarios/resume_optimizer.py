@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from safe_modules._resume.rank_files import sharded_tensors_allowed
 from safe_modules.checkpoint import load_optimizer
@@ -48,6 +48,32 @@ def _second_stage(device, folder, rate):
     for group in optimizer.param_groups if rate else ():
         group["lr"] = rate
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1).get_last_lr()[0]
+
+
+def _second_stage_from_an_edited_dict(device, folder):
+    model, optimizer = _dcp.build(device, Job())
+    dcp.load({"optimizer": (state := get_optimizer_state_dict(model, optimizer))}, checkpoint_id=folder)
+    state["param_groups"][0]["lr"] = 1e-4
+    set_optimizer_state_dict(model, optimizer, state)
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1).get_last_lr()[0]
+
+
+class _CountsFromOne(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["step"] = self.state[parameter].get("step", 1) + 1
+
+
+def _count_after_one_step(device, kind, undoes):
+    model = torch.nn.Linear(2, 2, bias=False, device=device)
+    get_optimizer_state_dict(model, optimizer := kind(model.parameters()))
+    optimizer.state[model.weight]["step"] -= undoes
+    model(torch.ones(2, device=device)).sum().backward()
+    optimizer.step()
+    return int(optimizer.state[model.weight]["step"])
 
 
 def _partial_loads(device, folder):
@@ -182,6 +208,11 @@ class TestResumeOptimizer:
     def test_a_new_schedule_starts_from_a_rate_that_the_script_sets(self, device, tmp_path):
         stock(_with_schedule, 2, device, True, tmp_path, False)
         assert [patched(_second_stage, 2, device, tmp_path, rate)[0] for rate in (1e-4, None)] == [1e-4, 0.05]
+        assert patched(_second_stage_from_an_edited_dict, 2, device, tmp_path)[0] == 1e-4
+
+    @pytest.mark.parametrize(("kind", "undoes", "count"), [(torch.optim.AdamW, 1, 1), (_CountsFromOne, 0, 2)])
+    def test_the_dummy_step_is_taken_off_the_count_once(self, device, kind, undoes, count):
+        assert patched(_count_after_one_step, 1, device, kind, undoes) == [count]
 
     def test_a_load_with_gradients_present(self, device, tmp_path):
         stock(_dcp.train, 2, device, Job(), tmp_path)

@@ -1,6 +1,8 @@
 """Early stopping, plateau schedules, frozen adapters, and a Trainer with a loss of its own."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -91,6 +93,18 @@ def _switches_kept_by_a_running_loss(device):
     return len(adapter_history._eras), torch.equal(*gradients)
 
 
+def _is_another_model_freed(device):
+    """While a checkpointed loss that has had no backward is kept."""
+    model, other = (get_peft_model(two_layers(device), LoraConfig(r=2, target_modules=["0"])) for _ in range(2))
+    inputs = torch.ones(model.base_model.model[0].in_features, device=device, requires_grad=True)
+    loss, layer = checkpoint(model, inputs, use_reentrant=True), weakref.ref(other.base_model.model[0])
+    with other.disable_adapter():
+        pass
+    del other
+    gc.collect()
+    return layer() is None and loss.requires_grad
+
+
 def _step_a_linear_schedule(device):
     optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=1.0)
     _, scheduler = Accelerator(cpu=device == "cpu").prepare(optimizer, torch.optim.lr_scheduler.LinearLR(optimizer))
@@ -167,6 +181,9 @@ class TestSchedules:
     def test_a_second_stage_trains_after_an_early_stop(self, device, tmp_path, change):
         expected = stock(_second_stage, 1, device, tmp_path / "stock", change)
         assert patched(_second_stage, 1, device, tmp_path / "patched", change) == expected
+
+    def test_a_kept_loss_holds_no_other_models_layers(self, device):
+        assert patched(_is_another_model_freed, 1, device) == [True]
 
     def test_other_schedules_step_as_before(self, device):
         assert patched(_step_a_linear_schedule, 2, device) == stock(_step_a_linear_schedule, 2, device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -33,7 +33,7 @@ class _Era:
     """Shared by the blocks that ran between two switches. It lives as long as one of them may be recomputed."""
 
     def __init__(self) -> None:
-        self.before_switch: dict[Any, _Selection] = {}
+        self.before_switch: WeakKeyDictionary[Any, _Selection] = WeakKeyDictionary()
 
 
 _eras: WeakSet[_Era] = WeakSet()
@@ -68,7 +68,7 @@ def as_it_runs_now(
             return function(*args, **kwargs)
         finally:
             _eras.discard(own_switches)
-            for layer in present.keys() - own_switches.before_switch.keys():
+            for layer in present.keys() - set(own_switches.before_switch):
                 present[layer].apply(layer)
             if switched and not own_switches.before_switch:
                 on_repair()

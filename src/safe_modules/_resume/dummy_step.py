@@ -34,10 +34,19 @@ def create_initial_state(optimizer: Optimizer, dummy_step: Callable[[Optimizer],
     is_torchs = algorithm.__module__.startswith("torch.optim.")
     for group, before in zip(optimizer.param_groups, settings, strict=True):
         if "step" in group and "step" not in before:  # Fused optimizers count for the whole group.
-            _reset(group, "step", 0)
+            group["step"] -= 1
         for state in filter(None, map(optimizer.state.get, group["params"])):
-            for name in state if is_torchs else state.keys() & {"step"}:
+            for name in state if is_torchs else ():
                 _reset(state, name, _initial_value(name, group))
+            if not is_torchs and isinstance(state.get("step"), Tensor | int | float):  # It may count from one.
+                state["step"] = state["step"] - 1
+
+
+def forgive_own_undoing(optimizer: Optimizer) -> None:
+    """A script may take the dummy step off the count as well."""
+    for state in optimizer.state.values():
+        if isinstance(state, dict) and isinstance(count := state.get("step"), Tensor | int | float):
+            state["step"] = count.clamp_(min=0) if isinstance(count, Tensor) else max(count, 0)
 
 
 def _initial_value(name: str, group: dict[str, Any]) -> float:

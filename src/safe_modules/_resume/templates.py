@@ -45,7 +45,9 @@ class _Handout(NamedTuple):
 
 _handouts: Slot[deque[_Handout]] = Slot("handouts")
 _given_initial_lr: Slot[list[dict[str, Any]]] = Slot("given_initial_lr")
-"""For an optimizer with no scheduler yet, the groups of its state dict that a load has filled."""
+"""For an optimizer with no scheduler yet, the groups of its state dict that a load is filling."""
+_loaded_groups: Slot[list[dict[str, Any]]] = Slot("loaded_groups")
+"""Copies of those, from before the script can edit them."""
 
 
 def note_handout(optimizer: Optimizer, state_dict: Any, parameters: Mapping[Any, Tensor]) -> None:
@@ -69,9 +71,15 @@ def note_numbered_handout(optimizer: Optimizer, state_dict: Any) -> None:
         note_handout(optimizer, state_dict, dict(enumerate(parameters)))
 
 
+def load_has_ended() -> None:
+    for optimizer, groups in _given_initial_lr.items():
+        _loaded_groups.set(optimizer, list(map(dict, groups)))
+        _given_initial_lr.pop(optimizer)
+
+
 def schedule_begins(optimizer: Optimizer) -> None:
     """A new schedule starts from a rate that the script has set since the load, but `initial_lr` would override it."""
-    for group, loaded in zip(optimizer.param_groups, _given_initial_lr.pop(optimizer) or (), strict=False):
+    for group, loaded in zip(optimizer.param_groups, _loaded_groups.pop(optimizer) or (), strict=False):
         # By identity, since some schedulers set their own first.
         if "initial_lr" in loaded and group.get("initial_lr") is loaded["initial_lr"] and group["lr"] != loaded["lr"]:
             del group["initial_lr"]

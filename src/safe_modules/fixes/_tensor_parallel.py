@@ -273,7 +273,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     gradients, closure = sys.modules[_SHARED_GRADIENTS], kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure) or isinstance(closure, sys.modules["torch"].nn.Module):
         return gradients.before_use(_parameters_of(optimizer))
-    if not gradients.are_any_among(_parameters_of(optimizer)):
+    if not gradients.before_closure(_parameters_of(optimizer)):
         return None
 
     def summing(*args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 FSDP2_PARAMETER = "torch.distributed.fsdp._fully_shard._fsdp_param"
 FSDP2_UNIT = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
-ONLY_READS_A_NORM = 1e6
+ONLY_READS_A_NORM = 1e4
 """A clip with such a limit only reads a norm, which a script may do on one rank alone."""
 
 UNTRACED = Names("torch", "_C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy")

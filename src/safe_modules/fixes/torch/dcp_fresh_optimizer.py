@@ -51,6 +51,14 @@ def _state_dict(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs
     return state_dict
 
 
+@FIX.wraps("torch.distributed.checkpoint.state_dict_loader", "_load_state_dict")
+def _load(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    from safe_modules._resume.templates import load_has_ended
+
+    original(*args, **kwargs)
+    load_has_ended()
+
+
 @FIX.wraps("torch.optim.lr_scheduler", "LRScheduler.__init__", "self", "optimizer", "last_epoch")
 def _new_scheduler(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     call, templates = arguments_of(original, *args, **kwargs), sys.modules.get("safe_modules._resume.templates")

@@ -68,6 +68,14 @@ def _load_state_dict(original: Callable[..., None], optimizer: Any, /, *args: An
     _reports.pop(optimizer)
 
 
+@at_steps(FIX, "pre")
+def _before_step(optimizer: Any, *_: Any) -> None:
+    if _reports.get(optimizer) is not None:
+        from safe_modules._resume.dummy_step import forgive_own_undoing
+
+        forgive_own_undoing(optimizer)
+
+
 @at_steps(FIX, "post")
 def _has_stepped(optimizer: Any, *_: Any) -> None:
     if (report := _reports.pop(optimizer)) is not None:

@@ -62,8 +62,11 @@ def before_unscaling(parameters: Iterable[Tensor]) -> None:
             shared.spread_overflow(parameter)
 
 
-def are_any_among(parameters: Iterable[Tensor]) -> bool:
-    return any(_shared_among(parameters))
+def before_closure(parameters: Iterable[Tensor]) -> bool:
+    """Returns whether any is shared. The step may use the gradients that are there, as sharpness-aware ones do."""
+    found = list(_shared_among(parameters))
+    before_use(parameter for shared, parameter in found if shared.is_left_to_us)
+    return bool(found)
 
 
 def before_norm(gradients: Iterable[Tensor]) -> None:
@@ -151,6 +154,10 @@ class _Shared:
         """The parameter, if `.grad` holds a total that was made then."""
         self._version: int | None = None
         """The parameter's, at the first backward since."""
+
+    @property
+    def is_left_to_us(self) -> bool:
+        return self._gradient.is_ours_to_sum is True
 
     def wait_for_steps(self, parameter: Tensor) -> None:
         if not self._spans_the_team(parameter):
