@@ -115,6 +115,7 @@ DOUBTFUL = {
     "a view": lambda x, y, n: (_entropy(x, y) / n).reshape(()),
     "a sum by a product": lambda x, y, n: torch.dot(losses := _entropy(x, y, "none"), torch.ones_like(losses)),
     "a loop over the examples": lambda x, y, n: sum(map(nn.functional.cross_entropy, x, y)),
+    "a mean times its count": lambda x, y, n: _entropy(x, y) * y.ne(-100).sum() / 30,
     "a sum over a fixed budget": lambda x, y, n: _entropy(x, y, "sum") / 1000,
 }
 

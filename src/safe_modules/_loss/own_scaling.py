@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -53,7 +53,8 @@ class OwnScaling:
         if self._librarys_form:
             return self._librarys_form
         if not self._votes or (is_training and len(self._votes) < _VOTERS):
-            counts = (len(labels), labels.numel()) if isinstance(labels, Tensor) and labels.dim() else ()
+            is_batch = isinstance(labels, Tensor) and labels.dim()
+            counts = (len(labels), labels.numel(), int(labels.ne(-100).sum())) if is_batch else ()
             vote = _form_of_graph(loss, ranks, factors, counts)
             self._votes.append(vote or _form_of_value(loss.detach() / ranks, outputs, labels, factors))
         form = max(get_args(Form), key=self._votes.count)
@@ -118,10 +119,11 @@ def _norm_of(gradients: list[Tensor]) -> float:
     return math.hypot(*map(float, norms))
 
 
-def _form_of_graph(loss: Tensor, ranks: int, factors: Collection[int], counts: Collection[int]) -> Form | None:
+def _form_of_graph(loss: Tensor, ranks: int, factors: Collection[int], counts: Sequence[int]) -> Form | None:
     """Follows each term of the loss down to where it is no longer a weighted sum. `None` if the graph does not say.
 
-    A sum over the batch is a mean if it is divided by its own number of elements, or by one of `counts`.
+    `counts` are the examples, the labels, and those that are not ignored. A sum over the batch is a mean if it is
+    divided by one of these, or by its own number of elements.
     """
     if loss.grad_fn is None:
         return None
@@ -135,16 +137,18 @@ def _form_of_graph(loss: Tensor, ranks: int, factors: Collection[int], counts: C
         kind = type(node).__name__.rsplit("Backward", 1)[0]
         step, goes_on = _weight_of(kind, node, is_a_mean=_is_one_over(above.weight, [1]))
         term = above.through(kind, step, factors, _reduction_of(kind, node, counts))
+        if kind == "Mul" and step > 1 and step in counts and not _is_one_over(term.weight, [1]):
+            return "in doubt"  # It makes a sum of a mean again.
         if goes_on:
             edges = node.next_functions[output : output + 1] if kind in _WRAPPERS else node.next_functions
             paths += [(below, number, term) for below, number in edges if below is not None]
         else:
             forms.add(term.form(counts))
             weights[kind] = weights.get(kind, 0) + term.weight
-    # A mean times the batch's size is a sum, and so are the examples' own losses when a loop adds them up.
-    batch = min(counts, default=1)
-    is_multiplied = batch > 1 and "mean" in forms and any(_is_one_over(each / batch, [1]) for each in weights.values())
-    if is_multiplied or "in doubt" in forms or {"sum", "mean"} <= forms:
+    # The examples' own losses make a sum when a loop adds them up.
+    batch = counts[0] if counts else 1
+    is_looped = batch > 1 and "mean" in forms and any(_is_one_over(each / batch, [1]) for each in weights.values())
+    if is_looped or "in doubt" in forms or {"sum", "mean"} <= forms:
         return "in doubt"
     return None if None in forms else "sum" if "sum" in forms else "mean"
 
