@@ -2,6 +2,8 @@
 
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -89,3 +91,14 @@ def test_a_model_whose_hook_leads_back_to_its_wrapper_is_freed():
 
 def test_those_that_were_pickled_with_our_state_in_them_still_work():
     assert patched(_use_what_was_pickled, 1, "cpu") == [([list(range(8)), [6, 7]], 3, [[1.0, 1.0]], 2)]
+
+
+def test_an_iterator_that_is_alive_at_exit_is_closed_quietly():
+    script = (
+        "import safe_modules; safe_modules.patch_all()\n"
+        "import accelerate, torch\n"
+        "batches = iter(accelerate.Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(range(8))))\n"
+        "next(batches)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "Traceback" not in done.stderr

@@ -11,6 +11,7 @@ import numpy
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.utils import set_seed
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from safe_modules.repro._logs import Warnings
@@ -244,6 +245,74 @@ def _runs_through_a_zip(device, folder, resumes):
     return job.seen
 
 
+def _sweeps_seeds_from_one_checkpoint(device, folder, resumes):
+    job = Job(device, use_seedable_sampler=True)
+    set_seed(seed := 1 + 10 * resumes)
+    loader = job.loader(shuffle=True)
+    if resumes:
+        job.accelerator.load_state(folder)
+        set_seed(seed)
+    job.epoch(loader)
+    job.save(folder)
+    return job.seen
+
+
+def _starts_each_fold_from_one_save(device, folder, resumes):
+    job = Job(device)
+    for fold in range(2):
+        job.accelerator._dataloaders.clear()  # As `free_memory` does.
+        torch.manual_seed(fold)
+        loader = job.loader(shuffle=True)
+        job.accelerator.load_state(folder) if fold else job.save(folder)
+        job.epoch(loader)
+    return job.seen
+
+
+def _saves_on_one_rank(device, folder, resumes, offset=0):
+    """Returns how many examples the ranks' shares of a later epoch make up."""
+    job = Job(device, use_seedable_sampler=True)
+    loader = job.loader(range(offset * resumes, offset * resumes + 32), shuffle=True)
+    if resumes:
+        job.accelerator.load_state(folder)
+        job.epoch(job.accelerator.skip_first_batches(loader, 7))
+        return len({int(each) for batch in loader for each in job.accelerator.gather(batch)})
+    job.epoch(loader)
+    if job.accelerator.is_main_process:
+        job.accelerator.save_state(folder)
+    return job.accelerator.wait_for_everyone()
+
+
+def _saves_on_one_rank_and_changes_its_rows(device, folder, resumes):
+    return _saves_on_one_rank(device, folder, resumes, offset=100)
+
+
+def _skips_into_the_next_epoch(device, folder, resumes):
+    job = Job(device, use_seedable_sampler=True)
+    loader = job.loader(shuffle=True)
+    if resumes:
+        job.accelerator.load_state(folder)
+        (rest := job.accelerator.skip_first_batches(loader, 1)).set_epoch(1)
+        job.epoch(rest)
+        return job.seen
+    for number, batch in enumerate(loader, start=1):
+        job.step(batch)
+        if number == len(loader):
+            job.save(folder)
+    return None
+
+
+def _changes_its_workers(device, folder, resumes):
+    job = Job(device)
+    loader = job.loader(shuffle=True, generator=torch.Generator().manual_seed(1), num_workers=0 if resumes else 2)
+    if not resumes:
+        job.epoch(loader, 6)
+        return job.save(folder)
+    job.accelerator.load_state(folder)
+    job.epoch(job.accelerator.skip_first_batches(loader, 6))
+    job.epoch(loader)
+    return job.seen
+
+
 class _SavesItsPosition(IterableDataset):
     def __init__(self, order):
         self.position, self.order, self.chance = 0, order, random.Random(5)
@@ -429,6 +498,12 @@ class TestResumeLoops:
             (_cycles, 1),
             (_prefetches_past_an_epochs_end, 1),
             (_runs_through_a_zip, 1),
+            (_sweeps_seeds_from_one_checkpoint, 1),
+            (_starts_each_fold_from_one_save, 2),
+            (_saves_on_one_rank, 2),
+            (_saves_on_one_rank_and_changes_its_rows, 2),
+            (_skips_into_the_next_epoch, 1),
+            (_changes_its_workers, 1),
             (_dispatches_and_saves_on_one_rank, 2),
         ],
     )

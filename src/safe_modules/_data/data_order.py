@@ -35,7 +35,7 @@ def _own_state(loader: Any) -> torch.Tensor | None:
 
 
 def _describe(loader: Any) -> Record:
-    progress, sampler = progress_of(loader), loaders.seedable_sampler(loader)
+    progress = progress_of(loader)
     offer = progress.offer
     if offer and offer.is_restart and offer.passes_at_load == progress.passes and places.offered_record(loader):
         return places.offered_record(loader) or {}
@@ -43,15 +43,13 @@ def _describe(loader: Any) -> Record:
     # accelerate counts an epoch only when the loop asks for a batch after the last.
     if current is not None and current.is_on_last_batch and not current.was_left and epoch == current.epoch:
         epoch += 1
-    return {
+    return places.place_of(loader) | {
         "identity": places.identity_of(loader),
         "global_batch": loaders.global_batch(loader),
         "ranks": PartialState().num_processes,
         "state": _own_state(loader),
         "epoch": int(epoch),
-        "passes": progress.passes,
-        "seed": None if sampler is None else int(sampler.initial_seed),
-        "generators": randomness.states_of(loaders.generators(loader)),
+        "scripts_seed": progress.scripts_seed,
         "is_drawn_from": progress.is_drawn_from,
         "workers": progress.workers_for_next_pass() if loader.persistent_workers else None,
         "runs_on_copies": progress.runs_on_copies,
@@ -141,15 +139,13 @@ def _shared_part(saved: Record) -> Record:
     def without(entries: dict[str, Any], *names: str) -> dict[str, Any]:
         return {name: value for name, value in entries.items() if name not in names}
 
-    shared = without(saved, "workers", "state", "finished") | {"generators": without(saved["generators"], "loader")}
-    shared["identity"] = without(saved["identity"], "content", *(f"seed of {name}" for name in saved["generators"]))
-    if unfinished := saved["unfinished"]:
-        own = {"generators": without(unfinished["generators"], "loader"), "random_at_start": None}
-        shared["unfinished"] = unfinished | own | {"random_at_last_batch": None}
-        if known := unfinished.get("workers"):
-            shared["unfinished"]["workers"] = known | dict.fromkeys(
-                ("at_start", "states"), [None] * len(known["states"])
-            )
+    shared = without(saved, "workers", "state") | {"generators": without(saved["generators"], "loader")}
+    shared["identity"] = without(saved["identity"], *(f"seed of {name}" for name in saved["generators"]))
+    for name in filter(saved.get, ("unfinished", "finished")):
+        own = {"generators": without(saved[name]["generators"], "loader"), "random_at_start": None}
+        shared[name] = saved[name] | own | {"random_at_last_batch": None}
+        if known := saved[name].get("workers"):
+            shared[name]["workers"] = known | dict.fromkeys(("at_start", "states"), [None] * len(known["states"]))
     return shared
 
 

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,6 +31,7 @@ def prepare(build: Callable[[], Any], loader: Any, data_seed: int | None) -> Any
     known, prepared = identity.Identity(loader, data_seed), build()
     if loaders.is_prepared(prepared):
         progress = progress_of(prepared)
+        progress.scripts_seed = places.scripts_seed
         progress.identity, progress.at_rest = known, randomness.states_of(loaders.generators(prepared))
     return prepared
 
@@ -75,13 +77,14 @@ def _undo_winding(loader: Any, progress: Progress, generators: dict[str, Any]) -
 
 
 def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | None:
-    saved, restored, finished = progress.current, progress.restored_epoch, progress.finished
-    # A thread that prefetches ends a pass before the loop does, and a script may also skip a whole one.
-    if saved is None and finished and finished.batches - skipped < min(skipped, _DEEPEST_PREFETCH):
-        saved = finished
+    saved, restored = progress.current or progress.finished, progress.restored_epoch
+    # A thread that prefetches ends a pass before the loop does. A smaller skip is meant for the next epoch.
+    is_over = saved is not None and (saved.is_on_last_batch or saved is progress.finished)
+    if saved is not None and is_over and saved.batches - skipped >= min(skipped, _DEEPEST_PREFETCH):
+        return None
     if saved is None or restored is None or loader.iteration not in (saved.epoch, restored):
         return None
-    return saved if skipped or (loader.use_stateful_dataloader and not saved.is_on_last_batch) else None
+    return saved if skipped or (loader.use_stateful_dataloader and not is_over) else None
 
 
 def _as_the_first_rank(repeated: Pass | None) -> Pass | None:
@@ -174,6 +177,7 @@ def _run_pass(
     progress.current, progress.log = current, replay.logs.get(loader.base_dataloader)
     progress.last_read_at = next(places.clock)
     body, steps, before, watch.is_checking = _Body(), places.optimizer_steps, current.random_at_last_batch, False
+    is_finalizing = sys.is_finalizing  # An iterator that a script keeps is closed after our globals have gone.
     try:
         for batch in itertools.chain((first.pop() for _ in range(len(first))), batches):  # No batch is kept.
             if watch.is_checking:
@@ -191,23 +195,13 @@ def _run_pass(
                     _training_goes_on(origin, passed_over, is_in_place, current.batches, report)
             before = watch.before_fetch()
     finally:
-        current.was_left, has_stepped = True, places.optimizer_steps != steps
-        progress.has_trained |= has_stepped
-        if progress.restored_epoch is None:
-            progress.at_rest = randomness.states_of(generators)
-        if body.trains:
-            progress.held = progress.offer = None
-        is_nested = outer is not None and not (outer.was_left or outer.is_on_last_batch)
-        is_an_aside = outer is not None and (
-            outer.batches >= current.batches or (outer.batches > 1 and not has_stepped)
-        )
-        if progress.current is current and is_nested and is_an_aside:
-            progress.current, progress.log = outer, outer_log  # As when a callback previews a batch.
-        elif progress.current is current and not current.is_on_last_batch:
-            progress.current = None if _is_left_for_good(current, has_stepped, progress) else current
+        if not is_finalizing():
+            _leave(progress, current, outer, outer_log, generators, places.optimizer_steps != steps)
+            if body.trains:
+                progress.held = progress.offer = None
     if progress.current is current:
         progress.current = None
-    if has_stepped and progress.current is None and not loader.use_stateful_dataloader:
+    if places.optimizer_steps != steps and progress.current is None and not loader.use_stateful_dataloader:
         _keep_finished(progress, current)
     if skip:
         origin.iteration = skip.epoch = loader.iteration = current.epoch + 1
@@ -218,6 +212,23 @@ def _run_pass(
         progress.held = progress.held[0], progress.held[1] - 1, places.optimizer_steps
     else:
         progress.held = None
+
+
+def _leave(
+    progress: Progress, current: Pass, outer: Pass | None, outer_log: Any, generators: Any, has_stepped: bool
+) -> None:
+    """At a pass's end or `break`. `outer` was the loader's pass when this one began."""
+    current.was_left = True
+    progress.has_trained |= has_stepped
+    if progress.restored_epoch is None:
+        progress.at_rest = randomness.states_of(generators)
+    if progress.current is not current:
+        return
+    is_nested = outer is not None and not (outer.was_left or outer.is_on_last_batch)
+    if outer and is_nested and (outer.batches >= current.batches or (outer.batches > 1 and not has_stepped)):
+        progress.current, progress.log = outer, outer_log  # As when a callback previews a batch.
+    elif not current.is_on_last_batch and _is_left_for_good(current, has_stepped, progress):
+        progress.current = None
 
 
 def _keep_finished(progress: Progress, finished: Pass) -> None:

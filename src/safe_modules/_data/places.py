@@ -28,6 +28,8 @@ skips: Slot[_Skip] = Slot("skip")
 clock = itertools.count()
 optimizer_steps = 0
 has_loaded = False
+scripts_seed: int | None = None
+"""The latest that `set_seed` was given."""
 
 
 @dataclasses.dataclass
@@ -73,6 +75,12 @@ class Progress:
     is_drawn_from: bool = False
     """The script uses those generators between passes."""
 
+    scripts_seed: int | None = None
+    """When it was prepared."""
+
+    under_own_seed: Record | None = None
+    """Its place before a restart from the checkpoint of a run that had another seed."""
+
     was_restored: bool = False
     log: workers.Log | None = None
     restored_workers: workers.States | None = None
@@ -101,6 +109,17 @@ def note_step() -> None:
     optimizer_steps += 1
 
 
+def note_seed(seed: int) -> None:
+    """A script that repeats its own seed after it has loaded another run's checkpoint wants a shuffle of its own."""
+    global scripts_seed
+    scripts_seed = seed
+    for loader, progress in _progress.items() if has_loaded else ():
+        if progress.under_own_seed and progress.restored_epoch is not None and seed == progress.scripts_seed:
+            _go_to_with_seed(loader, progress.under_own_seed)
+            progress.held = progress.restored_epoch = None
+            progress.was_restored = False
+
+
 def origin_of(loader: Any) -> Any:
     return skip.origin if (skip := skips.get(loader)) else loader
 
@@ -112,6 +131,17 @@ def progress_of(loader: Any) -> Progress:
 def identity_of(loader: Any) -> dict[str, Any]:
     known = progress_of(loader).identity
     return known.describe(loader) if known else {"length": identity.length_of(loader)}
+
+
+def place_of(loader: Any) -> Record:
+    """What decides the order of its next pass."""
+    sampler = loaders.seedable_sampler(loader)
+    return {
+        "epoch": int(loader.iteration),
+        "passes": progress_of(loader).passes,
+        "seed": None if sampler is None else int(sampler.initial_seed),
+        "generators": randomness.states_of(loaders.generators(loader)),
+    }
 
 
 def is_inside_a_pass(saved: Record) -> bool:
@@ -129,7 +159,11 @@ def offer(loader: Any, records: list[Record], is_restart: bool, report: Reporter
     progress.offer, progress.held = Offer(records, is_restart, loader.iteration, progress.passes), None
     if (saved := offered_record(loader)) is None:
         return
-    if is_restart and not is_inside_a_pass(saved):
+    if optimizer_steps and not saved["passes"]:  # As when each fold starts from the same initial weights.
+        progress.offer = None
+    elif is_restart and not is_inside_a_pass(saved):
+        is_another_runs = saved.get("scripts_seed") not in (None, progress.scripts_seed)
+        progress.under_own_seed = place_of(loader) | {"unfinished": None} if is_another_runs else None
         _take(loader, saved, report)
         if not loader.use_stateful_dataloader and not saved.get("only_evaluates"):
             progress.held = saved, saved["epoch"], optimizer_steps
@@ -140,6 +174,10 @@ def offer(loader: Any, records: list[Record], is_restart: bool, report: Reporter
 def _take(loader: Any, saved: Record, report: Reporter) -> None:
     if changes_the_order(loader, saved):
         report.repaired(f"restored a data loader to epoch {saved['epoch']} and its shuffle")
+    _go_to_with_seed(loader, saved)
+
+
+def _go_to_with_seed(loader: Any, saved: Record) -> None:
     go_to(loader, saved)
     if (sampler := loaders.seedable_sampler(loader)) is not None and saved["seed"] is not None:
         sampler.initial_seed = saved["seed"]

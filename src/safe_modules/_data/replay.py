@@ -158,7 +158,8 @@ def skip_into(
             count = stack.enter_context(_reading_from(loader, batches, place, skipped, saved.workers is None))
         _discard(batches, count, saved.random_at_last_batch if skipped == saved.batches > 1 else None, report)
         randomness.set_global_state(now)
-        if skipped == saved.batches:  # Another loader, or the loop, may have drawn from them during the pass.
+        # Another loader, or the loop, may have drawn from them during the pass. Other workers read ahead differently.
+        if skipped == saved.batches and len(known.get("states", ())) == base.num_workers:
             randomness.set_states(generators, at_the_save)
         first, after = list(itertools.islice(batches, 1)), randomness.global_state()
     randomness.set_global_state(after)

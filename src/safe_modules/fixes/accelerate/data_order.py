@@ -132,6 +132,14 @@ def _init(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: A
     build_stateful(functools.partial(original, loader, *args), loader, kwargs)
 
 
+@FIX.wraps("accelerate.utils.random", "set_seed", "seed")
+def _set_seed(original: Callable[..., None], /, seed: int, *args: Any, **kwargs: Any) -> None:
+    from safe_modules._data.places import note_seed
+
+    original(seed, *args, **kwargs)
+    note_seed(int(seed))
+
+
 @at_steps(FIX, "post")
 def _count_step(*_: Any) -> None:
     if note_step := getattr(sys.modules.get("safe_modules._data.places"), "note_step", None):
