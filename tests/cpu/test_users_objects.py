@@ -93,12 +93,16 @@ def test_those_that_were_pickled_with_our_state_in_them_still_work():
     assert patched(_use_what_was_pickled, 1, "cpu") == [([list(range(8)), [6, 7]], 3, [[1.0, 1.0]], 2)]
 
 
-def test_an_iterator_that_is_alive_at_exit_is_closed_quietly():
-    script = (
-        "import safe_modules; safe_modules.patch_all()\n"
-        "import accelerate, torch\n"
-        "batches = iter(accelerate.Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(range(8))))\n"
-        "next(batches)"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "Traceback" not in done.stderr
+_KEEPS_AN_ITERATOR = """
+import safe_modules; safe_modules.patch_all()
+import sys, accelerate, torch
+accelerator = accelerate.Accelerator(cpu=True)
+loader = accelerator.prepare(torch.utils.data.DataLoader(range(8)))
+accelerator.load_state(accelerator.save_state(sys.argv[1]))
+next(batches := iter(loader))
+"""
+
+
+def test_an_iterator_that_is_alive_at_exit_is_closed_quietly(tmp_path):
+    command = [sys.executable, "-c", _KEEPS_AN_ITERATOR, tmp_path]
+    assert "Traceback" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr

@@ -268,13 +268,17 @@ def _starts_each_fold_from_one_save(device, folder, resumes):
     return job.seen
 
 
-def _saves_on_one_rank(device, folder, resumes, offset=0):
+def _saves_on_one_rank(device, folder, resumes, offset=0, reseeds=False):
     """Returns how many examples the ranks' shares of a later epoch make up."""
-    job = Job(device, use_seedable_sampler=True)
+    job = Job(device, use_seedable_sampler=True, data_seed=0)
+    set_seed(job.accelerator.process_index)
     loader = job.loader(range(offset * resumes, offset * resumes + 32), shuffle=True)
     if resumes:
         job.accelerator.load_state(folder)
-        job.epoch(job.accelerator.skip_first_batches(loader, 7))
+        if reseeds:
+            set_seed(job.accelerator.process_index)
+        else:
+            job.epoch(job.accelerator.skip_first_batches(loader, 7))
         return len({int(each) for batch in loader for each in job.accelerator.gather(batch)})
     job.epoch(loader)
     if job.accelerator.is_main_process:
@@ -284,6 +288,10 @@ def _saves_on_one_rank(device, folder, resumes, offset=0):
 
 def _saves_on_one_rank_and_changes_its_rows(device, folder, resumes):
     return _saves_on_one_rank(device, folder, resumes, offset=100)
+
+
+def _saves_on_one_rank_and_seeds_again(device, folder, resumes):
+    return _saves_on_one_rank(device, folder, resumes, reseeds=True)
 
 
 def _skips_into_the_next_epoch(device, folder, resumes):
@@ -502,6 +510,7 @@ class TestResumeLoops:
             (_starts_each_fold_from_one_save, 2),
             (_saves_on_one_rank, 2),
             (_saves_on_one_rank_and_changes_its_rows, 2),
+            (_saves_on_one_rank_and_seeds_again, 2),
             (_skips_into_the_next_epoch, 1),
             (_changes_its_workers, 1),
             (_dispatches_and_saves_on_one_rank, 2),

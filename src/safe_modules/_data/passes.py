@@ -150,13 +150,14 @@ class _Body:
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         *before, random_state = self._marks()
-        began = next(places.clock)
+        began, is_finalizing = next(places.clock), sys.is_finalizing
         try:
             yield
         finally:
-            *after, new_state = self._marks()
-            # Another loader that begins a pass, as in a `zip`, draws its seed.
-            self.trains = after != before or (new_state != random_state and next(places.clock) == began + 1)
+            if not is_finalizing():
+                *after, new_state = self._marks()
+                # Another loader that begins a pass, as in a `zip`, draws its seed.
+                self.trains = after != before or (new_state != random_state and next(places.clock) == began + 1)
 
     def _marks(self) -> tuple[Any, ...]:
         return places.optimizer_steps, torch.autograd._get_sequence_nr(), torch.get_rng_state().numpy().tobytes()

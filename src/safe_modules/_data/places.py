@@ -15,6 +15,8 @@ import dataclasses
 import itertools
 from typing import Any
 
+from accelerate import PartialState
+
 from safe_modules._data import identity, loaders, randomness, workers
 from safe_modules._data.replay import Pass
 from safe_modules._runtime.events import Reporter
@@ -116,8 +118,9 @@ def note_seed(seed: int) -> None:
     for loader, progress in _progress.items() if has_loaded else ():
         if progress.under_own_seed and progress.restored_epoch is not None and seed == progress.scripts_seed:
             _go_to_with_seed(loader, progress.under_own_seed)
-            progress.held = progress.restored_epoch = None
-            progress.was_restored = False
+            progress.restored_epoch, progress.was_restored = None, False
+            held = progress.held if PartialState().num_processes > 1 else None  # The ranks' epochs must stay equal.
+            progress.held = held and (progress.under_own_seed, *held[1:])
 
 
 def origin_of(loader: Any) -> Any:
@@ -163,12 +166,18 @@ def offer(loader: Any, records: list[Record], is_restart: bool, report: Reporter
         progress.offer = None
     elif is_restart and not is_inside_a_pass(saved):
         is_another_runs = saved.get("scripts_seed") not in (None, progress.scripts_seed)
-        progress.under_own_seed = place_of(loader) | {"unfinished": None} if is_another_runs else None
+        progress.under_own_seed = _own_place(loader, saved) if is_another_runs else None
         _take(loader, saved, report)
         if not loader.use_stateful_dataloader and not saved.get("only_evaluates"):
             progress.held = saved, saved["epoch"], optimizer_steps
     elif loader.use_stateful_dataloader and is_inside_a_pass(saved):  # It skips by itself.
         _take(loader, saved, report)
+
+
+def _own_place(loader: Any, saved: Record) -> Record:
+    """Ranks may judge a seed differently, so they take back only the generators, which follow rank 0's."""
+    own = place_of(loader) | {"unfinished": None}
+    return own if PartialState().num_processes == 1 else own | {"epoch": saved["epoch"], "seed": saved["seed"]}
 
 
 def _take(loader: Any, saved: Record, report: Reporter) -> None:
