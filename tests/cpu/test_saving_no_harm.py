@@ -247,6 +247,12 @@ def test_a_series_keeps_the_scripts_numbers(tmp_path, habit):
     assert patched(_series, 1, "cpu", tmp_path / "a", *habit) == stock(_series, 1, "cpu", tmp_path / "b", *habit)
 
 
+@pytest.mark.parametrize(("limit", "kept"), [(1, ["checkpoint_0"]), (2, ["checkpoint_2", "checkpoint_3"])])
+def test_a_new_run_in_the_same_folder_does_not_count_as_the_oldest(tmp_path, limit, kept):
+    patched(_series, 1, "cpu", tmp_path, limit, [None] * 3, None)
+    assert patched(_series, 1, "cpu", tmp_path, limit, [None], None) == [kept]
+
+
 def _errors_of_loads(device, folder):
     accelerator, model = _prepared(project_dir=folder, automatic_checkpoint_naming=True)
     accelerator.prepare(torch.optim.SGD(model.parameters()))

@@ -81,6 +81,10 @@ class AccelerateJob:
 class SeriesJob(AccelerateJob):
     series = True
 
+    def save(self, step, accident):
+        self.accelerator.project_configuration.iteration = step - 1  # As after the load with which a restart begins.
+        super().save(step, accident)
+
 
 class ShardedJob(AccelerateJob):
     sharded = True
