@@ -37,8 +37,9 @@ def _own_state(loader: Any) -> torch.Tensor | None:
 def _describe(loader: Any) -> Record:
     progress = progress_of(loader)
     offer = progress.offer
-    if offer and offer.is_restart and offer.passes_at_load == progress.passes and places.offered_record(loader):
-        return places.offered_record(loader) or {}
+    is_still_on_offer = offer and offer.is_restart and offer.passes_at_load == progress.passes
+    if is_still_on_offer and (offered := places.offered_record(loader)):
+        return offered
     current, epoch = progress.current, loader.iteration
     # accelerate counts an epoch only when the loop asks for a batch after the last.
     if current is not None and current.is_on_last_batch and not current.was_left and epoch == current.epoch:

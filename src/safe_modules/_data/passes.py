@@ -78,13 +78,12 @@ def _undo_winding(loader: Any, progress: Progress, generators: dict[str, Any]) -
 
 def _pass_to_repeat(loader: Any, progress: Progress, skipped: int) -> Pass | None:
     saved, restored = progress.current or progress.finished, progress.restored_epoch
-    # A thread that prefetches ends a pass before the loop does. A smaller skip is meant for the next epoch.
-    is_over = saved is not None and (saved.is_on_last_batch or saved is progress.finished)
-    if saved is not None and is_over and saved.batches - skipped >= min(skipped, _DEEPEST_PREFETCH):
-        return None
     if saved is None or restored is None or loader.iteration not in (saved.epoch, restored):
         return None
-    return saved if skipped or (loader.use_stateful_dataloader and not is_over) else None
+    if saved.is_on_last_batch or saved is progress.finished:
+        # A thread that prefetches ends a pass before the loop does. A smaller skip is meant for the next epoch.
+        return saved if skipped and saved.batches - skipped < min(skipped, _DEEPEST_PREFETCH) else None
+    return saved if skipped or loader.use_stateful_dataloader else None
 
 
 def _as_the_first_rank(repeated: Pass | None) -> Pass | None:
@@ -225,8 +224,8 @@ def _leave(
         progress.at_rest = randomness.states_of(generators)
     if progress.current is not current:
         return
-    is_nested = outer is not None and not (outer.was_left or outer.is_on_last_batch)
-    if outer and is_nested and (outer.batches >= current.batches or (outer.batches > 1 and not has_stepped)):
+    running = None if outer is None or outer.was_left or outer.is_on_last_batch else outer
+    if running and (running.batches >= current.batches or (running.batches > 1 and not has_stepped)):
         progress.current, progress.log = outer, outer_log  # As when a callback previews a batch.
     elif not current.is_on_last_batch and _is_left_for_good(current, has_stepped, progress):
         progress.current = None
