@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import safe_modules
-from safe_modules.repro._trainer import quiet_trainer
+from safe_modules.fixes._repro.trainer import quiet_trainer
 from safe_modules.testing import run_ranks
 
 ROUNDS = {100: 9, 1000: 5}

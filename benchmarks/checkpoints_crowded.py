@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
 
 import safe_modules
-from safe_modules.repro._trainer import Regression, quiet_trainer, regression_data
+from safe_modules.fixes._repro.trainer import Regression, quiet_trainer, regression_data
 from safe_modules.testing import run_ranks
 
 ROUNDS = 15

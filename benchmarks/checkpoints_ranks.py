@@ -13,7 +13,7 @@ from pathlib import Path
 from _table import report
 
 from safe_modules._runtime.ranks import Ranks
-from safe_modules._saves import loading, saving
+from safe_modules.fixes.saves import _loading, _saving
 
 SIZES = (8, 256, 4096)
 FILE_EVENTS = ("open", "os.listdir", "os.scandir")
@@ -80,11 +80,11 @@ def run_rank(job, root, rank):
 
     def save(step):
         folder = root / f"checkpoint-{step}"
-        description = saving.Save(folder, "trainer", "fix", [], ["trainer_state.json"], {})
-        saving.save_together(description, functools.partial(write_as_zero_3_does, folder, rank), ranks)
+        description = _saving.Save(folder, "trainer", "fix", [], ["trainer_state.json"], {})
+        _saving.save_together(description, functools.partial(write_as_zero_3_does, folder, rank), ranks)
 
     def load():
-        assert loading.Load(ranks, print, lambda name: True).newest(root, r"checkpoint-(\d+)").name == "checkpoint-2"
+        assert _loading.Load(ranks, print, lambda name: True).newest(root, r"checkpoint-(\d+)").name == "checkpoint-2"
 
     job.wait_for_turn(rank)
     for action in (lambda: save(1), lambda: save(2), load):

@@ -1,14 +1,15 @@
 """Store calls and bytes per rank for DDP steps with idle layers, at 8, 256 and 4,096 simulated ranks.
 
 Target: per rank they grow by no more than one small entry for each peer. The ranks are our own objects for agreement
-and the census, taking turns on one real store in this process.
+and the count of ranks with unused parameters, taking turns on one real store in this process.
 """
 
 import torch.distributed as dist
 from _table import report
 
 from safe_modules._runtime.ranks import Ranks
-from safe_modules.ddp._census import FIX_ID, census_of
+from safe_modules._runtime.store import _stores
+from safe_modules.ddp._globally_unused import FIX_ID, unused_count_of
 
 SIZES = (8, 256, 4096)
 
@@ -37,7 +38,7 @@ def size_of(value):
 
 def simulated_rank(store, rank, size):
     ranks = Ranks(dist.ProcessGroup(store, rank, size), rank, size)
-    ranks.once("store", lambda: CountingStore(store))
+    _stores[ranks.group] = CountingStore(store)
     return ranks
 
 
@@ -46,15 +47,12 @@ def announce(ranks):
     return True
 
 
-def sign_in(ranks):
-    census = census_of(ranks)
-    census.reductions += 1
-    census.sign_in()
-    return True
+def be_counted(ranks):
+    return unused_count_of(ranks).before_reduction(has_unused=True)
 
 
 def measure(size):
-    """The busiest rank's calls and bytes, by phase. Every rank is short in every step, which costs the most."""
+    """The busiest rank's calls and bytes, by phase. Each rank skips a layer in each step, which costs the most."""
     store = dist.HashStore()
     world = [simulated_rank(store, rank, size) for rank in range(size)]
 
@@ -65,8 +63,8 @@ def measure(size):
         spent = [(r.store.calls - calls, r.store.bytes - sent) for r, (calls, sent) in zip(world, before, strict=True)]
         return tuple(map(max, zip(*spent, strict=True)))
 
-    step = sign_in, lambda ranks: census_of(ranks).all_were_short(ranks)
-    building = cost(announce, lambda r: r.all_have(FIX_ID, have_met=True), census_of)
+    step = be_counted, lambda ranks: unused_count_of(ranks).has_all_ranks(ranks)
+    building = cost(announce, lambda r: r.all_have(FIX_ID, have_met=True), unused_count_of)
     first, _, later = (cost(*step) for _ in range(3))
     return {"building the first DDP": building, "the first step": first, "a later step": later}
 

@@ -10,7 +10,7 @@ from _timing import ratio
 from transformers import LlamaConfig, LlamaForCausalLM, TrainerCallback
 
 import safe_modules
-from safe_modules.repro._trainer import quiet_trainer
+from safe_modules.fixes._repro.trainer import quiet_trainer
 from safe_modules.testing import run_ranks
 
 BUILDS, STEPS = 90, 5

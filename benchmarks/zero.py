@@ -11,7 +11,7 @@ from _timing import ratio
 from torch import nn
 
 import safe_modules
-from safe_modules.repro._towers import Job, gathered_weights, initialize
+from safe_modules.fixes.zero.repro.towers import TowersJob, gathered_weights, initialize
 from safe_modules.testing import run_ranks
 
 BUILDS, ROUNDS = 12, 5
@@ -23,7 +23,7 @@ def build(stage, width, layers):
         *(nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True) for _ in range(layers))
     )
     zero = {"stage": stage, "reduce_bucket_size": 4 * width**2, "overlap_comm": stage == 2}
-    return initialize(model, Job(zero | {"stage3_param_persistence_threshold": 10**6}, []))
+    return initialize(model, TowersJob(zero | {"stage3_param_persistence_threshold": 10**6}, []))
 
 
 def step(engine, x):

@@ -4,7 +4,6 @@ The two resumed runs differ by one line, `safe_modules.patch_all()`. Both are co
 """
 
 import argparse
-import codecs
 import os
 import sys
 import tempfile
@@ -64,14 +63,12 @@ def read_text(path):
     if path is None:
         return "\n".join(topics.values())  # Python's language reference, which every installation has.
     try:
-        with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
+        with path.open(encoding="utf-8-sig") as file:
             return file.read(CHARACTERS_READ)
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}")
     except UnicodeError:
-        sys.exit(f"{path} is neither UTF-8 nor UTF-16 text; save it as UTF-8")
+        sys.exit(f"{path} is not UTF-8 text; save it as UTF-8")
 
 
 def make_batches(text, model_name):

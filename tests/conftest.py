@@ -1,8 +1,8 @@
 """Scenarios run in forked ranks and patch there, so this process stays stock and its imports are shared."""
 
+import compileall
 import contextlib
 import gc
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -11,8 +11,8 @@ import pytest
 from hypothesis import settings
 
 import diff_scenarios
-import subjects
-from warm_up import warm_up
+import safe_modules
+from safe_modules.repro import warm_up
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
@@ -25,17 +25,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("scenarios")
+pytest_plugins = ["collection", "selection"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every accident and combination, not a seeded share")
     parser.addoption("--simulated", action="store_true", help="run tests/gpu on a simulated device")
     parser.addoption("--diffs", choices=("own", "all"), help="run these scenarios on the diffs in patches/")
-    parser.addoption("--third", type=int, choices=(1, 2, 3), help="run this third of each sweep's settings")
 
 
 def pytest_configure(config):
-    subjects.register(config)
+    config.addinivalue_line("markers", "on_diffs: runs only with --diffs")
     if config.getoption("simulated"):
         import simulated
 
@@ -48,15 +48,8 @@ def pytest_ignore_collect(collection_path, config):
     return collection_path == Path(__file__).with_name(left_out) or None
 
 
-def pytest_itemcollected(item):
-    subjects.mark(item)
-
-
 def pytest_collection_modifyitems(config, items):
     left_out = set()
-    if third := config.getoption("third"):
-        by_folder = itertools.groupby(items, key=lambda item: item.path.parent)  # Both collect the scenarios.
-        left_out = left_out.union(*(subjects.other_thirds(list(group), third) for _, group in by_folder))
     if config.getoption("simulated"):
         from simulated.limits import can_run
 
@@ -74,6 +67,8 @@ def _launcher(pytestconfig):
     import with_diffs
     from scenarios.launcher import Launcher
 
+    # Under PYTHONDONTWRITEBYTECODE each rank would compile again whatever a fix imports when it first acts.
+    compileall.compile_dir(safe_modules.__path__[0], quiet=2)
     warm_up()
     # A collection in a fork writes to every object that it inherited, and so copies the heap.
     os.register_at_fork(after_in_child=gc.freeze)

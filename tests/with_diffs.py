@@ -14,10 +14,10 @@ from unittest import mock
 
 import cloudpickle
 
+from safe_modules.repro import warm_up
 from scenarios.launcher import Launcher
 from staging.checks import scratch_copy
 from staging.diff import all_diffs
-from warm_up import warm_up
 
 REPLACED = [diff.id for diff in all_diffs()]
 

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
-from safe_modules.fixes.repaired import REPAIRED
-from staging.pages import escaped
+from safe_modules.fixes import CATALOGUE, REPAIRED, TESTED_RELEASES
+from staging.pages import NO_DIFF, REPORTED, escaped
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 HEAD = """# Fixes
@@ -17,8 +16,8 @@ HEAD = """# Fixes
 
 def section(fix):
     staged = f"../patches/{fix.library}/{fix.fault}"
-    upstream = [escaped(fix.no_diff_because or "") or f"[The diff]({staged}.patch)."]
-    upstream += [f"[The bug report]({staged}.md)."] if fix.bug_report else []
+    upstream = [escaped(NO_DIFF.getline(fix.id, "why", fallback="")) or f"[The diff]({staged}.patch)."]
+    upstream += [f"[The bug report]({staged}.md)."] if fix in REPORTED else []
     facts = {
         "Cause": escaped(fix.cause),
         "Remedy": escaped(fix.remedy),

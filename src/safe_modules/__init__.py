@@ -6,15 +6,10 @@ safe_modules.patch_all()
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sys
 from collections.abc import Iterable
 
 from safe_modules import _moved
 from safe_modules import fixes as _fixes
-from safe_modules._runtime import events as _events
-from safe_modules._runtime import job as _job
 from safe_modules.engine.registry import Registry as _Registry
 from safe_modules.engine.status import Status as _Status
 
@@ -26,6 +21,7 @@ _moved.register()
 _registry: _Registry = globals().get("_registry") or _Registry(
     _fixes.CATALOGUE, _fixes.TESTED_RELEASES, _fixes.COMPANIONS, __version__
 )
+_Registry.main = _registry
 
 
 def patch_all(
@@ -51,12 +47,7 @@ def patch_all(
     Raises:
         ValueError: A name is unknown. Nothing has changed.
     """
-    selected = _registry.select("all" if only is None else only, "only") & _registry.allowed()
-    selected -= _registry.select(exclude or (), "exclude")
-    strict = _job.is_on("SAFE_MODULES_STRICT") or strict
-    if folder := os.environ.get("SAFE_MODULES_REPORT", "").strip():
-        _keep_report(folder)
-    _apply(selected, strict)
+    _registry.patch("all" if only is None else only, exclude or (), strict)
     return status()
 
 
@@ -65,30 +56,9 @@ def unpatch_all() -> None:
 
     Where another patcher has since wrapped one of ours, its wrapper stays and ours passes calls through.
     """
-    _apply(set(), strict=False)
+    _registry.take_over(set(), strict=False)
 
 
 def status() -> _Status:
     """Report on every fix. The result prints as a table and iterates as entries with `id`, `state` and `fired`."""
     return _registry.status()
-
-
-def _keep_report(folder: str) -> None:
-    from safe_modules._runtime.report import JobReport
-
-    with contextlib.suppress(FileNotFoundError):  # The working directory is gone, so the first write will warn.
-        # For the processes that this one starts, from whichever working directory.
-        folder = os.environ["SAFE_MODULES_REPORT"] = os.path.abspath(os.path.expanduser(folder))
-    report = vars(sys).get("_safe_modules_report")  # An earlier copy of the package may have begun it.
-    if report is None or report.folder != folder:
-        report = vars(sys)["_safe_modules_report"] = JobReport(folder, _registry.describe)
-    _events.job_report, report.describe = report, _registry.describe
-
-
-def _apply(selected: set[str], strict: bool) -> None:
-    """A notebook may drop the package from `sys.modules` and import it anew. Only one copy's wrappers may be on."""
-    previous = vars(sys).get("_safe_modules_registry", _registry)
-    if previous is not _registry:
-        previous.apply(set(), strict=False)
-    vars(sys)["_safe_modules_registry"] = _registry
-    _registry.apply(selected, strict)

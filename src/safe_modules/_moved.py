@@ -5,13 +5,23 @@ from types import ModuleType
 
 from safe_modules import _lazy
 
-# A prepared loader, a length-grouped sampler and an error that crosses processes can hold these.
+_PASSES = {"Pass": "fixes.data._replay", "Progress": "fixes.data._places", "_Skip": "fixes.data._places"}
+_SHUFFLE = {"Shuffle": "fixes.data._shared_shuffle"}
+_DAMAGE = {"DamagedCheckpoint": "fixes.saves._integrity"}
+
+# A prepared loader, a length-grouped sampler and an error that crosses processes can hold these. Each release has one
+# path for each. A module with no classes is the parent of another.
 _CLASSES: dict[str, dict[str, str]] = {
-    "checkpoint._passes": {"Pass": "_data.replay", "Progress": "_data.places", "_Skip": "_data.places"},
+    "checkpoint._passes": _PASSES,
     "checkpoint._files": {},
-    "checkpoint._files.integrity": {"DamagedCheckpoint": "_saves.integrity"},
+    "checkpoint._files.integrity": _DAMAGE,
     "_training": {},
-    "_training.length_groups": {"Shuffle": "_data.length_groups"},
+    "_training.length_groups": _SHUFFLE,
+    "_data": {},
+    "_data.passes": _PASSES,
+    "_data.length_groups": _SHUFFLE,
+    "_saves": {},
+    "_saves.integrity": _DAMAGE,
 }
 
 

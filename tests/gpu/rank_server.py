@@ -2,7 +2,7 @@
 
 import gc
 
-from warm_up import warm_up
+from safe_modules.repro import warm_up
 
 warm_up()
 gc.freeze()

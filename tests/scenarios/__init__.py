@@ -9,8 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 import safe_modules
 from safe_modules._runtime import events
 from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
-from safe_modules.repro import CannotRun
-from safe_modules.repro._ranks import on_ranks
+from safe_modules.fixes._repro import CannotRun
+from safe_modules.fixes._repro.ranks import on_ranks
 from scenarios.launcher import Launcher
 
 
@@ -39,7 +39,7 @@ def is_a_pinned_stack():
 
 def nvme_is_possible(device):
     """Builds the op. A missing compiler or library is an error, so that the tests cannot pass by being skipped."""
-    from safe_modules.repro._nvme import load_async_io
+    from safe_modules.fixes.nvme.repro.deepspeed import load_async_io
 
     try:
         load_async_io(device)

@@ -14,5 +14,5 @@ CANNOT_RUN = {
 
 
 def can_run(item):
-    name = item.nodeid.partition("::")[2]
+    name = f"{item.cls.__name__}::{item.name}" if item.cls else item.name
     return not any(name == each or (each.endswith("*") and name.startswith(each[:-1])) for each in CANNOT_RUN)

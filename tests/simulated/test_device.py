@@ -11,8 +11,8 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 from transformers import TrainingArguments
 
-from safe_modules._gloo import is_on_gloo
-from safe_modules.repro._ranks import on_ranks, random_tensor
+from safe_modules.fixes._repro.ranks import on_ranks, random_tensor
+from safe_modules.fixes.ddp._gloo import is_on_gloo
 from safe_modules.testing import RankFailure
 from simulated import DEVICE
 

@@ -1,7 +1,7 @@
 """Turns a fix's repro into one script that imports nothing of ours.
 
-It takes the repro's `check` and, transitively, the top-level definitions that it names. Those that `standalone.py` also
-defines come from there.
+It takes the repro's function and, transitively, the top-level definitions that it names. Those that `standalone.py`
+also defines come from there.
 """
 
 import ast
@@ -16,7 +16,7 @@ from staging.diff import Mistake
 
 _STANDALONE = "staging.standalone"
 _ENDING = """if __name__ == "__main__":
-    right, figure = check("cpu")
+    right, figure = {}("cpu")
     print("right:" if right else "wrong:", figure)
 """
 
@@ -111,8 +111,8 @@ def _ruff(text, *arguments):
     return done.stdout
 
 
-def standalone_script(module_name):
+def standalone_script(repro):
     bundle = _Bundle()
-    bundle.add(_module(module_name), "check")
-    text = "\n".join([*sorted(bundle.imports), *bundle.parts, _ENDING])
+    bundle.add(_module(repro.__module__), repro.__name__)
+    text = "\n".join([*sorted(bundle.imports), *bundle.parts, _ENDING.format(repro.__name__)])
     return _ruff(_ruff(text, "check", "--select=I,F", "--fix"), "format")

@@ -1,16 +1,19 @@
 """The pages in patches/ that are generated: the bug reports, and the README's two tables."""
 
+import configparser
 import re
 import textwrap
 
 from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
-from safe_modules.repro._process import load_repro
+from safe_modules.repro import load_repro
 from staging.bundle import standalone_script
 from staging.diff import PATCHES, Mistake, all_diffs
 from staging.release import installed_release
 from staging.running import reproduce
 
-REPORTED = [fix for fix in CATALOGUE if fix.bug_report]
+NO_DIFF = configparser.ConfigParser(interpolation=None, converters={"line": lambda text: " ".join(text.split())})
+NO_DIFF.read(PATCHES / "no-diff.ini", encoding="utf-8")
+REPORTED = [fix for fix in CATALOGUE if NO_DIFF.has_option(fix.id, "title")]
 README = PATCHES / "README.md"
 _TABLES = "<!-- `make docs` writes the rest of this page. -->\n"
 
@@ -25,7 +28,7 @@ def report_path(fix):
 
 
 def script_of(fix):
-    return standalone_script(load_repro(fix.id).__name__)
+    return standalone_script(load_repro(fix.id))
 
 
 def report(fix, script, output):
@@ -33,13 +36,13 @@ def report(fix, script, output):
     releases = ", ".join(f"{name} {installed_release(name)}" for name in libraries)
     links = "".join(f"- {link}\n" for link in fix.links)
     parts = [
-        f"# {escaped(fix.bug_report.title)}",
+        f"# {escaped(NO_DIFF.getline(fix.id, 'title'))}",
         "<!-- `make docs` writes this page from the fault's record and its repro. -->",
         f"{escaped(fix.symptom)} Seen in {fix.affected}.",
         f"**Cause.** {escaped(fix.cause)}",
-        f"**Proposal.** {escaped(fix.bug_report.proposal)}",
+        f"**Proposal.** {escaped(NO_DIFF.getline(fix.id, 'proposal'))}",
         "## Reproduction",
-        f"**Expected.** {escaped(load_repro(fix.id).__doc__)}",
+        f"**Expected.** {escaped(' '.join(load_repro(fix.id).__doc__.split()))}",
         f"**Actual.** On the CPU, with {releases}, `CUDA_VISIBLE_DEVICES= python repro.py` ends with:",
     ]
     prose = "".join(f"{_wrapped(part)}\n\n" for part in parts)
@@ -79,7 +82,7 @@ def readme():
         for diff in all_diffs()
     )
     reports = "".join(
-        f"| [`{fix.id}`]({report_path(fix).relative_to(PATCHES)}) | {escaped(fix.no_diff_because)} |\n"
+        f"| [`{fix.id}`]({report_path(fix).relative_to(PATCHES)}) | {escaped(NO_DIFF.getline(fix.id, 'why'))} |\n"
         for fix in REPORTED
     )
     return (

@@ -6,7 +6,6 @@ Parameters go by name, so that the replay can put whole ones in place of this ra
 from __future__ import annotations
 
 import collections
-import functools
 import importlib
 import io
 import pickle
@@ -23,6 +22,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from safe_modules._check.tensors import Store, is_dtensor, local
+from safe_modules._runtime.functions import home_of, layers
 
 _PARALLEL_LIBRARIES = (
     "accelerate",
@@ -60,13 +60,7 @@ class _Named:
 
 
 def is_a_parallel_librarys(value: Any) -> bool:
-    while isinstance(value, functools.partial | types.MethodType):
-        value = value.func if isinstance(value, functools.partial) else value.__func__
-    if hasattr(value, "__wrapped__") and is_a_parallel_librarys(value.__wrapped__):
-        return True
-    # `functools.wraps` gives a function the `__module__` of another.
-    home = value.__globals__.get("__name__") if isinstance(value, types.FunctionType) else type(value).__module__
-    return _is_parallel(home)
+    return any(_is_parallel(home_of(each)) for each in layers(value))
 
 
 def _is_parallel(module: str | None) -> bool:

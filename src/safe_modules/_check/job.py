@@ -57,7 +57,8 @@ class Job:
                     return self
         raise CannotCheck(
             f"cannot keep the command's writes away from your files on this machine ({refusal}). That takes Linux 5.13 "
-            "with user namespaces, or root. To let it write, and perhaps overwrite or rotate checkpoints, point its "
+            "with user namespaces, or the right to mount. To let it write, and perhaps overwrite or rotate "
+            "checkpoints, point its "
             "output at a new folder and add --in-place."
         )
 

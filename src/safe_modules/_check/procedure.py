@@ -10,14 +10,27 @@ import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from safe_modules._check import launchers, replay
+from safe_modules._check import launchers
 from safe_modules._check import records as r
-from safe_modules._check.findings import Finding, count, not_checked, wrong
 from safe_modules._check.job import Job, python_calling
-from safe_modules._check.judges import comparison, data, gradients, hang, optimizer, patching, replicas, resume
+from safe_modules._check.judges import (
+    Finding,
+    comparison,
+    count,
+    data,
+    gradients,
+    hang,
+    not_checked,
+    optimizer,
+    patching,
+    replicas,
+    resume,
+    wrong,
+)
 from safe_modules._check.judges.patching import Patching
-from safe_modules._check.replay.plan import plan
-from safe_modules._check.supervisor import STEPS_AFTER_A_SAVE, Run, Supervisor
+from safe_modules._check.replay.plan import plan, read_outcomes
+from safe_modules._check.supervisor import Supervisor
+from safe_modules._check.trace import STEPS_AFTER_A_SAVE, Run
 
 NAMES = ("replicas", "data", "optimizer", "gradients", "resume", "hang")
 LEAST_STEPS, MOST_STEPS, QUICK_SECONDS = 6, 512, 8
@@ -155,7 +168,7 @@ class Procedure:
                     process.wait(self._request.timeout * len(tasks))
                 except subprocess.TimeoutExpired:
                     return not_checked("the replay took too long")
-            outcomes = dict(zip(tasks, replay.read_outcomes(run.folder), strict=False))
+            outcomes = dict(zip(tasks, read_outcomes(run.folder), strict=False))
         return gradients.judge(run, planned, outcomes)
 
     def _judge_patching(self, own: _Side, patched: _Side) -> Patching:

@@ -5,84 +5,19 @@ from __future__ import annotations
 import dataclasses
 import re
 import subprocess
-import textwrap
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from safe_modules._check import records as r
 from safe_modules._check.job import Job
 from safe_modules._check.judges import hang
-from safe_modules._check.trace import Reader, Trace, give_orders
-
-STEPS_AFTER_A_SAVE = 2
-"""A schedule that starts over shows only in the second."""
+from safe_modules._check.trace import STEPS_AFTER_A_SAVE, Reader, Run, give_orders
 
 _POLL_SECONDS = 0.03
 _STRAGGLER_SECONDS = 60
 _LOG_LINES, _LOG_BYTES = 40, 1 << 16
-
-
-@dataclass
-class Run:
-    folder: Path
-    layers: Path
-    ranks: list[Trace] = field(default_factory=list)
-    snapshot: Path | None = None
-    """The files as they were after the last new kind of save that some steps followed."""
-
-    ran_to_its_end: bool = False
-    is_deadlocked: bool = False
-    error: str = ""
-    """What went wrong, in a few words."""
-
-    output: str = ""
-    """The job's own account of that."""
-
-    @property
-    def step_count(self) -> int:
-        return min((trace.step_count for trace in self.ranks if trace.steps), default=0)
-
-    @property
-    def steps_of_all(self) -> int:
-        """How many updates, of any optimizer, every rank that trains has made."""
-        return min((len(trace.steps) for trace in self.ranks if trace.backwards or trace.steps), default=0)
-
-    @property
-    def paused_at(self) -> int:
-        """How many updates the last snapshot follows, or -1."""
-        return max((trace.paused_at for trace in self.ranks), default=-1)
-
-    @property
-    def trainers(self) -> list[Trace]:
-        return [trace for trace in self.ranks if trace.steps]
-
-    @property
-    def facts(self) -> set[str]:
-        return set().union(*(trace.facts for trace in self.ranks))
-
-    @property
-    def fired(self) -> set[str]:
-        return set().union(*(trace.fired for trace in self.ranks))
-
-    @property
-    def saves(self) -> dict[int, list[r.Save]]:
-        """By how many updates came before. One that comes before all training is no checkpoint."""
-        found: dict[int, list[r.Save]] = {}
-        for trace in self.ranks:
-            for updates, saves in trace.saves.items():
-                found.setdefault(updates, []).extend(saves)
-        return {updates: found[updates] for updates in sorted(found) if updates}
-
-    @property
-    def last_words(self) -> str:
-        """The job's error, in one line."""
-        lines = re.findall(r"(?m)^\S*(?:Error|Exception)\b.*", self.output) or self.output.strip().splitlines() or [""]
-        return textwrap.shorten(lines[-1], 240)
-
-    def trouble(self, *topics: str) -> str:
-        return next((trace.troubles[topic] for trace in self.ranks for topic in topics if topic in trace.troubles), "")
 
 
 @dataclass

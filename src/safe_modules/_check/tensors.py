@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor
 
 from safe_modules._check.records import NOTHING, SKETCH_SIDE, Box, Digest, Sketch, Span
-from safe_modules._loss.item_count import WatchedCount
+from safe_modules.fixes.training._item_count import WatchedCount
 
 LOW_PRECISION = (torch.bfloat16, torch.float16)
 _TALLY_UNIT = 4096

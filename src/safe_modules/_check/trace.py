@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import os
 import pickle
+import re
+import textwrap
 import threading
 import time
 from dataclasses import dataclass, field
@@ -12,6 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from safe_modules._check import records as r
+
+STEPS_AFTER_A_SAVE = 2
+"""A schedule that starts over shows only in the second."""
 
 _LENGTH_BYTES = 8
 
@@ -158,3 +163,66 @@ class Reader:
 
 def _precedence(trace: Trace) -> tuple[bool, int, bool]:
     return not trace.backwards, -trace.hello.world_size, trace.has_ended and not trace.backwards
+
+
+@dataclass
+class Run:
+    """The traces of one run of the command, and how it ended."""
+
+    folder: Path
+    layers: Path
+    ranks: list[Trace] = field(default_factory=list)
+    snapshot: Path | None = None
+    """The files as they were after the last new kind of save that some steps followed."""
+
+    ran_to_its_end: bool = False
+    is_deadlocked: bool = False
+    error: str = ""
+    """What went wrong, in a few words."""
+
+    output: str = ""
+    """The job's own account of that."""
+
+    @property
+    def step_count(self) -> int:
+        return min((trace.step_count for trace in self.ranks if trace.steps), default=0)
+
+    @property
+    def steps_of_all(self) -> int:
+        """How many updates, of any optimizer, every rank that trains has made."""
+        return min((len(trace.steps) for trace in self.ranks if trace.backwards or trace.steps), default=0)
+
+    @property
+    def paused_at(self) -> int:
+        """How many updates the last snapshot follows, or -1."""
+        return max((trace.paused_at for trace in self.ranks), default=-1)
+
+    @property
+    def trainers(self) -> list[Trace]:
+        return [trace for trace in self.ranks if trace.steps]
+
+    @property
+    def facts(self) -> set[str]:
+        return set().union(*(trace.facts for trace in self.ranks))
+
+    @property
+    def fired(self) -> set[str]:
+        return set().union(*(trace.fired for trace in self.ranks))
+
+    @property
+    def saves(self) -> dict[int, list[r.Save]]:
+        """By how many updates came before. One that comes before all training is no checkpoint."""
+        found: dict[int, list[r.Save]] = {}
+        for trace in self.ranks:
+            for updates, saves in trace.saves.items():
+                found.setdefault(updates, []).extend(saves)
+        return {updates: found[updates] for updates in sorted(found) if updates}
+
+    @property
+    def last_words(self) -> str:
+        """The job's error, in one line."""
+        lines = re.findall(r"(?m)^\S*(?:Error|Exception)\b.*", self.output) or self.output.strip().splitlines() or [""]
+        return textwrap.shorten(lines[-1], 240)
+
+    def trouble(self, *topics: str) -> str:
+        return next((trace.troubles[topic] for trace in self.ranks for topic in topics if topic in trace.troubles), "")

@@ -79,13 +79,14 @@ def _count_in_store(key: str) -> int | None:
     """A log line must not hang a job whose store is gone, or is held by a thread that waits on it."""
     import threading
 
-    from safe_modules._runtime.ranks import Ranks
+    from safe_modules._runtime.store import has_peers, store_of
 
-    ranks, counts = Ranks.of(), []
+    group, counts = _default_group(), []
 
     def count() -> None:
         with contextlib.suppress(RuntimeError):
-            counts.append(ranks.store and ranks.store.add(key, 1))
+            store = store_of(group) if has_peers(group) else None
+            counts.append(store and store.add(key, 1))
 
     with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
         (thread := threading.Thread(target=count, daemon=True)).start()

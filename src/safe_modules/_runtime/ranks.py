@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from safe_modules._runtime.agreement import RANKS_NAMED, Agreement
 from safe_modules._runtime.events import Reporter, deliberate, labelled, listing
+from safe_modules._runtime.store import RANKS_NAMED, Agreement, backend_names, has_peers, store_of
 
 Result = TypeVar("Result")
 
@@ -34,8 +34,7 @@ class Ranks:
 
     def __init__(self, group: Any, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        # The fake back end, which dry runs use, only pretends to have other ranks.
-        self.has_peers = group is not None and size > 1 and "fake" not in _backend_names(group)
+        self.has_peers = has_peers(group)
         self.group: Any = group if self.has_peers else None
         self.is_first = rank == 0 or not self.has_peers
 
@@ -70,17 +69,7 @@ class Ranks:
     @property
     def store(self) -> Any:
         """Our corner of the group's store. `None` with no peers, and for a group that has no store, as on MPI."""
-        return self.once("store", self._find_store) if self.has_peers else None
-
-    def _find_store(self) -> Any:
-        try:
-            store = dist.distributed_c10d._get_process_group_store(self.group)
-            store.add("safe_modules/probe", 0)
-        except dist.DistError:  # There is one, and it is failing. Peers that still reach it would not agree with us.
-            raise
-        except (KeyError, RuntimeError):
-            return None
-        return dist.PrefixStore(f"safe_modules/{self.size}", store)  # An elastic restart may change the size.
+        return store_of(self.group) if self.has_peers else None
 
     # Agreement.
 
@@ -275,14 +264,7 @@ class Ranks:
 
 def uses_nccl(group: Any) -> bool:
     """Whether the group's GPU tensors go over NCCL. It may have another back end for the CPU."""
-    return "nccl" in _backend_names(group)
-
-
-def _backend_names(group: Any) -> set[str]:
-    try:
-        return {part.rpartition(":")[2] for part in dist.get_backend(group).lower().split(",")}
-    except ValueError:  # A group that the program made without torch's functions.
-        return set()
+    return "nccl" in backend_names(group)
 
 
 def _portable(error: BaseException) -> tuple[type[Exception], str]:

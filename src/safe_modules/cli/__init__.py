@@ -34,7 +34,7 @@ def allowed() -> set[str]:
 
 def try_fixes(ids: set[str]) -> None:
     """Turn them on to see their states. That is no job, so it is never strict and leaves no report."""
-    safe_modules._apply(ids & allowed(), strict=False)
+    safe_modules._registry.take_over(ids & allowed(), strict=False)
 
 
 def _command(name: str) -> ModuleType:

@@ -18,7 +18,7 @@ from safe_modules.cli import UsageError, allowed
 from safe_modules.cli.output import fit, printable, width
 
 if TYPE_CHECKING:
-    from safe_modules._check.findings import Finding
+    from safe_modules._check.judges import Finding
     from safe_modules._check.procedure import Report, Request
 
 _CHANGES = {True: "changes", False: "no change", None: "not checked"}

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import safe_modules
-from safe_modules._deepspeed import config_checks, config_file, config_readers
-from safe_modules._deepspeed.config_checks import Config
-from safe_modules._deepspeed.config_keys import unknown_keys
-from safe_modules._deepspeed.nvme_buffers import OPTIMIZER, PARAMETERS
-from safe_modules.cli import UsageError, select, try_fixes
+from safe_modules.cli import UsageError, config_checks, select, try_fixes
+from safe_modules.cli.config_checks import Config
 from safe_modules.cli.output import fit, stdout_to_stderr
 from safe_modules.fixes import CATALOGUE
+from safe_modules.fixes.nvme.buffers import OPTIMIZER, PARAMETERS
+from safe_modules.fixes.zero import _config_file
+from safe_modules.fixes.zero._config_schema import unknown_keys
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--world-size must be at least 1, not {world_size}")
     with stdout_to_stderr():
         content, config = _read(Path(os.path.expanduser(arguments.file)))
-        problems = [*config_readers.file_problems(content, config.content), *_content_problems(config)]
+        problems = [*config_checks.file_problems(content, config.content), *_content_problems(config)]
         problems += config_checks.nvme_problems(config)
         problems += config_checks.batch_problems(config, world_size)
         model_config = _model_config(arguments.model) if arguments.model else None
@@ -46,18 +46,18 @@ def main(arguments: argparse.Namespace) -> int:
 def _content_problems(config: Config) -> list[str]:
     """The parser stops at its first error, so it is asked last, and only where we have no clearer words."""
     unknown = list(unknown_keys(config.content))
-    wrong = [*config_checks.wrong_values(config), *config_readers.misread_values(config.content)]
-    wrong = wrong or list(config_readers.parser_problems(config.content, [key.path for key in unknown]))
+    wrong = [*config_checks.wrong_values(config), *config_checks.misread_values(config.content)]
+    wrong = wrong or list(config_checks.parser_problems(config.content, [key.path for key in unknown]))
     return [*map(str, unknown), *wrong, *config_checks.unknown_names(config)]
 
 
 def _read(path: Path) -> tuple[bytes, Config]:
     try:
-        config = Config(config_file.parse(content := config_file.contents(path)))
+        config = Config(_config_file.parse(content := _config_file.contents(path)))
         importlib.import_module("deepspeed")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except config_file.Malformed as error:
+    except _config_file.Malformed as error:
         raise UsageError(f"{path}: {error}") from None
     except ImportError as error:
         raise UsageError(f"the valid keys come from DeepSpeed, which must be installed: {error}") from None

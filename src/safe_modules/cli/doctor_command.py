@@ -6,7 +6,6 @@ import argparse
 import importlib.util
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from rich.console import Console
@@ -16,7 +15,7 @@ from safe_modules.cli import allowed, select
 from safe_modules.cli.output import print_block
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes import CATALOGUE
-from safe_modules.repro._process import Report, run_repro
+from safe_modules.repro import Report, run_apart
 
 FIX_FAILS = "FIX FAILS"
 _DISABLE = "SAFE_MODULES_DISABLE"
@@ -34,9 +33,22 @@ def main(arguments: argparse.Namespace) -> int:
     off = dict.fromkeys(selected - allowed(), "SAFE_MODULES_ONLY")
     off |= dict.fromkeys(select(os.environ.get(_DISABLE, ""), _DISABLE), _DISABLE)
     fixes = [fix for fix in CATALOGUE if fix.id in selected]
+    reasons = {fix.id: _reason_to_skip(fix, off.get(fix.id), is_asked_for=bool(arguments.ids)) for fix in fixes}
+    jobs = [(fix_id, patched) for fix_id, reason in reasons.items() if not reason for patched in (False, True)]
     console = Console(stderr=True)
-    progress = track(fixes, "Reproducing faults", console=console, transient=True, disable=not console.is_terminal)
-    diagnoses = [_diagnose(fix, off.get(fix.id), is_asked_for=bool(arguments.ids)) for fix in progress]
+    progress = track(
+        run_apart(jobs) if jobs else (),
+        "Reproducing faults",
+        total=len(jobs),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    reports = dict(zip(jobs, progress, strict=True))
+    diagnoses = [
+        Diagnosis(each, f"skipped: {reason}") if reason else _diagnose(each, reports[each, False], reports[each, True])
+        for each, reason in reasons.items()
+    ]
     if arguments.json:
         print(json.dumps([diagnosis._asdict() for diagnosis in diagnoses], indent=2))
     else:
@@ -46,17 +58,19 @@ def main(arguments: argparse.Namespace) -> int:
     return int(any(diagnosis.result == FIX_FAILS for diagnosis in diagnoses))
 
 
-def _diagnose(fix: Fix, turned_off_by: str | None, is_asked_for: bool) -> Diagnosis:
+def _reason_to_skip(fix: Fix, turned_off_by: str | None, is_asked_for: bool) -> str | None:
     if turned_off_by:
-        return Diagnosis(fix.id, f"skipped: turned off by {turned_off_by}")
+        return f"turned off by {turned_off_by}"
     for library in ("torch", fix.library):
         if importlib.util.find_spec(library) is None:
-            return Diagnosis(fix.id, f"skipped: {library} is not installed")
+            return f"{library} is not installed"
     if fix.fault.startswith("nvme-") and not is_asked_for:
-        return Diagnosis(fix.id, "skipped: DeepSpeed may compile for minutes first; name the fix, or deepspeed")
-    with ThreadPoolExecutor(2) as pool:  # Most of each side's time goes on imports, on one core.
-        stock, patched = pool.map(lambda side: run_repro(fix.id, patched=side), (False, True))
-    return Diagnosis(fix.id, conclude(stock, patched), stock.figure, patched.figure)
+        return "DeepSpeed may compile for minutes first; name the fix, or deepspeed"
+    return None
+
+
+def _diagnose(fix_id: str, stock: Report, patched: Report) -> Diagnosis:
+    return Diagnosis(fix_id, conclude(stock, patched), stock.figure, patched.figure)
 
 
 def conclude(stock: Report, patched: Report) -> str:

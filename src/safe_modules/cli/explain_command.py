@@ -17,8 +17,7 @@ from safe_modules.cli import UsageError, report_summary
 from safe_modules.cli.log_search import Findings, search
 from safe_modules.cli.output import fit, print_block, spell_ranks
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes import CATALOGUE
-from safe_modules.fixes.repaired import REPAIRED
+from safe_modules.fixes import CATALOGUE, REPAIRED
 
 _RECORDS = {fix.id: fix for fix in (*CATALOGUE, *REPAIRED)}
 _GZIP, _OTHER_COMPRESSION = b"\x1f\x8b", (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")

@@ -19,8 +19,7 @@ _PREFIX = rb"\[(?:rank|default)\d{1,6}\]: ?"
 _INTRUDING_LINE = re.compile(rb"(?<=[^\r\n])" + _PREFIX + rb"[^\r\n]*(?:\r?\n(?:" + _PREFIX + rb")?)?")
 _INTRUDING_PREFIX = re.compile(_PREFIX)
 _OURS = b"safe_modules: "
-# Release 0.1.0 gave no rank, and a drop-in has no id.
-_OUR_LINE = re.compile(_OURS + rb"(?=\[|rank \d)(?:\[([a-z0-9.-]{1,60})\] )?(?:rank (\d{1,6})[:,])?")
+_OUR_LINE = re.compile(_OURS + rb"(?:\[([a-z0-9.-]{1,60})\] )?(rank (\d{1,6}))[:,]")  # A drop-in has no id.
 
 
 class Sighting(NamedTuple):
@@ -46,19 +45,6 @@ class Findings:
     ours: dict[str | None, OurLine] = dataclasses.field(default_factory=dict)
 
 
-@dataclasses.dataclass
-class _Breaks:
-    """Those before some place. A CR ends a line only in a log that has no LF, as progress bars are full of them."""
-
-    feeds: int = 0
-    returns: int = 0
-
-    def line_at(self, text: bytes, position: int) -> int:
-        if self.feeds or b"\n" in text:
-            return self.feeds + text.count(b"\n", 0, position) + 1
-        return self.returns + text.count(b"\r", 0, position) + 1
-
-
 class _Phrase(NamedTuple):
     context: bytes
     """What must stand shortly before the line."""
@@ -74,22 +60,21 @@ def _phrase(text: str) -> _Phrase:
 def search(log: Any, fixes: Iterable[Fix]) -> Findings:
     """`log` has a `read` that gives bytes."""
     wanted = {fix: list(map(_phrase, fix.log_lines)) for fix in fixes if fix.log_lines}
-    findings, tail, breaks = Findings(), b"", _Breaks()
+    findings, tail, lines_before = Findings(), b"", 0
     while chunk := log.read(_CHUNK):
         # The symptoms are ASCII, so UTF-16 in either byte order differs from UTF-8 only by its zeros.
         text = tail + chunk.replace(b"\0", b"")
         text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # A log copied from a web page has them.
         text = _COLOUR.sub(b"", text) if b"\x1b" in text else text
-        _note_our_lines(text, breaks, findings.ours)
+        _note_our_lines(text, lines_before, findings.ours)
         for reading in _readings(text):
             for fix, phrases in list(wanted.items()):
                 if places := [place for phrase in phrases if (place := _find(phrase, reading)) is not None]:
                     del wanted[fix]
-                    line = breaks.line_at(reading, min(places))
+                    line = lines_before + reading.count(b"\n", 0, min(places)) + 1
                     findings.symptoms.append(Sighting(fix, line, _excerpt(reading, min(places), _EXCERPT // 3)))
         tail = text[-_OVERLAP:]
-        breaks.feeds += text.count(b"\n") - tail.count(b"\n")
-        breaks.returns += text.count(b"\r") - tail.count(b"\r")
+        lines_before += text.count(b"\n") - tail.count(b"\n")
     return findings
 
 
@@ -123,16 +108,14 @@ def _come_in_order(parts: list[bytes], line: bytes) -> bool:
     return True
 
 
-def _note_our_lines(text: bytes, breaks: _Breaks, ours: dict[str | None, OurLine]) -> None:
+def _note_our_lines(text: bytes, lines_before: int, ours: dict[str | None, OurLine]) -> None:
     for match in _OUR_LINE.finditer(text):
         fix_id = match[1].decode() if match[1] else None
-        if not (fix_id or match[2]):
-            continue
         if fix_id not in ours and len(ours) < _MOST_IDS:
-            message = match.end(1) + 2 if fix_id else match.start() + len(_OURS)
-            ours[fix_id] = OurLine(breaks.line_at(text, match.start()), _excerpt(text, message, 0), set())
-        if match[2] and fix_id in ours:
-            ours[fix_id].ranks.add(int(match[2]))
+            line = lines_before + text.count(b"\n", 0, match.start()) + 1
+            ours[fix_id] = OurLine(line, _excerpt(text, match.start(2), 0), set())
+        if fix_id in ours:
+            ours[fix_id].ranks.add(int(match[3]))
 
 
 def _excerpt(text: bytes, position: int, lead: int) -> str:

@@ -7,18 +7,18 @@ import json
 import os
 from pathlib import Path
 
-from safe_modules._saves import survey
 from safe_modules.cli import UsageError
 from safe_modules.cli.output import print_block, printable
+from safe_modules.fixes.saves import _survey
 
 
 def main(arguments: argparse.Namespace) -> int:
     root = Path(os.path.expanduser(arguments.path)).absolute()
     try:
-        verdicts = [survey.judge(folder) for folder in survey.find_checkpoints(root)]
+        verdicts = [_survey.judge(folder) for folder in _survey.find_checkpoints(root)]
         by_path = {verdict.path: verdict for verdict in verdicts}
         picked = {
-            survey.restart_choice(parent, by_path) for parent in {path.parent for path in by_path.keys() - {root}}
+            _survey.restart_choice(parent, by_path) for parent in {path.parent for path in by_path.keys() - {root}}
         }
     except OSError as error:
         raise UsageError(f"cannot read {printable(str(error.filename))}: {error.strerror}") from None

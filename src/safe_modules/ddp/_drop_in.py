@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from safe_modules._runtime.events import Reporter
-from safe_modules._runtime.untraced import untraced_itself
+from safe_modules._runtime.functions import untraced_itself
 from safe_modules.ddp import _reducer, _steps
+from safe_modules.engine.site import wrap_for_good
 
 
 def allow_unused_parameters(model: DistributedDataParallel) -> DistributedDataParallel:
@@ -51,27 +49,7 @@ class _Tolerant(DistributedDataParallel):
 
 @functools.cache
 def _wrap_torch() -> None:
-    original, arm = torch.autograd._engine_run_backward, dist.Reducer.prepare_for_backward
-
-    @functools.wraps(original)
-    @untraced_itself
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
-        return _steps.run_backward(original, *args, **kwargs)
-
-    def prepare_for_backward(*args: Any, **kwargs: Any) -> None:
-        _steps.prepare_for_backward(arm, *args, **kwargs)
-
-    torch.autograd._engine_run_backward = run_backward
-    dist.Reducer.prepare_for_backward = prepare_for_backward  # type: ignore[method-assign]
+    wrap_for_good("torch.autograd.graph", "_engine_run_backward", _steps.run_backward, untraced_itself)
+    wrap_for_good("torch.distributed", "Reducer.prepare_for_backward", _steps.prepare_for_backward)
     for name in ("send", "recv", "recv_anysource"):
-        setattr(dist.ProcessGroup, name, _counted(getattr(dist.ProcessGroup, name), name))
-
-
-def _counted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def counted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _steps.count_message(self)
-        return method(self, *args, **kwargs)
-
-    # pybind sends a call on a Python subclass back to it, unless the calling frame has the method's name.
-    counted.__code__ = counted.__code__.replace(co_name=name)
-    return untraced_itself(counted)
+        wrap_for_good("torch.distributed", f"ProcessGroup.{name}", _steps.send_or_receive, untraced_itself)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from safe_modules._runtime.untraced import untraced
+from safe_modules._runtime.functions import untraced
 
 
 def next_node_number() -> int:

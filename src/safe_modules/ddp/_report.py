@@ -18,7 +18,7 @@ class Report:
         self._unconfirmed: weakref.finalize[[str], Report] | None = None
 
     def suspect(self, names: Callable[[], str]) -> None:
-        """Count a short step now. Its log line waits for the next forward, or for the model's or the process's end."""
+        """Count the step now. Its log line waits for the next forward, or for the model's or the process's end."""
         self._reporter.tally(1)
         if not self._logged:
             message = (

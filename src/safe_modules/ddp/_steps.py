@@ -1,4 +1,4 @@
-"""What runs around DDP's forward and around every backward. Each function takes the stock one first."""
+"""What runs around DDP's forward and around every backward. Each wrapper takes torch's own function first."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from torch import Tensor
 from torch.autograd import Variable
 
 from safe_modules._runtime.events import Reporter
+from safe_modules._runtime.functions import untraced, untraced_itself
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
-from safe_modules._runtime.untraced import untraced, untraced_itself
-from safe_modules.ddp import _reducer
-from safe_modules.ddp._census import FIX_ID
-from safe_modules.ddp._held import BucketView, finding_bucket_views
+from safe_modules.ddp._deferred import BucketView, finding_bucket_views
+from safe_modules.ddp._globally_unused import FIX_ID
+from safe_modules.ddp._overlap import Overlap
+from safe_modules.ddp._reducer import Reducer, list_parameters
 from safe_modules.ddp._report import Report
-from safe_modules.ddp._tracker import Tracker
+from safe_modules.ddp._tracker import State, Tracker
 
 _trackers: Slot[Tracker] = Slot("tracker")
 _was_offered: Slot[bool] = Slot("was_offered")
@@ -36,20 +37,20 @@ def track(
     reporter: Reporter,
     views: dict[int, BucketView] | None = None,
 ) -> None:
-    """Unless a rank lacks the fix, or the group has no store, as on MPI. Stock's own error then stands."""
+    """Unless a rank lacks the fix, or the group has no store, as on MPI. DDP's own error then stands."""
     if (tracker := _trackers.pop(ddp)) is not None:
-        tracker.leave_to_stock()
+        tracker.leave_step_to_ddp()
     _was_offered.set(ddp, True)
     ranks = Ranks.of(ddp.process_group)
     if parameters and (not ranks.has_peers or (ranks.store is not None and not ranks.is_known_to_lack(FIX_ID))):
-        _trackers.set(ddp, Tracker(ddp, parameters, sparse, views or {}, Report(ddp.module, reporter)))
+        _trackers.set(ddp, Tracker(Reducer(ddp, parameters, sparse, views or {}), Report(ddp.module, reporter)))
 
 
 def build_reducer(
     build: Callable[[], None], ddp: Any, parameters: Sequence[Tensor], sparse: Sequence[bool], reporter: Reporter
 ) -> None:
     views: dict[int, BucketView] = {}
-    with finding_bucket_views(parameters, views) if _reducer.holds_the_gradients(ddp) else contextlib.nullcontext():
+    with finding_bucket_views(parameters, views) if ddp.gradient_as_bucket_view else contextlib.nullcontext():
         build()
     track(ddp, parameters, sparse, reporter, views)
 
@@ -59,7 +60,7 @@ def adopt(ddp: Any, reporter: Reporter) -> None:
     """Track a model that was built before the fix came on, if its reducer's parameters can still be told."""
     if not _was_offered.get(ddp):
         with contextlib.suppress(RuntimeError):
-            track(ddp, *_reducer.list_parameters(ddp), reporter)
+            track(ddp, *list_parameters(ddp), reporter)
 
 
 def is_tracked(ddp: Any) -> bool:
@@ -89,14 +90,14 @@ def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs:
     if tracker is None or not torch.is_grad_enabled():
         return original(ddp, *args, **kwargs)
     tracker.close_step()
-    if tracker.was_interrupted:
-        tracker.finish_interrupted()
-    if ddp._join_config.enable and _reducer.is_waiting(ddp):
+    tracker.abandon_interrupted_step()
+    if ddp._join_config.enable and tracker.reducer.is_waiting():
+        names = tracker.report.names([each for each in tracker.reducer.parameters if each.grad is None])
         raise RuntimeError(
-            f"the last step gave no gradient to some parameters ({tracker.names_without_gradient()}), and was not "
-            "synchronised. Inside join() that cannot be repaired: build DDP with find_unused_parameters=True."
+            f"the last step gave no gradient to some parameters ({names}), and was not synchronised. "
+            "Inside join() that cannot be repaired: build DDP with find_unused_parameters=True."
         )
-    with contextlib.nullcontext() if _has_its_own_protocol(ddp) else tracker.laying_out_buckets():
+    with contextlib.nullcontext() if _has_its_own_protocol(ddp) else tracker.reducer.laying_out_buckets():
         inputs = original(ddp, *args, **kwargs)
     tracker.forward_begins()
     return inputs
@@ -110,7 +111,7 @@ def post_forward(original: Callable[..., Any], ddp: Any, /, output: Any, *args: 
     if tracker is None or not (torch.is_grad_enabled() and ddp.require_backward_grad_sync):
         return original(ddp, output, *args, **kwargs)
     if _may_arm_now(ddp, tracker):
-        with tracker.arming():
+        with tracker.reducer.being_armed():
             return original(ddp, output, *args, **kwargs)
     with ddp.no_sync():  # Leaves the reducer unarmed.
         output = original(ddp, output, *args, **kwargs)
@@ -122,10 +123,10 @@ def post_forward(original: Callable[..., Any], ddp: Any, /, output: Any, *args: 
 def prepare_for_backward(original: Callable[..., Any], reducer: Any, /, *args: Any, **kwargs: Any) -> None:
     """Lightning's manual optimization arms the reducer itself, for each backward inside one forward.
 
-    A script that arms it outside any forward, as mmcv does, is left to stock.
+    A script that arms it outside any forward, as mmcv does, is left unpatched.
     """
     for ddp, tracker in _trackers.items():
-        if tracker.is_in_forward and not tracker.is_arming and getattr(ddp, "reducer", None) is reducer:
+        if tracker.is_in_forward and not tracker.reducer.is_being_armed and getattr(ddp, "reducer", None) is reducer:
             tracker.close_step()
             if not _may_arm_now(ddp, tracker):
                 return
@@ -133,17 +134,24 @@ def prepare_for_backward(original: Callable[..., Any], reducer: Any, /, *args: A
 
 
 def _may_arm_now(ddp: Any, tracker: Tracker) -> bool:
-    if tracker.is_left_to_stock or _has_its_own_protocol(ddp):
-        tracker.leave_to_stock()
+    if tracker.is_left_unpatched or _has_its_own_protocol(ddp):
+        tracker.leave_step_to_ddp()
         return True
-    armed = [other for _, other in _trackers.items() if other is not tracker and other.mode in ("live", "held")]
-    return tracker.forward_ended(armed, _thread_of_the_step())
+    others = [other for _, other in _trackers.items() if other is not tracker and other.awaits_backward]
+    tracker.forward_ended(others, _thread_of_the_step())
+    return tracker.state is State.OVERLAPPED
+
+
+@untraced_itself
+def send_or_receive(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _count_message(group)
+    return original(group, *args, **kwargs)
 
 
 @untraced
-def count_message(group: Any) -> None:
+def _count_message(group: Any) -> None:
     for _, tracker in _trackers.items():
-        tracker.count_message(group)
+        tracker.overlap.count_message(group)
 
 
 def _thread_of_the_step() -> int:
@@ -186,10 +194,10 @@ class _Backward:
     def __init__(self, roots: Sequence[Any], thread: int, keeps_graph: bool) -> None:
         self._thread, self._keeps_graph = thread, keeps_graph
         self._begun = self._in_a_step()
-        self._ended = [each for _, each in _trackers.items() if not each.mode and each.forward.thread == thread]
+        self._ended = [each for _, each in _trackers.items() if each.state is State.IDLE and each.step.thread == thread]
         self._is_queued = self._is_finished = False
         self._task: int | None = None
-        self._collectives_when_finished: dict[Tracker, int] = {}
+        self._collectives_when_finished: dict[Overlap, int] = {}
         for tracker in self._begun.values():
             tracker.backward_begins(roots)
         for tracker in self._ended:
@@ -201,8 +209,10 @@ class _Backward:
 
     def _in_a_step(self) -> dict[Any, Tracker]:
         """In the order in which they reduce. The keys keep the modules alive."""
-        found = [(ddp, each) for ddp, each in _trackers.items() if each.mode and each.forward.thread == self._thread]
-        return dict(sorted(found, key=lambda item: item[1].number))
+        trackers = sorted(_trackers.items(), key=lambda item: item[1].number)
+        return {
+            ddp: each for ddp, each in trackers if each.state is not State.IDLE and each.step.thread == self._thread
+        }
 
     @untraced
     def _queue(self, _: Any) -> None:
@@ -225,24 +235,24 @@ class _Backward:
         self._leave()
 
     def _finish(self) -> None:
-        """Every rank launches its collectives in one order: the live module's buckets, then each held module's."""
+        """Every rank launches its collectives in one order: the overlapped module's, then each deferred one's."""
         self._is_finished = True
         trackers = self._in_a_step().values()
-        live = [tracker for tracker in trackers if tracker.finish_live()]
-        learners = [] if live else [tracker for tracker in trackers if tracker.learn()]
-        reduced = live + [tracker for tracker in trackers if tracker.finish_held()]
+        overlapped = [tracker for tracker in trackers if tracker.finish_overlapped()]
+        learners = [] if overlapped else [tracker for tracker in trackers if tracker.learn_whether_to_overlap()]
+        reduced = overlapped + [tracker for tracker in trackers if tracker.finish_deferred()]
         for later in sorted(reduced, key=lambda tracker: tracker.number)[1:]:
-            later.follows_another = True
+            later.overlap.follows_another_module = True
         for tracker in reduced:
             tracker.expect_late_gradients(self._keeps_graph)
-        self._collectives_when_finished = {tracker: tracker.collectives_so_far() for tracker in learners}
+        self._collectives_when_finished = {each.overlap: each.overlap.collectives_so_far() for each in learners}
 
     @untraced
     def returned(self) -> None:
         if not self._is_finished:
             self._finish()
-        for tracker, collectives in self._collectives_when_finished.items():
-            tracker.note_whether_alone(tracker.collectives_so_far() == collectives)  # Later callbacks count too.
+        for overlap, collectives in self._collectives_when_finished.items():
+            overlap.learn(overlap.collectives_so_far() == collectives)  # Later callbacks count too.
 
     def _leave(self) -> None:
         _threads_in_backward.discard(self._thread)

@@ -80,15 +80,8 @@ class Callback(NamedTuple):
     listener: Callable[..., None]
 
 
-class BugReport(NamedTuple):
-    """What a record lacks to make a report for upstream."""
-
-    title: str
-    proposal: str
-
-
 class Fix(Reporter):
-    """A fault's record. Its file opens with one, attaches the wrappers to it, and reports through it."""
+    """A fault's record. Its wrappers follow it in its file, are attached to it, and report through it."""
 
     def __init__(
         self,
@@ -107,12 +100,10 @@ class Fix(Reporter):
         changes_results: bool = False,
         acts_together: bool = False,
         only_where_targets_exist: bool = False,
-        no_diff_because: str | None = None,
-        bug_report: BugReport | None = None,
     ) -> None:
         """
         Args:
-            id: `<library>.<fault>`. The fix file, repro, test and diff are all named after the fault.
+            id: `<library>.<fault>`. The repro and the diff are named after the fault.
             kinds: The interventions that it makes.
             added_in: The release of ours that added it.
             affected: The releases known to have the fault. A label: whether it applies is found out.
@@ -124,8 +115,6 @@ class Fix(Reporter):
                 their errors end the job. An unexpected error in any other fix turns that fix off, with a warning.
             only_where_targets_exist: The fault came or went with its first target, so a release that may lack the
                 target is sound.
-            no_diff_because: Why `patches/` has no diff for this fault.
-            bug_report: For a fault with no diff that the newest tested release has.
         """
         super().__init__(id)
         self.id, self.kinds, self.added_in = id, kinds, added_in
@@ -134,7 +123,6 @@ class Fix(Reporter):
         self.affected, self.fixed_in, self.links, self.log_lines = affected, fixed_in, links, log_lines
         self.relies_on, self.changes_results, self.acts_together = relies_on, changes_results, acts_together
         self.only_where_targets_exist = only_where_targets_exist
-        self.no_diff_because, self.bug_report = no_diff_because, bug_report
 
         self.hooks: tuple[Hook, ...] = ()
         self.entry: tuple[Hook, ...] = ()

@@ -20,9 +20,8 @@ class ImportWatcher:
     def watch(self, names: set[str]) -> None:
         """Watch exactly these modules. With none, leave `sys.meta_path`."""
         self._names = names
-        if (
-            self in sys.meta_path[bool(names) :]
-        ):  # Another thread may be walking the list, so it is left alone if right.
+        # Another thread may be walking the list, so it is left alone if it is right.
+        if self in sys.meta_path[bool(names) :]:
             sys.meta_path.remove(self)
         if names and self not in sys.meta_path:
             sys.meta_path.insert(0, self)

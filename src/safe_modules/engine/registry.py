@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from _thread import RLock  # `threading` is slow to import.
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from safe_modules._runtime import events
+from safe_modules._runtime import events, job
 from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.imports import ImportWatcher
 from safe_modules.engine.installation import Installation
@@ -18,6 +19,9 @@ from safe_modules.engine.upstream import release_numbers
 
 
 class Registry:
+    main: ClassVar[Registry]
+    """The one that `patch_all()` drives."""
+
     def __init__(
         self,
         fixes: Sequence[Fix],
@@ -28,7 +32,7 @@ class Registry:
         """A companion is no fix of its own. It is on whenever any fix of its library is, innermost, and unlisted.
         Its library may be "all".
         """
-        self._version = version
+        self.fixes, self.version = fixes, version
         self._listed = [Installation(fix) for fix in fixes]
         self._companions = [Installation(fix) for fix in companions]
         self._installations = self._companions + self._listed
@@ -75,6 +79,34 @@ class Registry:
 
         return difflib.get_close_matches(name.lower()[:200], self._ids_by_name, n=1, cutoff=0)[0]
 
+    def patch(self, only: str | Iterable[str], exclude: str | Iterable[str] = (), strict: bool = False) -> None:
+        """`patch_all`, which heeds the environment."""
+        selected = self.select(only, "only") & self.allowed()
+        selected -= self.select(exclude, "exclude")
+        strict = job.is_on("SAFE_MODULES_STRICT") or strict
+        if folder := os.environ.get("SAFE_MODULES_REPORT", "").strip():
+            self._keep_report(folder)
+        self.take_over(selected, strict)
+
+    def _keep_report(self, folder: str) -> None:
+        from safe_modules._runtime.report import JobReport
+
+        with contextlib.suppress(FileNotFoundError):  # The working directory is gone, so the first write will warn.
+            # For the processes that this one starts, from whichever working directory.
+            folder = os.environ["SAFE_MODULES_REPORT"] = os.path.abspath(os.path.expanduser(folder))
+        report = vars(sys).get("_safe_modules_report")  # An earlier copy of the package may have begun it.
+        if report is None or report.folder != folder:
+            report = vars(sys)["_safe_modules_report"] = JobReport(folder, self.describe)
+        events.job_report, report.describe = report, self.describe
+
+    def take_over(self, selected: set[str], strict: bool) -> None:
+        """A notebook may drop the package from `sys.modules` and import it anew. Only one copy may be on."""
+        previous = vars(sys).get("_safe_modules_registry", self)
+        if previous is not self:
+            previous.apply(set(), strict=False)
+        vars(sys)["_safe_modules_registry"] = self
+        self.apply(selected, strict)
+
     def apply(self, selected: set[str], strict: bool) -> None:
         """Turn on the selected fixes and turn off the others."""
         with self._lock:
@@ -117,9 +149,7 @@ class Registry:
                 for hook in each.hooks():
                     if hook.path not in self._sites:
                         self._sites[hook.path] = Site(hook)
-                    if hook.prepare is not None:
-                        hook.prepare(hook.wrapper)
-                        hook.prepare(self._sites[hook.path].function)
+                    self._sites[hook.path].prepare(hook)
             except Exception as error:
                 advice = "Use a release that safe_modules has been tested with, or a newer safe_modules."
                 message = f"cannot apply to the installed libraries, and is off: {each.give_up(error)}. {advice}"
@@ -176,7 +206,7 @@ class Registry:
         entries = self.status()
         releases = {name: remembered_release(name, name in sys.modules) for name in self._tested_releases}
         return {
-            "versions": {"safe_modules": self._version, "python": sys.version.partition(" ")[0], **releases},
+            "versions": {"safe_modules": self.version, "python": sys.version.partition(" ")[0], **releases},
             "states": {entry.id: entry.state for entry in entries},
             "details": {entry.id: entry.detail for entry in entries if entry.detail},
         }

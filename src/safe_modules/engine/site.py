@@ -1,8 +1,10 @@
-"""Puts one function in place of one target, runs the fixes' wrappers from it, and takes it out again."""
+"""Puts one function in place of one target, runs the fixes' wrappers from it, and takes it out again.
+
+This is the only place that replaces a library's function. The drop-ins and the check go through it too.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 
 from safe_modules._runtime import signals
 from safe_modules._runtime.events import is_being_traced, is_deliberate
+from safe_modules._runtime.functions import layers
 from safe_modules.engine.fix import Hook
 from safe_modules.engine.upstream import find_target
 
@@ -59,6 +62,11 @@ class Site:
             function = getattr(link.hook.wrapper, "for_torchscript", lambda same: same)(function)
         return function
 
+    def prepare(self, hook: Hook) -> None:
+        if hook.prepare is not None:
+            hook.prepare(hook.wrapper)
+            hook.prepare(self.function)
+
     def run(self, links: Sequence[Link], replacements: Replacements) -> None:
         """Run these wrappers from now on, the innermost first. With none, restore the target if ours is on top.
 
@@ -70,25 +78,34 @@ class Site:
             chain = _guarded(hook, inner, stand_down) if stand_down else functools.partial(hook.wrapper, inner)
             vars(chain)["__wrapped__"] = inner  # An outer wrapper may ask for the signature.
         if bool(links) != bool(self.links):
-            old, new = (self._stock, self._patched) if links else (self._patched, self._stock)
-            if vars(self._owner).get(self._name) is old:
-                setattr(self._owner, self._name, new)
+            self.set_in_place(bool(links))
             if not isinstance(self._owner, type):
+                old, new = (self._stock, self._patched) if links else (self._patched, self._stock)
                 replacements[id(old)] = new
         self._set_chain(chain)
         self.links = links
 
+    def set_in_place(self, is_in_place: bool) -> None:
+        """Put our function, or the library's, at the target, unless another patcher's is there."""
+        old, new = (self._stock, self._patched) if is_in_place else (self._patched, self._stock)
+        if vars(self._owner).get(self._name) is old:
+            setattr(self._owner, self._name, new)
+
     def is_live(self) -> bool:
         """Whether a call of the target still reaches our function, as far as other patchers let that be seen."""
-        candidates, seen = [vars(self._owner).get(self._name)], set()
-        while candidates:
-            candidate = candidates.pop()
-            if candidate is self.function:
-                return True
-            if id(candidate) not in seen:
-                seen.add(id(candidate))
-                candidates += _functions_held_by(candidate)
-        return False
+        return any(each is self.function for each in layers(vars(self._owner).get(self._name), and_closures=True))
+
+
+def wrap_for_good(
+    module: str, target: str, wrapper: Callable[..., Any], prepare: Callable[[Any], object] | None = None
+) -> Site:
+    """For a wrapper that is no fix's, and that nothing turns off. The arguments are those of `Hook`."""
+    site = Site(hook := Hook(module, target, wrapper, prepare=prepare))
+    site.prepare(hook)
+    replacements: Replacements = {}
+    site.run([Link(hook, None)], replacements)
+    rebind_aliases(replacements)
+    return site
 
 
 def _guarded(hook: Hook, inner: Callable[..., Any], stand_down: Callable[[Exception], None]) -> Callable[..., Any]:
@@ -161,14 +178,6 @@ def _with_own_code(function: Any, name: str) -> FunctionType:
     """Dynamo caches and counts compilations per code object, so targets must not share one."""
     function.__code__ = function.__code__.replace(co_name=name)
     return function
-
-
-def _functions_held_by(function: Any) -> list[Any]:
-    held = [getattr(function, name, None) for name in ("__func__", "__wrapped__")]
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # An empty cell.
-            held.append(cell.cell_contents)
-    return [value for value in held if callable(value)]
 
 
 def rebind_aliases(replacements: Replacements) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from safe_modules._runtime.functions import layers
 from safe_modules.engine.fix import Hook, Names
 
 
@@ -23,9 +23,8 @@ def may_be_missing(wanted: Hook | Names) -> bool:
     if not (wanted.new_in or wanted.gone_in):
         return False
     package = wanted.module.partition(".")[0]
-    if not isinstance(
-        release := getattr(sys.modules[package], "__version__", None), str
-    ):  # It is still being imported.
+    release = getattr(sys.modules[package], "__version__", None)
+    if not isinstance(release, str):  # It is still being imported.
         from importlib import metadata
 
         release = metadata.version(package)
@@ -68,7 +67,9 @@ def check_target(hook: Hook) -> None:
 
 def _positional_parameters(function: Any) -> tuple[tuple[str, ...], bool]:
     """Their names, and whether `*args` follows. `inspect.signature` would take a third of `patch_all()`'s time."""
-    *_, innermost = _layers(function)
+    import inspect  # Any library that we patch has imported it by now.
+
+    innermost = inspect.unwrap(function)
     if not isinstance(innermost, FunctionType):
         return (), True
     code = innermost.__code__
@@ -100,20 +101,11 @@ def _other_names(owner: Any, sought: set[str]) -> Iterator[set[str]]:
     functions = [member for member in members if type(member) is FunctionType]
     yield from _attributes_set_in([function.__code__ for function in functions], sought)
     # Then what they decorate, which is in their closures even if they set no `__wrapped__`, and what they define.
-    codes = [each.__code__ for function in functions for each in _enclosed(function)]
+    inner = (each for function in functions for each in layers(function, and_closures=True))
+    codes = [each.__code__ for each in inner if type(each) is FunctionType]
     for code in codes:
         codes += [constant for constant in code.co_consts if type(constant) is CodeType]
     yield from _attributes_set_in(codes, sought)
-
-
-def _enclosed(function: FunctionType) -> list[FunctionType]:
-    found = [layer for layer in _layers(function) if type(layer) is FunctionType]
-    for each in found:
-        for cell in each.__closure__ or ():
-            with contextlib.suppress(ValueError):  # An empty cell.
-                if type(cell.cell_contents) is FunctionType and cell.cell_contents not in found:
-                    found.append(cell.cell_contents)
-    return found
 
 
 def _attributes_set_in(codes: list[CodeType], sought: set[str]) -> Iterator[set[str]]:
@@ -123,12 +115,3 @@ def _attributes_set_in(codes: list[CodeType], sought: set[str]) -> Iterator[set[
         if mentioned := sought.intersection(code.co_names):
             store = opmap["STORE_ATTR"]
             yield {name for name in mentioned if bytes([store, code.co_names.index(name) & 0xFF]) in code.co_code}
-
-
-def _layers(function: Any) -> Iterator[Any]:
-    """A function, and those that it decorates."""
-    seen = set()
-    while function is not None and id(function) not in seen:
-        seen.add(id(function))
-        yield function
-        function = getattr(function, "__dict__", {}).get("__wrapped__")

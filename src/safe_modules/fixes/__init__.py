@@ -1,13 +1,13 @@
-"""Internal. The catalogue: one file per fault, with its record and its wrappers.
+"""Internal. The catalogue of faults, in a folder for each subject. docs/architecture.md has the layout.
 
-`patch_all()` imports every one of them, so they import torch and our own logic only inside their wrappers.
+`patch_all()` imports every file that holds a record, so those import torch and the logic only inside their wrappers.
 """
 
 import importlib
 
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes._loss_history import LOSS_HISTORY
-from safe_modules.fixes._same_fixes import SAME_FIXES
+from safe_modules.fixes.same_fixes import SAME_FIXES
+from safe_modules.fixes.training.loss_history import LOSS_HISTORY
 
 # The releases in `constraints/`. Any other is labelled "untested", and patched all the same.
 TESTED_RELEASES = {
@@ -19,43 +19,65 @@ TESTED_RELEASES = {
     "transformers": ("4.55.2", "5.27.1"),
 }
 
-# Where two fixes wrap one target, the later one is outermost. The files are named rather than listed from the disk,
-# since the package may be in a zip, or frozen into a program.
-_FAULTS = {
-    "accelerate": """
-        data_order deepspeed_clip fsdp2_early_state fsdp2_full_load fsdp_clip_subset fsdp_optimizer_resume
-        fsdp_rank_files gather_dict output_cast pickled_autocast sampler_sharded_twice save_numbering
-        seedable_rank_seeds short_accumulation torn_save_state dataset_epoch plateau_steps stream_padding
-        stream_split_twice
+# The files that hold records. They are named rather than listed from the disk, since the package may be in a zip, or
+# frozen into a program.
+_FILES = {
+    "autocast": "prepared_models stale_weights",
+    "ddp": "gloo_strided reentrant_checkpointing static_graph unaveraged_gradients unused_parameters",
+    "fsdp": "clipping optimizer_before_sharding scaler skipped_layers",
+    "tp": "fused_layer heads loading lora mixed_tensors partial_gradients position_bias quantized rowwise",
+    "zero": """
+        branches bucket_swap discarded_batch empty_saves frozen_parameters gathering ignored_settings linear loading
+        reused_block skipped_layers
     """,
-    "datasets": "shuffle_buffer",
-    "deepspeed": """
-        config_keys empty_group_schedule nvme_buffers nvme_optimizer_resume nvme_parameter_resume nvme_save_twice
-        nvme_skipped_layer nvme_stand_in unfrozen_parameter zero_bucket_swap zero_branches zero_discarded_batch
-        zero_frozen_recompute zero_gather_handles zero_linear_dim zero_linear_replacement zero_loaded_weights
-        zero_module_only zero_offload_accumulation zero_stale_gradient zero_reused_block zero_world_size torn_tag
+    "nvme": "buffers checkpoints partitions",
+    "saves": "accelerate_state dcp_overwrite deepspeed_tag sigterm torch_save trainer_checkpoint",
+    "resume": "dcp_fresh_optimizer fsdp_optimizer fsdp_weights optimizer_state renamed_weights",
+    "data": """
+        data_order epochs gathering resumed_draws sharded_twice shared_shuffle shuffle_buffer trainer_position
     """,
-    "peft": """
-        checkpointed_switch disable_adapter fsdp_adapter_load tp_lora zero_empty_adapter
-    """,
-    "torch": """
-        autocast_stale_weights clip_mixed_gradients dcp_fresh_optimizer dcp_torn_overwrite ddp_inner_forward
-        ddp_static_graph_no_sync ddp_unfrozen_parameter ddp_unused_parameters foreach_mixed_parameters fsdp2_branches
-        fsdp2_mixed_dtypes fsdp_clip_shards fsdp_scaler gloo_strided optimizer_before_sharding optimizer_dummy_step
-        parallelize_fused_layer parallelize_heads parallelize_norm_gradients parallelize_position_bias
-        rowwise_uneven_width sampler_epoch set_optimizer_state torn_file
-    """,
-    "transformers": """
-        ddp_reentrant iterable_position length_grouped_epochs loss_scale predict_order renamed_weights sigterm_save
-        torn_checkpoint tp_block_scales tp_gather_gradients tp_head_split tp_lost_bias tp_norm_gradients
-        tp_tied_embeddings tp_torchao tp_trained_buffers tp_uneven_width tp_unit_heads uneven_eval_loss zero_empty_save
-        changed_global_batch early_stopping resumed_draws
-    """,
+    "training": "adapters eval_loss loss_history loss_scale schedules short_accumulation",
 }
 
-CATALOGUE: tuple[Fix, ...] = tuple(
-    importlib.import_module(f"{__name__}.{library}.{fault}").FIX
-    for library, faults in _FAULTS.items()
-    for fault in faults.split()
-)
+# Where two fixes wrap one target, the later in the catalogue is outermost. It goes by id, except that each of these
+# comes just after another.
+_FOLLOWS = {
+    "accelerate.dataset-epoch": "accelerate.seedable-rank-seeds",
+    "accelerate.fsdp-rank-files": "accelerate.fsdp2-full-load",
+    "deepspeed.torn-tag": "deepspeed.zero-world-size",
+    "deepspeed.zero-branches": "deepspeed.zero-bucket-swap",
+    "deepspeed.zero-reused-block": "deepspeed.zero-stale-gradient",
+    "transformers.changed-global-batch": "transformers.length-grouped-epochs",
+    "transformers.early-stopping": "transformers.length-grouped-epochs",
+}
+
+_records = {
+    record: subject
+    for subject, files in _FILES.items()
+    for file in files.split()
+    for record in vars(importlib.import_module(f"{__name__}.{subject}.{file}")).values()
+    if isinstance(record, Fix)
+}
 COMPANIONS = (LOSS_HISTORY, SAME_FIXES)
+CATALOGUE = tuple(sorted(_records.keys() - set(COMPANIONS), key=lambda fix: _FOLLOWS.get(fix.id, "") + fix.id))
+SUBJECT_OF = {record.id: subject for record, subject in _records.items()}
+
+# Faults that we do not patch, because their releases are too old to run, but that `explain` should know.
+REPAIRED = (
+    Fix(
+        id="deepspeed.nvme-partition-size",
+        kinds=(),
+        added_in="0.1.0",
+        symptom='ZeRO-3 with parameters on NVMe dies with "start (0) + length (N) exceeds dimension size (1)".',
+        cause="Gradient buffers were sized from the one-element stand-in of a partition on disk.",
+        remedy="Upgrade: it is fixed in DeepSpeed 0.6.6. The releases before that do not import on torch 2.",
+        affected="deepspeed 0.6.0 to 0.6.5",
+        fixed_in="0.6.6",
+        links=(
+            "https://github.com/deepspeedai/DeepSpeed/issues/1858",
+            "https://github.com/deepspeedai/DeepSpeed/issues/2002",
+            "https://github.com/deepspeedai/DeepSpeed/pull/2011",
+        ),
+        log_lines=("start (...) + length (...) exceeds dimension size (1)",),
+    ),
+)

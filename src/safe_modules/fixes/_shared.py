@@ -1,11 +1,12 @@
-"""The moments of accelerate and Trainer that several fixes wait for, and the names that shared logic relies on."""
+"""What the records of several subjects share: upstream's names, and the moments that they listen for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from safe_modules.engine.fix import Hook, Moment, Names
+from safe_modules.engine.fix import Fix, Function, Hook, Moment, Names
+from safe_modules.engine.registry import Registry
 
 _C10D, _LOADERS, TRAINER = "torch.distributed.distributed_c10d", "accelerate.data_loader", "transformers.trainer"
 
@@ -82,6 +83,18 @@ def ranks_of_trainer(arguments: Any) -> Any:
 
 
 def active_fixes() -> list[str]:
-    import safe_modules
+    return [entry.id for entry in Registry.main.status() if entry.state == "active"]
 
-    return [entry.id for entry in safe_modules.status() if entry.state == "active"]
+
+DDP = "torch.nn.parallel.distributed"
+
+ONLY_READS_A_NORM = 1e4
+"""A clip with such a limit only reads a norm, which a script may do on one rank alone."""
+
+UNTRACED = Names("torch", "_C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy")
+"""What `untraced` and `untraced_itself` rely on."""
+
+
+def at_steps(fix: Fix, when: Literal["pre", "post"]) -> Callable[[Function], Function]:
+    """Decorates a `listener(optimizer, args, kwargs)` for the steps of all optimizers, except compiled ones."""
+    return fix.hears(Names("torch.optim.optimizer", "", f"register_optimizer_step_{when}_hook"))

@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from safe_modules._runtime.functions import layers
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -51,7 +53,7 @@ def follow_caller_autocast(model: Model, accelerator: Any) -> Model:
     from accelerate.utils.operations import ConvertOutputsToFp32
 
     forwards = [vars(module).get(name) for module in model.modules() for name in ("forward", "_old_forward")]
-    casts = [layer for layer in _wrapped_by(forwards) if isinstance(layer, ConvertOutputsToFp32)]
+    casts = [layer for each in forwards for layer in layers(each) if isinstance(layer, ConvertOutputsToFp32)]
     if not casts and not _is_prepared(model, accelerator):
         raise ValueError(
             f"this {type(model).__name__} has not been prepared: pass the model that accelerator.prepare returns"
@@ -63,15 +65,6 @@ def follow_caller_autocast(model: Model, accelerator: Any) -> Model:
     if "autocast" not in vars(accelerator):
         accelerator.autocast = MethodType(_accelerator_autocast, accelerator)
     return model
-
-
-def _wrapped_by(functions: list[Any]) -> Iterator[Any]:
-    seen = set()
-    while functions:
-        if (function := functions.pop()) is not None and id(function) not in seen:
-            seen.add(id(function))
-            yield function
-            functions += [getattr(function, name, None) for name in ("__wrapped__", "__func__", "func")]
 
 
 def _is_prepared(model: nn.Module, accelerator: Any) -> bool:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
+
+from safe_modules.engine.fix import arguments_of
+from safe_modules.engine.site import wrap_for_good
 
 
 def enable_cpu_fsdp() -> None:
@@ -15,24 +19,23 @@ def enable_cpu_fsdp() -> None:
     created. Leave `cpu`, `use_cpu`, `sync_module_states` and `cpu_ram_efficient_loading` off.
     Sharding, collectives, saving and loading remain the libraries' own.
     """
-    from accelerate import DistributedType, PartialState
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    _wrap_the_libraries()
+
+
+@functools.cache
+def _wrap_the_libraries() -> None:
+    from accelerate import DistributedType
     from torch.distributed.fsdp import _flat_param, _optim_utils
 
     # accelerate considers FSDP only once it has found several accelerators.
-    def several_devices(*args: Any, **kwargs: Any) -> tuple[str, Any]:
-        return "gloo", DistributedType.MULTI_GPU
-
-    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    PartialState._prepare_backend = several_devices
+    several_devices = "gloo", DistributedType.MULTI_GPU
+    wrap_for_good("accelerate.state", "PartialState._prepare_backend", lambda *args, **kwargs: several_devices)
 
     # When FSDP1 offloads a state dict it frees or reuses the source, expecting `.cpu()` to have copied it.
     # With the move skipped, it clones.
-    unflatten = inspect.unwrap(_optim_utils._unflatten_orig_param_states)
+    def without_offload(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return original(**arguments_of(original, *args, **kwargs) | {"cpu_offload": False})
 
-    def unflatten_without_offload(*args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(unflatten).bind(*args, **kwargs)
-        unflatten(**{**call.arguments, "cpu_offload": False})
-
-    unflatten_without_offload.__wrapped__ = unflatten  # type: ignore[attr-defined]
-    _optim_utils._unflatten_orig_param_states = unflatten_without_offload
-    _flat_param.FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()  # type: ignore[method-assign, assignment, return-value]
+    wrap_for_good(_optim_utils.__name__, "_unflatten_orig_param_states", without_offload)
+    wrap_for_good(_flat_param.__name__, "FlatParamHandle.to_cpu", lambda *args: contextlib.nullcontext())

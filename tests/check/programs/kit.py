@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import safe_modules
-from safe_modules.repro._ranks import take_a_device
+from safe_modules.fixes._repro.ranks import take_a_device
 
 device = "cpu"
 

@@ -1,4 +1,4 @@
-"""Names the first thing that differs between two runs' steps."""
+"""Sets steps side by side, of several ranks or of two runs, and names the first thing that differs."""
 
 from __future__ import annotations
 
@@ -6,8 +6,25 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from safe_modules._check.supervisor import Run
-from safe_modules._check.trace import Step
+from safe_modules._check.trace import Run, Step
+
+Moment = dict[int, Step]
+"""One step, by rank."""
+
+
+def moments(run: Run) -> list[Moment]:
+    """As far as the ranks are in step. After DDP's `join`, one has taken fewer than another."""
+    found = []
+    for steps in zip(*(trace.steps for trace in run.trainers), strict=False):
+        if len({(step.update.optimizer, step.number) for step in steps}) > 1 or any("join" in s.facts for s in steps):
+            break
+        found.append({trace.rank: step for trace, step in zip(run.trainers, steps, strict=True)})
+    return found
+
+
+def number(moment: Moment) -> int:
+    return next(iter(moment.values())).number
+
 
 WEIGHTS, STATE, RATE, BATCH, RANDOM, GRADIENT, ROUNDING = (
     "the weights",

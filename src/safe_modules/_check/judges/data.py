@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 
-from safe_modules._check.findings import Finding, count, gravest, not_checked, note, verified, wrong
-from safe_modules._check.judges.alignment import Moment, moments, number
-from safe_modules._check.supervisor import Run
-from safe_modules._check.trace import Step, Trace
+from safe_modules._check.judges import Finding, count, gravest, not_checked, note, verified, wrong
+from safe_modules._check.judges.comparison import Moment, moments, number
+from safe_modules._check.trace import Run, Step, Trace
 
 _SHARD = "Give each rank its own share, with a DistributedSampler or a loader that accelerate has prepared."
 

@@ -8,13 +8,11 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from safe_modules._check.findings import Finding, count, gravest, not_checked, note, some, verified, wrong
-from safe_modules._check.judges import scale
-from safe_modules._check.judges.alignment import Moment, moments, number
+from safe_modules._check.judges import Finding, count, gravest, not_checked, note, scale, some, verified, wrong
+from safe_modules._check.judges.comparison import Moment, moments, number
 from safe_modules._check.records import NOTHING, Ranks, Share, Sketch
-from safe_modules._check.replay import Outcome, Task
-from safe_modules._check.replay.plan import Plan, Planned
-from safe_modules._check.supervisor import Run
+from safe_modules._check.replay.plan import Outcome, Plan, Planned, Task
+from safe_modules._check.trace import Run
 
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.01, 0.1
 _NOISE_MARGIN = 8

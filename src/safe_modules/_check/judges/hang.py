@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
-from safe_modules._check.findings import Finding, count, not_checked, verified, wrong
-from safe_modules._check.trace import Trace
-
-if TYPE_CHECKING:
-    from safe_modules._check.supervisor import Run
+from safe_modules._check.judges import Finding, count, not_checked, verified, wrong
+from safe_modules._check.trace import Run, Trace
 
 _MISMATCH_SECONDS, _CYCLE_SECONDS = 2, 10
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe")

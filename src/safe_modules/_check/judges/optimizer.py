@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 
-from safe_modules._check.findings import Finding, count, gravest, not_checked, note, some, verified, wrong
-from safe_modules._check.supervisor import Run
-from safe_modules._check.trace import Step, Trace
+from safe_modules._check.judges import Finding, count, gravest, not_checked, note, some, verified, wrong
+from safe_modules._check.trace import Run, Step, Trace
 
 _FEW_MOVE = 0.2
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from safe_modules._check.findings import count
-from safe_modules._check.judges import comparison
-from safe_modules._check.supervisor import Run
+from safe_modules._check.judges import comparison, count
+from safe_modules._check.trace import Run
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from safe_modules._check.findings import Finding, count, gravest, not_checked, note, some, verified, wrong
-from safe_modules._check.judges.alignment import Moment, moments, number
-from safe_modules._check.supervisor import Run
+from safe_modules._check.judges import Finding, count, gravest, not_checked, note, some, verified, wrong
+from safe_modules._check.judges.comparison import Moment, moments, number
+from safe_modules._check.trace import Run
 
 Pair = tuple[str, int, int]
 """A parameter, and two ranks that hold the same part of it."""

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from safe_modules._check import records as r
-from safe_modules._check.findings import Finding, count, not_checked, note, some, verified, wrong
+from safe_modules._check.judges import Finding, count, hang, not_checked, note, some, verified, wrong
 from safe_modules._check.judges import comparison as c
-from safe_modules._check.judges import hang
-from safe_modules._check.supervisor import STEPS_AFTER_A_SAVE, Run
+from safe_modules._check.trace import STEPS_AFTER_A_SAVE, Run
 
 _FILE_CLOCK_LAG = 0.01
 _SHORT_EPOCHS = "but the epochs were cut short to reach a save, which may be the cause"

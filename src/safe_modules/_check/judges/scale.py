@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 
-from safe_modules._check.findings import Finding, note, wrong
-from safe_modules._check.judges.alignment import Moment, moments, number
-from safe_modules._check.replay import Outcome, Task
-from safe_modules._check.replay.plan import Plan
-from safe_modules._check.supervisor import Run
+from safe_modules._check.judges import Finding, note, wrong
+from safe_modules._check.judges.comparison import Moment, moments, number
+from safe_modules._check.replay.plan import Outcome, Plan, Task
+from safe_modules._check.trace import Run
 
 _CLOSE = 0.03
 _DIVIDE = "Divide each loss by the number of micro-batches in a step."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import multiprocessing
 import os
 import random
@@ -18,7 +17,8 @@ from safe_modules._check.observer.saves import Saves
 from safe_modules._check.records import INEXACT_RESUME, KEEPER_VARIABLE
 from safe_modules._runtime import job
 from safe_modules.engine.imports import ImportWatcher, has_run
-from safe_modules.engine.site import Replacements, rebind_aliases
+from safe_modules.engine.site import wrap_for_good
+from safe_modules.engine.upstream import Missing
 
 if TYPE_CHECKING:
     from safe_modules._check.observer.recorder import Recorder
@@ -28,7 +28,6 @@ _NEAR_STEPS = 6
 """Trainer is asked to save only if it would not within this many steps."""
 
 _after_import: dict[str, list[Callable[[Any], None]]] = collections.defaultdict(list)
-_replacements: Replacements = {}
 _channel: Channel
 _saves: Saves
 _recorder: Recorder
@@ -41,7 +40,6 @@ def install(channel: Channel) -> None:
     for name in list(_after_import):
         if has_run(name, None):
             _imported(watcher, name)
-    rebind_aliases(_replacements)  # Another start-up hook may have imported the libraries already.
     watcher.watch(set(_after_import))
 
 
@@ -49,7 +47,7 @@ def _imported(watcher: ImportWatcher, name: str) -> None:
     for action in _after_import.pop(name, ()):
         try:
             action(sys.modules[name])
-        except AttributeError as error:
+        except (AttributeError, Missing) as error:
             _channel.note(f"unknown release: {error}")
     watcher.watch(set(_after_import))
 
@@ -69,18 +67,10 @@ def _wraps(module: str, target: str) -> Callable[[Callable[..., Any]], Callable[
 
 
 def _wrap(module: Any, target: str, wrapper: Callable[..., Any]) -> None:
-    *path, name = target.split(".")
-    original = getattr(owner := functools.reduce(getattr, path, module), name)
+    def observed(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if _channel.is_a_ranks_fork else wrapper(original, *args, **kwargs)
 
-    @functools.wraps(original)
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        if _channel.is_a_ranks_fork:
-            return original(*args, **kwargs)
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, observed)
-    if owner is module:
-        _replacements[id(original)] = observed
+    wrap_for_good(module.__name__, target, observed)
 
 
 def _noting(fact: str, module: str, target: str) -> None:
@@ -242,9 +232,17 @@ def _optimizer_saved(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def _caller_of(name: str) -> str:
+    """The function that called the wrapped one of this name."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != f"patched_{name}":
+        frame = frame.f_back
+    return frame.f_back.f_code.co_name if frame.f_back else ""
+
+
 @_wraps("torch", "save")
 def _torch_saves(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if sys._getframe(2).f_code.co_name == "__reduce__":  # To pickle a tensor is to call this.
+    if _caller_of("save") == "__reduce__":  # To pickle a tensor is to call this.
         return original(*args, **kwargs)
     with _saves.saving(args[1] if len(args) > 1 else kwargs.get("f")):
         return original(*args, **kwargs)

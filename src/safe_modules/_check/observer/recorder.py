@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import threading
 import traceback
@@ -28,7 +27,8 @@ from safe_modules._check.observer.saves import Saves
 from safe_modules._check.observer.steps import StepReader
 from safe_modules._check.tensors import digest, digest_of, drawn, local, random_states, tensors_in
 from safe_modules._runtime import events
-from safe_modules._runtime.untraced import untraced, untraced_itself
+from safe_modules._runtime.functions import untraced, untraced_itself
+from safe_modules.engine.site import wrap_for_good
 
 _MOST_BACKWARDS_IN_A_STEP = 1024
 _MEAN = 1
@@ -57,15 +57,14 @@ class Recorder:
 
         self._reader: StepReader | None = None
         self._backwards_at_entry = 0
-        self._stock_call, self._our_call = nn.Module.__call__, self._module_call()
 
     @property
     def step_count(self) -> int:
         return max(self._step_counts.values(), default=0)
 
     def install(self) -> None:
-        nn.Module.__call__ = self._our_call  # type: ignore[method-assign]
-        torch.autograd.backward = self._backward_call(torch.autograd.backward)
+        self._call_site = wrap_for_good("torch.nn.modules.module", "Module.__call__", self._call, untraced_itself)
+        wrap_for_good("torch.autograd", "backward", self._backward, untraced_itself)
         register_optimizer_step_pre_hook(self._hook(self.enter_step))
         register_optimizer_step_post_hook(self._hook(lambda optimizer: self.leave_step()))
 
@@ -122,31 +121,25 @@ class Recorder:
 
     # Calls
 
-    def _module_call(self) -> Callable[..., Any]:
-        stock = nn.Module.__call__
-
-        @untraced_itself
-        @functools.wraps(stock)
-        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_outermost():
-                return stock(module, *args, **kwargs)
-            finish = self._before_call(module, args, kwargs)
-            # Inner calls then cost nothing, and dynamo traces what it would without us.
-            nn.Module.__call__ = stock  # type: ignore[method-assign]
-            try:
-                result = stock(module, *args, **kwargs)
-            finally:
-                nn.Module.__call__ = call  # type: ignore[method-assign]
-            if finish is not None:
-                finish(result)
-            return result
-
-        return call
+    def _call(self, stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self._is_outermost():
+            return stock(module, *args, **kwargs)
+        finish = self._before_call(module, args, kwargs)
+        self._call_site.set_in_place(
+            False
+        )  # Inner calls then cost nothing, and dynamo traces what it would without us.
+        try:
+            result = stock(module, *args, **kwargs)
+        finally:
+            self._call_site.set_in_place(True)
+        if finish is not None:
+            finish(result)
+        return result
 
     @untraced
     def _is_outermost(self) -> bool:
         return (
-            nn.Module.__call__ is self._our_call
+            nn.Module.__call__ is self._call_site.function
             and not (self._is_in_backward or self._channel.is_a_ranks_fork or torch._C._get_tracing_state())
             and threading.current_thread() is threading.main_thread()
             and torch._C._functorch.peek_interpreter_stack() is None
@@ -208,18 +201,15 @@ class Recorder:
 
     # Backward passes
 
-    def _backward_call(self, stock: Callable[..., None]) -> Callable[..., None]:
-        @untraced_itself
-        @functools.wraps(stock)
-        def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-            if torch.compiler.is_compiling() or not self._is_outermost():
-                return stock(tensors, grad_tensors, *args, **kwargs)
-            with contextlib.ExitStack() as stack:
-                finish = self._before_backward(stack, tensors, grad_tensors, kwargs.get("inputs"))
-                stock(tensors, grad_tensors, *args, **kwargs)
-            finish()
-
-        return backward
+    def _backward(
+        self, stock: Callable[..., None], /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if torch.compiler.is_compiling() or not self._is_outermost():
+            return stock(tensors, grad_tensors, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            finish = self._before_backward(stack, tensors, grad_tensors, kwargs.get("inputs"))
+            stock(tensors, grad_tensors, *args, **kwargs)
+        finish()
 
     @untraced
     def _before_backward(

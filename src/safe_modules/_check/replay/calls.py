@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from safe_modules._check import copying
 from safe_modules._check import records as r
-from safe_modules._check.replay import Outcome, Pass, Task
+from safe_modules._check.replay.plan import Outcome, Pass, Task
 from safe_modules._check.tensors import (
     LOW_PRECISION,
     Store,

@@ -1,14 +1,49 @@
-"""Which calls to replay, with each one's weights gathered from the ranks that hold them."""
+"""Which calls to replay, with each one's weights gathered from the ranks that hold them, and what comes back."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from safe_modules._check import records as r
-from safe_modules._check.replay import Task
-from safe_modules._check.supervisor import Run
-from safe_modules._check.trace import Trace
+from safe_modules._check.trace import Run, Trace
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    weights: tuple[tuple[str, tuple[r.Stored, ...]], ...]
+    output_gradients: tuple[tuple[tuple[int, str], ...], ...]
+    """For each backward pass that reached the call."""
+
+    low_precision: str
+    casts: bool
+    has_count: bool
+
+
+@dataclass
+class Pass:
+    """A call at one precision."""
+
+    outputs: dict[int, tuple[tuple[int, ...], r.Sketch]]
+    gradients: list[dict[str, r.Sketch]]
+    random_state: r.Digest | None
+
+
+@dataclass
+class Outcome:
+    error: str = ""
+    passes: list[Pass] = field(default_factory=list)
+    """In full precision, and then as the job computes, if that is lower."""
+
+    share_of_the_mean: float | None = None
+    """The loss over what it is without `num_items_in_batch`."""
+
+    asks_for_ranks: bool = False
 
 
 class Planned(NamedTuple):
@@ -62,4 +97,16 @@ def _reached(trace: Trace) -> dict[int, list[int]]:
     for index in sorted(used):
         for call in trace.backwards[index].output_gradients:
             found.setdefault(call, []).append(index)
+    return found
+
+
+def read_outcomes(folder: Path) -> list[Outcome]:
+    """Those that were finished, if the process was killed."""
+    found = []
+    with (
+        contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError),
+        (folder / "outcomes").open("rb") as file,
+    ):
+        while True:
+            found.append(pickle.load(file))
     return found

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
+
+from safe_modules.engine.site import wrap_for_good
 
 
 class _Key(tuple[Any, Any]):
@@ -40,12 +41,9 @@ def group_apart(stock_groups: dict[Any, Any]) -> dict[Any, Any]:
 @functools.cache
 def allow_mixed_parameters() -> None:
     """For the drop-in, for good. It changes only the calls that torch would refuse."""
-    original = Optimizer._group_tensors_by_device_and_dtype
+    wrap_for_good("torch.optim.optimizer", "Optimizer._group_tensors_by_device_and_dtype", _group_tensors)
 
-    @functools.wraps(original)
-    def group_tensors(tensorlistlist: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and are_mixed(tensorlistlist[0]):
-            return group_apart(original(tensorlistlist, *args, **kwargs))
-        return original(tensorlistlist, *args, **kwargs)
 
-    Optimizer._group_tensors_by_device_and_dtype = staticmethod(group_tensors)  # type: ignore[method-assign]
+def _group_tensors(original: Callable[..., Any], /, tensorlistlist: Any, *args: Any, **kwargs: Any) -> Any:
+    groups = original(tensorlistlist, *args, **kwargs)
+    return group_apart(groups) if not torch.compiler.is_compiling() and are_mixed(tensorlistlist[0]) else groups

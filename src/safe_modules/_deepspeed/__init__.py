@@ -1,1 +1,0 @@
-"""Internal. The logic behind the DeepSpeed fixes and `check-config`."""

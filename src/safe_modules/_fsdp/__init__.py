@@ -1,1 +1,0 @@
-"""What the fixes for training under FSDP1 and FSDP2 do."""

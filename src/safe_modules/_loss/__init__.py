@@ -1,1 +1,0 @@
-"""Internal. Trainer's loss: its scale, its mean over an evaluation, and its history across a resume."""

@@ -1,1 +1,0 @@
-"""Internal. The logic behind the fixes of peft's adapters."""

@@ -1,1 +1,0 @@
-"""Internal. Restores optimizer state and weights that the libraries' own loads lose."""

@@ -1,0 +1,1 @@
+"""The repros of autocast's faults."""

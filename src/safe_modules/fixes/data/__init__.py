@@ -1,0 +1,9 @@
+"""Data: each epoch shows every example once, and a resumed job reads the batches that an unbroken one would.
+
+Hazards: a script may load a checkpoint only to look at it, or may set its own epoch and skip its own batches. Loaders
+read ahead, and their workers draw random numbers in other processes. Ranks may iterate a loader alone.
+
+`sharded_twice`, `epochs`, `gathering` and `shared_shuffle` each stand alone. For the resume, read `data_order`, then
+`_places` (where a loader stands), `_passes` (one iteration over it), `_replay` (going back to the middle of one) and
+`_workers`; `_data_order` has the file. `resumed_draws` does the same for Trainer, and `shuffle_buffer` for streams.
+"""

@@ -1,0 +1,1 @@
+"""The repros of DDP's faults."""

@@ -1,0 +1,1 @@
+"""The repros of the faults of resuming weights and optimizers."""

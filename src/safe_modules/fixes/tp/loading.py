@@ -1,0 +1,82 @@
+"""Tensors that transformers 4 loads wrongly under a tensor-parallel plan."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes.tp._sharding import TRANSFORMERS_4, Sharded, transformers_4_shards
+
+TIED = Fix(
+    id="transformers.tp-tied-embeddings",
+    kinds=("repairs",),
+    added_in="0.1.0",
+    symptom="A model with tied embeddings and tp_plan=\"auto\" raises 'got mixed torch.Tensor and DTensor'.",
+    cause="The output layer gets the hooks of a sharded layer, and then the embeddings' unsharded weight.",
+    remedy="Leave a tied output layer unsharded.",
+    affected="transformers 4.55.2, at least; not 5.27.1",
+    log_lines=("mm.default... got mixed torch.Tensor and DTensor",),
+    only_where_targets_exist=True,
+)
+
+
+@TIED.on(transformers_4_shards)
+def _keep_tied_head_whole(sharded: Sharded) -> None:
+    head = sharded.model.get_output_embeddings()
+    if head not in sharded.styles:
+        return
+    embeddings = sharded.model.get_input_embeddings()
+    if head.weight is embeddings.weight and embeddings not in sharded.styles:
+        # The model was built a moment ago, so the style's hooks are the only ones.
+        head._forward_pre_hooks.clear()
+        head._forward_hooks.clear()
+        del head._hf_tp_plan
+        TIED.repaired("kept the output layer whole on every rank, as are the embeddings that it is tied to")
+
+
+BUFFERS = Fix(
+    id="transformers.tp-trained-buffers",
+    kinds=("repairs",),
+    added_in="0.2.0",
+    changes_results=True,
+    symptom='With tp_plan="auto", the optimizer changes constants of the model, such as the decay rates of minimax.',
+    cause="The loader makes a trainable parameter of every tensor in the checkpoint, buffers included.",
+    remedy="Drop their gradients. They stay parameters, so that saved optimizers still fit.",
+    affected="transformers 4.55.2, at least; not 5.27.1",
+    relies_on=(Names("torch.nn.modules.module", "Module", "_buffers"),),
+    only_where_targets_exist=True,
+)
+
+
+@BUFFERS.wraps(
+    TRANSFORMERS_4, "shard_and_distribute_module", "model", "param", "empty_param", "parameter_name", gone_in="5"
+)
+def _load_tensor(
+    original: Callable[..., Any],
+    /,
+    model: Any,
+    param: Any,
+    empty_param: Any,
+    parameter_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    owner, _, name = parameter_name.rpartition(".")
+    was_buffer = name in model.get_submodule(owner)._buffers
+    loaded = original(model, param, empty_param, parameter_name, *args, **kwargs)
+    if was_buffer and loaded.requires_grad:
+        loaded.register_post_accumulate_grad_hook(_drop_gradient)
+    return loaded
+
+
+def _drop_gradient(parameter: Any) -> None:
+    parameter.grad = None
+    BUFFERS.repaired("kept the optimizer from changing buffers that the loader had made into parameters")
+
+
+@BUFFERS.probe
+def _is_transformers_4s_loader() -> bool:
+    """transformers 5 keeps the function's name, and no longer loads with it."""
+    return "distribute_model" in vars(sys.modules[TRANSFORMERS_4])

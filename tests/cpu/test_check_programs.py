@@ -1,1 +1,0 @@
-from scenarios.check_programs import TestCheck, TestCheckOnTheCpu  # noqa: F401

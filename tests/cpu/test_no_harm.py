@@ -1,1 +1,0 @@
-from scenarios.no_harm import TestNoHarm  # noqa: F401

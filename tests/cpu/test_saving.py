@@ -1,1 +1,0 @@
-from scenarios.saving import TestSaving  # noqa: F401

@@ -1,0 +1,1 @@
+"""Stands for every file in tests/scenarios/<subject>/, on the CPU. tests/collection.py collects them."""

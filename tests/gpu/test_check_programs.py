@@ -1,1 +1,0 @@
-from scenarios.check_programs import TestCheck  # noqa: F401

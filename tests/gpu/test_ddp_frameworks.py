@@ -1,1 +1,0 @@
-from scenarios.ddp_frameworks import TestDdpFrameworks  # noqa: F401

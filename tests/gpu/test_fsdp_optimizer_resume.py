@@ -1,1 +1,0 @@
-from scenarios.fsdp_optimizer_resume import TestFsdpOptimizerResume  # noqa: F401

@@ -1,1 +1,0 @@
-from scenarios.zero_linear import TestZeroLinear  # noqa: F401
