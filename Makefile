@@ -7,8 +7,8 @@ READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 STAGING := PYTHONPATH=tools $(BIN)/python -m staging
 
-.PHONY: install older-stack simulated-device demo test test-simulated test-exhaustive test-latest test-upstream lint docs bench
-.PHONY: test-diffs patch-checkout patch-save patch-status
+.PHONY: install older-stack simulated-device demo lint docs bench patch-checkout patch-save patch-status
+.PHONY: test test-cpu test-simulated test-diffs test-all test-exhaustive test-latest test-upstream
 
 install: $(READY)
 
@@ -23,15 +23,24 @@ older-stack:
 simulated-device: $(READY)
 	$(BIN)/python tests/simulated/build.py
 
-demo: $(READY)
-	$(BIN)/python examples/fsdp_resume.py $(ARGS)
+# The demo has an environment of its own, without DeepSpeed and the tests' libraries.
+.venv-demo/.installed: pyproject.toml setup.py constraints/current.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install --quiet --disable-pip-version-check -c constraints/current.txt -e ".[demo]"
+	touch $@
+
+demo: .venv-demo/.installed
+	@.venv-demo/bin/python examples/fsdp_resume.py $(ARGS)
 
 $(VENV)/.async-io: $(READY)
 	tools/async_io.sh $(BIN)/python
 	touch $@
 
 test: $(VENV)/.async-io
-	$(PYTEST) $(ARGS)
+	$(PYTEST) tests/cpu --quick $(ARGS)
+
+test-cpu: $(VENV)/.async-io
+	$(PYTEST) tests/cpu $(ARGS)
 
 test-simulated: $(VENV)/.async-io
 	$(PYTEST) --simulated $(ARGS)
@@ -39,13 +48,18 @@ test-simulated: $(VENV)/.async-io
 test-diffs: $(VENV)/.async-io
 	$(PYTEST) tests/cpu --diffs=own $(ARGS)
 
+# Both stacks pin the same torch, so a test of torch alone would only repeat itself.
+test-all: lint
+	$(MAKE) test-cpu test-diffs test-simulated
+	$(MAKE) test-cpu STACK=mid-2025 ARGS='-m "not torch_only"'
+
 test-exhaustive: $(VENV)/.async-io
-	$(PYTEST) tests/cpu/test_saving.py tests/cpu/test_no_harm.py tests/cpu/test_patches.py tests/cpu/test_resume.py --exhaustive $(ARGS)
+	$(PYTEST) tests/cpu --exhaustive -k "saves/saving or no_harm/matrix or resume_anywhere or reproduction" $(ARGS)
 
 # The environment is made anew each time, since what is newest changes.
 test-latest:
 	rm -rf .venv-latest
-	$(MAKE) test STACK=latest
+	$(MAKE) test-cpu STACK=latest
 
 test-upstream: $(READY)
 	$(BIN)/python tools/upstream_tests.py $(ARGS)

@@ -27,8 +27,8 @@ jobs:
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint
         if: matrix.stack == 'current'
-      - run: make test STACK=${{ matrix.stack }}
-      - run: make test-simulated
+      - run: make test-cpu STACK=${{ matrix.stack }}
+      - run: make test-diffs test-simulated
         if: matrix.stack == 'current'
 
   # To turn it on, set the repository variable CUDA_RUNNER to the label of a runner with a GPU and libaio-dev.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch._dynamo
 
-from safe_modules._check import keeper, replay
+from safe_modules._check import reaper, replay
 from safe_modules._check.job import PACKAGE, Job
 from safe_modules._check.procedure import Procedure, Request
 from safe_modules.testing._ranks import _free_port
@@ -26,11 +26,11 @@ def check(script, *args, ranks=2, is_in_place=False, resume_args=None, **options
 
 
 class _ForkedJob(Job):
-    def _start_keeper(self, launch, run_folder):
-        return _Keeper(launch, run_folder)
+    def _start_reaper(self, launch, run_folder):
+        return _Reaper(launch, run_folder)
 
 
-class _Keeper:
+class _Reaper:
     """As much of `Popen` as a job uses."""
 
     def __init__(self, launch, run_folder):
@@ -48,7 +48,7 @@ class _Keeper:
         for descriptor, source in enumerate((reading, log, log)):
             os.dup2(source, descriptor)
         sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
-        os._exit(keeper.keep(launch, _become))
+        os._exit(reaper.run(launch, _become))
 
     def poll(self):
         return self._process.exitcode

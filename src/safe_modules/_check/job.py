@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from safe_modules._check import keeper, launchers
+from safe_modules._check import launchers, reaper
 from safe_modules._check.records import FOLDER_VARIABLE
 
 PACKAGE = Path(__file__).absolute().parent.parent
@@ -99,18 +99,18 @@ class Job:
     ) -> Iterator[subprocess.Popen[bytes]]:
         """The command writes into `layers`, and its output goes to `log` in the run's folder."""
         stand_ins = launchers.write_stand_ins(run_folder)
-        launch = keeper.Launch(list(command), environment, self._isolation(run_folder, layers, command, stand_ins))
-        process = self._start_keeper(launch, run_folder)
+        launch = reaper.Launch(list(command), environment, self._isolation(run_folder, layers, command, stand_ins))
+        process = self._start_reaper(launch, run_folder)
         try:
             yield process
         finally:
-            process.communicate()  # It closes the keeper's standard input, and waits.
+            process.communicate()  # It closes the reaper's standard input, and waits.
 
-    def _start_keeper(self, launch: keeper.Launch, run_folder: Path) -> subprocess.Popen[bytes]:
+    def _start_reaper(self, launch: reaper.Launch, run_folder: Path) -> subprocess.Popen[bytes]:
         (order := run_folder / "launch").write_bytes(pickle.dumps(launch))
         with (run_folder / "log").open("ab") as log:
             return subprocess.Popen(
-                [*python_calling(sys.executable, "keeper"), order],
+                [*python_calling(sys.executable, "reaper"), order],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

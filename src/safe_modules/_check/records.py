@@ -30,7 +30,7 @@ OUTSIDE = "outside"
 REFUSED = "refused"
 """In a run's folder, the names of the programs that were kept from starting or running a process out of reach."""
 
-KEEPER_VARIABLE = "_SAFE_MODULES_KEEPER"
+REAPER_VARIABLE = "_SAFE_MODULES_REAPER"
 """The id of the command's parent process."""
 
 

@@ -9,6 +9,13 @@ from safe_modules.engine.fix import Fix, Function, Hook, Moment, Names
 from safe_modules.engine.registry import Registry
 
 _C10D, _LOADERS, TRAINER = "torch.distributed.distributed_c10d", "accelerate.data_loader", "transformers.trainer"
+DDP = "torch.nn.parallel.distributed"
+
+ONLY_READS_A_NORM = 1e4
+"""A clip with such a limit only reads a norm, which a script may do on one rank alone."""
+
+UNTRACED = Names("torch", "_C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy")
+"""What `untraced` and `untraced_itself` rely on."""
 
 RANKS = (
     Names(_C10D, "", "_get_process_group_store _get_object_coll_device"),
@@ -84,15 +91,6 @@ def ranks_of_trainer(arguments: Any) -> Any:
 
 def active_fixes() -> list[str]:
     return [entry.id for entry in Registry.main.status() if entry.state == "active"]
-
-
-DDP = "torch.nn.parallel.distributed"
-
-ONLY_READS_A_NORM = 1e4
-"""A clip with such a limit only reads a norm, which a script may do on one rank alone."""
-
-UNTRACED = Names("torch", "_C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy")
-"""What `untraced` and `untraced_itself` rely on."""
 
 
 def at_steps(fix: Fix, when: Literal["pre", "post"]) -> Callable[[Function], Function]:

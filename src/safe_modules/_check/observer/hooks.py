@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from safe_modules._check.observer.channel import Channel
 from safe_modules._check.observer.saves import Saves
-from safe_modules._check.records import INEXACT_RESUME, KEEPER_VARIABLE
+from safe_modules._check.records import INEXACT_RESUME, REAPER_VARIABLE
 from safe_modules._runtime import job
 from safe_modules.engine.imports import ImportWatcher, has_run
 from safe_modules.engine.site import wrap_for_good
@@ -83,7 +83,7 @@ def _noting(fact: str, module: str, target: str) -> None:
 def _seed() -> int | None:
     """For generators that the script may leave unseeded: alike in the runs that are compared, and each rank's own."""
     name, rank = multiprocessing.current_process().name, job.place().rank
-    if rank is None and name == "MainProcess" and str(os.getppid()) != os.environ.get(KEEPER_VARIABLE):
+    if rank is None and name == "MainProcess" and str(os.getppid()) != os.environ.get(REAPER_VARIABLE):
         return None  # It may be a rank that cannot be told from its peers.
     return zlib.crc32(f"{_channel.orders.seed} {rank} {name}".encode())
 

@@ -207,9 +207,9 @@ def _run_pass(
         origin.iteration = skip.epoch = loader.iteration = current.epoch + 1
     if progress.offer:
         progress.offer.epoch_at_load += 1
-    if progress.held and progress.held[1] and progress.held[2] == _places.optimizer_steps:
-        _places.go_to(origin, progress.held[0])
-        progress.held = progress.held[0], progress.held[1] - 1, _places.optimizer_steps
+    if (held := progress.held) and held.idle_passes_left and held.optimizer_steps == _places.optimizer_steps:
+        _places.go_to(origin, held.place)
+        progress.held = held._replace(idle_passes_left=held.idle_passes_left - 1)
     else:
         progress.held = None
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate import PartialState
 
@@ -44,53 +44,57 @@ class Offer:
     passes_at_load: int
 
 
+class Restart(NamedTuple):
+    """A place that was taken at a restart, and to which the loader comes back until training goes on."""
+
+    place: Record
+    idle_passes_left: int
+    optimizer_steps: int
+
+
 @dataclasses.dataclass
 class Progress:
+    """All that is known of one loader."""
+
+    # From `prepare`.
     identity: _loaders.Identity | None = None
     prepared_at: int = dataclasses.field(default_factory=clock.__next__)
-    last_read_at: int = -1
+    scripts_seed: int | None = None
+    as_prepared: Pass | None = None
+    """A stateful loader with workers begins its first pass in `prepare`, with `first_sampler`."""
+    first_sampler: Any = None
+
+    # Where it stands. A checkpoint has these.
     passes: int = 0
     current: Pass | None = None
     finished: Pass | None = None
     """The latest, if it trained."""
-
     steps_when_finished: int = 0
+    log: _workers.Log | None = None
 
-    runs_on_copies: bool = False
-    """The script skips in ordinary epochs too, and each such copy of the loader has workers of its own."""
-
+    # How the script has been seen to use it.
+    last_read_at: int = -1
     has_trained: bool = False
     is_used: bool = False
     """It has given more than a preview."""
-
     last_break: int | None = None
-    offer: Offer | None = None
-    held: tuple[Record, int, int] | None = None
-    """The place of a restart, the idle passes that may yet come before it, and the optimizers' steps so far."""
-
-    restored_epoch: int | None = None
-    """Set when a place is taken until the next pass begins, to tell whether the script has chosen another since."""
-
+    runs_on_copies: bool = False
+    """The script skips in ordinary epochs too, and each such copy of the loader has workers of its own."""
     at_rest: _randomness.State | None = None
     """The loader's generators, as we last saw them outside a pass."""
-
     is_drawn_from: bool = False
     """The script uses those generators between passes."""
+    watch: _randomness.FetchWatch = dataclasses.field(default_factory=_randomness.FetchWatch)
 
-    scripts_seed: int | None = None
-    """When it was prepared."""
-
+    # After a load: a place is first on `offer`, then taken, and then perhaps `held`.
+    offer: Offer | None = None
+    was_restored: bool = False
+    restored_epoch: int | None = None
+    """Set when a place is taken until the next pass begins, to tell whether the script has chosen another since."""
+    restored_workers: _workers.States | None = None
+    held: Restart | None = None
     under_own_seed: Record | None = None
     """Its place before a restart from the checkpoint of a run that had another seed."""
-
-    was_restored: bool = False
-    log: _workers.Log | None = None
-    restored_workers: _workers.States | None = None
-    as_prepared: Pass | None = None
-    """A stateful loader with workers begins its first pass in `prepare`, with `first_sampler`."""
-
-    first_sampler: Any = None
-    watch: _randomness.FetchWatch = dataclasses.field(default_factory=_randomness.FetchWatch)
 
     def keeping_seeds(self) -> contextlib.AbstractContextManager[None]:
         return self.identity.keeping_seeds() if self.identity else contextlib.nullcontext()
@@ -120,7 +124,7 @@ def note_seed(seed: int) -> None:
             _go_to_with_seed(loader, progress.under_own_seed)
             progress.restored_epoch, progress.was_restored = None, False
             held = progress.held if PartialState().num_processes > 1 else None  # The ranks' epochs must stay equal.
-            progress.held = held and (progress.under_own_seed, *held[1:])
+            progress.held = held and held._replace(place=progress.under_own_seed)
 
 
 def origin_of(loader: Any) -> Any:
@@ -169,7 +173,7 @@ def offer(loader: Any, records: list[Record], is_restart: bool, report: Reporter
         progress.under_own_seed = _own_place(loader, saved) if is_another_runs else None
         _take(loader, saved, report)
         if not loader.use_stateful_dataloader and not saved.get("only_evaluates"):
-            progress.held = saved, saved["epoch"], optimizer_steps
+            progress.held = Restart(saved, saved["epoch"], optimizer_steps)
     elif loader.use_stateful_dataloader and is_inside_a_pass(saved):  # It skips by itself.
         _take(loader, saved, report)
 

@@ -1,8 +1,8 @@
 """The commit protocol that accelerate's, Trainer's and DeepSpeed's saves share.
 
 Mark the folder, let the library write where it always does, and commit a manifest of what its writers were seen to
-write. Nothing that was in the folder is emptied, moved or deleted. On each disk one rank, its keeper, does the marking
-and the commit. Rank 0 commits last, so what is whole on its disk is whole on all.
+write. Nothing that was in the folder is emptied, moved or deleted. On each disk one rank, its committer, does the
+marking and the commit. Rank 0 commits last, so what is whole on its disk is whole on all.
 """
 
 from __future__ import annotations
@@ -124,7 +124,7 @@ def save_together(
 
 
 def _begin_on_other_disks(book: _Book, kept: int, ranks: Ranks) -> bool:
-    """Whether any rank cannot see rank 0's marker. Among those that see each other's claims, the lowest is keeper."""
+    """Whether any rank cannot see rank 0's marker. Among those that see each other's claims, the lowest commits."""
     folder, claims = book.save.folder, f"{_CLAIM}{book.id}."
     own_claim = folder / f"{claims}{ranks.rank}"
 
@@ -162,12 +162,12 @@ def save_alone(
     write: Callable[[Writes], Result],
     ranks: Ranks,
     *,
-    is_keeper: bool,
-    has_other_keepers: bool,
+    is_committer: bool,
+    has_other_committers: bool,
 ) -> Result:
     """Commit this rank's files without waiting for the others, which may not be saving at all."""
     book = _Book(save, ranks)
-    if is_keeper:
+    if is_committer:
         book.begin(save_id, next(iter(versions(save.folder)), None))
     else:
         book.id = save_id
@@ -177,18 +177,18 @@ def save_alone(
     def is_left_to_main_rank(name: str) -> bool:
         """Every rank writes these to one path. A rank that is ahead would do so before the old ones are set aside."""
         is_common = name == "scaler.pt" or name.startswith("dl_state_dict")
-        return is_common and not is_keeper and (save.folder / "random_states_0.pkl").exists()
+        return is_common and not is_committer and (save.folder / "random_states_0.pkl").exists()
 
     with book.unmarking_if_untouched():
         result = write(writes := Writes(save, ranks.rank, is_left_to_main_rank))
-    book.describe(writes, may_share_the_folder=has_other_keepers)
+    book.describe(writes, may_share_the_folder=has_other_committers)
     book.commit()
     book.end()
     return result
 
 
 class _Book:
-    """One rank's record of one save. Only a rank that has called `begin` is a keeper."""
+    """One rank's record of one save. Only a rank that has called `begin` is a committer."""
 
     id = ""
     _began: int | None = None
@@ -247,11 +247,11 @@ class _Book:
             raise
 
     def describe(self, writes: Writes, *, may_share_the_folder: bool = False) -> None:
-        """Of two keepers in one folder the last writes the main manifest, so each needs one of its own too."""
-        is_keeper = self._began is not None
-        has_the_cores = is_keeper and not any("rank" in name for name in writes.names)
+        """Of two committers in one folder the last writes the main manifest, so each needs one of its own too."""
+        is_committer = self._began is not None
+        has_the_cores = is_committer and not any("rank" in name for name in writes.names)
         self._entries = _manifest.describe(self.save.folder, writes.names, is_alone=has_the_cores)
-        if self._entries and (may_share_the_folder or not is_keeper):
+        if self._entries and (may_share_the_folder or not is_committer):
             with self.carrying_on():
                 _manifest.write(self._manifest(), self.save.folder / _manifest.rank_name(self._ranks.rank))
 

@@ -73,12 +73,17 @@ def _save_state(
     if together and (ranks.has_peers or ranks.size == 1):
         return _saving.save_together(save, watched(write), ranks)
     point = _accelerate_state.point_in_training(accelerator, save.folder)
-    is_keeper, on_each_node = (
+    is_committer, on_each_node = (
         _accelerate_state.writes_shared_files(accelerator),
         accelerator.project_configuration.save_on_each_node,
     )
     return _saving.save_alone(
-        save, point, watched(write), ranks, is_keeper=is_keeper, has_other_keepers=on_each_node and ranks.size > 1
+        save,
+        point,
+        watched(write),
+        ranks,
+        is_committer=is_committer,
+        has_other_committers=on_each_node and ranks.size > 1,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch._dynamo  # Each rank would import it anew.  # Each rank would import it anew.  # Each rank would import it anew.
+import torch._dynamo  # Each rank would import it anew.
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh

@@ -2,7 +2,7 @@ import os
 import tempfile
 
 import torch
-import torch._dynamo  # Each rank would import it anew.  # Each rank would import it anew.
+import torch._dynamo  # Each rank would import it anew.
 from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
 

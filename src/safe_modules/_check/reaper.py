@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from safe_modules._check import isolation
-from safe_modules._check.records import KEEPER_VARIABLE
+from safe_modules._check.records import REAPER_VARIABLE
 
 _PR_SET_CHILD_SUBREAPER = 36
 CANNOT_ISOLATE = 125
@@ -37,7 +37,7 @@ def execute(launch: Launch) -> None:
     os.execvpe(launch.command[0], launch.command, launch.environment)
 
 
-def keep(launch: Launch, become: Callable[[Launch], None] = execute) -> int:
+def run(launch: Launch, become: Callable[[Launch], None] = execute) -> int:
     # torchrun gives each rank a process group of its own, so no one signal reaches all. Orphans come to us instead.
     isolation.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
@@ -48,7 +48,7 @@ def keep(launch: Launch, become: Callable[[Launch], None] = execute) -> int:
         return CANNOT_ISOLATE
     if not launch.command:
         return 0
-    launch.environment[KEEPER_VARIABLE] = str(os.getpid())
+    launch.environment[REAPER_VARIABLE] = str(os.getpid())
     if not (child := os.fork()):
         try:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -88,4 +88,4 @@ def _children() -> list[int]:
 
 
 def main() -> None:
-    sys.exit(keep(pickle.loads(Path(sys.argv[1]).read_bytes())))
+    sys.exit(run(pickle.loads(Path(sys.argv[1]).read_bytes())))
