@@ -12,11 +12,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import safe_modules
 from safe_modules.fixes import SUBJECT_OF
@@ -131,10 +132,19 @@ def _serve() -> None:
     with contextlib.suppress(Exception):  # It only saves time, and knows only the releases that we have tried.
         warm_up()
     gc.freeze()  # A collection in a fork writes to every object that it inherited, and so copies the heap.
-    workers = min(max((os.cpu_count() or 1) // 2, 2), 8)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork"), _end_with_the_server) as pool:
         for report in pool.map(run_forked, *zip(*jobs, strict=True)):
             print(json.dumps(report), file=results, flush=True)
+
+
+def _end_with_the_server() -> None:
+    """A worker that outlived it would hold the results' pipe open, and the caller would wait for good."""
+
+    def watch(server: Any) -> None:
+        server.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
 def main() -> int:

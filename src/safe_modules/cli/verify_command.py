@@ -7,6 +7,8 @@ import json
 import os
 from pathlib import Path
 
+import xxhash  # noqa: F401  So that its absence is named before any file is read.
+
 from safe_modules.cli import UsageError
 from safe_modules.cli.output import print_block, printable
 from safe_modules.fixes.saves import _survey

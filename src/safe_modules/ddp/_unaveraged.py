@@ -38,11 +38,13 @@ class Watch(abc.ABC):
         """`watches` are all those of this kind, since another DDP module may average a parameter of this one."""
         if self._looks_left and (suspects := self._suspects(optimizer, watches)):
             stepped = [each for each in _parameters_of(optimizer) if id(each) in suspects and each.grad is not None]
-            gradients: list[Any] = [each.grad for each in stepped]
-            if any(each.is_sparse or each.any() for each in gradients):  # Checkpoint code steps on zeros.
+            if self._is_evidence([each.grad for each in stepped]):
                 self._found(stepped)
             else:
                 self._looks_left -= bool(stepped)
+
+    def _is_evidence(self, gradients: list[Any]) -> bool:
+        return any(each.is_sparse or each.any() for each in gradients)  # Checkpoint code steps on zeros.
 
     @abc.abstractmethod
     def _suspects(self, optimizer: Optimizer, watches: Sequence[Any]) -> Collection[int]:
@@ -101,6 +103,10 @@ class UnknownParameters(Watch):
         own = own.difference(*(other._reduced for other in watches))
         self._settled |= trained - own
         return own
+
+    def _is_evidence(self, gradients: list[Any]) -> bool:
+        """Zeros too, as from a loss that is ramped up: the later ones will not be averaged either."""
+        return bool(gradients)
 
     def _found(self, parameters: list[Tensor]) -> None:
         self._settled |= (found := set(map(id, parameters)))

@@ -109,6 +109,7 @@ def _other_names(owner: Any, sought: set[str]) -> Iterator[set[str]]:
 
 
 def _attributes_set_in(codes: list[CodeType], sought: set[str]) -> Iterator[set[str]]:
+    """It looks for the instruction's two bytes. `dis` is plainer, but makes `patch_all()` take four times as long."""
     from opcode import opmap
 
     for code in codes:

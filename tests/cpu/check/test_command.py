@@ -51,6 +51,7 @@ def write(folder, program):
     return script
 
 
+@pytest.mark.slow
 def test_a_real_launcher_from_end_to_end(job):
     write(
         job,
@@ -138,6 +139,7 @@ def _processes_with(word):
 
 @pytest.mark.parametrize("mode", [[], ["--in-place"]], ids=["isolated", "in place"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda each: each.name)
+@pytest.mark.slow
 def test_an_interrupt_leaves_no_process_or_file(job, mode, number):
     seconds = f"600.{os.getpid()}"
     stubborn = f"trap '' INT TERM HUP; mktemp; (setsid sleep {seconds} &); sleep {seconds}"

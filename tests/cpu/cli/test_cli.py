@@ -68,6 +68,18 @@ def test_doctors_conclusions(stock, patched, result):
     assert conclude(Report(stock, "why"), Report(patched, "")) == result
 
 
+def _a_repro_that_kills_the_server(folder):
+    (folder / "sitecustomize.py").write_text(
+        "import os, safe_modules.repro as r\nserver = os.getpid()\nr.run_here = lambda *_: os.kill(server, 9)\n"
+    )
+    return os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+
+
+def test_doctor_ends_if_its_server_is_killed(tmp_path):
+    done = cli("doctor", "torch.torn-file", "--json", PYTHONPATH=_a_repro_that_kills_the_server(tmp_path))
+    assert "exit code -9" in json.loads(done.stdout)[0]["result"]
+
+
 def test_doctor_skips_what_is_turned_off():
     done = cli("doctor", SAFE_MODULES_DISABLE="all")
     assert (done.returncode, done.stdout.count("skipped: turned off")) == (0, len(CATALOGUE))
@@ -174,6 +186,7 @@ if __name__ == "__main__":
     ],
     ids=["torchrun", "accelerate", "deepspeed"],
 )
+@pytest.mark.slow
 def test_run_reaches_every_process_under_a_launcher(tmp_path, launcher, ranks):
     (tmp_path / "job.py").write_text(SCRIPT)
     done = cli("run", "--", *launcher.split(), tmp_path / "job.py", PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}")

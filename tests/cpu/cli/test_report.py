@@ -33,6 +33,7 @@ def explained(folder, capsys):
     return code, json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_and_restarted(tmp_path, capsys):
     (tmp_path / "job.py").write_text(JOB)
     launch = [*TORCHRUN, "--nproc-per-node", "2", "--max-restarts", "1", tmp_path / "job.py"]

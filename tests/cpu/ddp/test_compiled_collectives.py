@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("imports", ["safe_modules.patch_all, torch._dynamo", "torch._dynamo, safe_modules.patch_all"])
 def test_fullgraph_still_captures_all_reduce(python, imports):

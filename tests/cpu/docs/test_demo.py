@@ -18,6 +18,7 @@ def example():
     return module
 
 
+@pytest.mark.slow
 def test_runs_on_a_small_model(tmp_path):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["?", "the", "a", "of", "is"])}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

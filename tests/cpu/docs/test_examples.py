@@ -10,6 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from scenarios.tp.families import save_tiny_model, tiny_config
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 

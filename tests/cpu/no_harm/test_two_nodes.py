@@ -6,10 +6,14 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from safe_modules import cli
 from safe_modules.testing._ranks import _free_port
 from scenarios import patched
 from scenarios.no_harm import two_nodes_job as job
+
+pytestmark = pytest.mark.slow
 
 TIMEOUT_SECONDS = 300
 

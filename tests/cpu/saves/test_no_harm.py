@@ -281,3 +281,25 @@ def _then_without_collectives(device, folder):
 
 def test_a_save_with_no_collectives_replaces_an_ordinary_one(tmp_path):
     assert patched(_then_without_collectives, 2, "cpu", tmp_path) == [[7.0] * 3] * 2
+
+
+_WITHOUT_XXHASH = """
+import sys
+sys.modules.update(dict.fromkeys(["xxhash", "datasets", "deepspeed", "peft", "torchao"]))
+import safe_modules; safe_modules.patch_all()
+import torch, transformers
+sizes = dict(vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+data = [{"input_ids": torch.arange(6), "labels": torch.arange(6)}] * 8
+settings = transformers.TrainingArguments("out", use_cpu=True, max_steps=1, eval_strategy="epoch", report_to=[])
+transformers.Trainer(model, settings, train_dataset=data, eval_dataset=data).train()
+print(*(entry.id for entry in safe_modules.status() if entry.state == "incompatible"))
+"""
+
+
+@pytest.mark.slow
+def test_an_install_without_xxhash_trains_and_saves_as_it_does_unpatched(python, tmp_path):
+    done = python(_WITHOUT_XXHASH)
+    off = set(done.stdout.splitlines()[-1].split())
+    assert "transformers.torn-checkpoint" in off and all("torn-" in each for each in off)
+    assert "xxhash is not installed" in done.stderr and (tmp_path / "out/checkpoint-1/model.safetensors").exists()

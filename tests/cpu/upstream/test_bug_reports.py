@@ -15,6 +15,8 @@ from safe_modules.testing import run_ranks
 from staging import pages
 from staging.release import installed_release
 
+pytestmark = pytest.mark.slow
+
 IS_THEIR_STACK = all(installed_release(name) == releases[-1] for name, releases in TESTED_RELEASES.items())
 
 

@@ -60,6 +60,7 @@ def test_its_tests_fail_without_it_and_pass_with_it_and_it_is_formatted(diff):
     checks.check_code(diff)
 
 
+@pytest.mark.slow
 def test_its_reproduction_prints_what_it_says(diff):
     assert checks.with_measured_output(diff) == diff.message
 

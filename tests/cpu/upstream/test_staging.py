@@ -10,6 +10,8 @@ from staging import diff as diffs
 from staging.diff import Diff, Mistake
 from staging.release import Copy, installed_release
 
+pytestmark = pytest.mark.slow
+
 ID, CHANGED = "accelerate.short-accumulation", "src/accelerate/accelerator.py"
 needs_its_release = pytest.mark.skipif(
     installed_release("accelerate") != TESTED_RELEASES["accelerate"][-1], reason="the diffs are for the current stack"

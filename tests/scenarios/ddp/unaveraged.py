@@ -21,7 +21,7 @@ class _LoggingSGD(torch.optim.SGD):
 
 def _train(device, habit):
     model, warnings = two_layers(device), Warnings()
-    model[0].requires_grad_(habit not in ("unfreezes", "unfreezes, and wraps again", "keeps a layer frozen"))
+    model[0].requires_grad_(not habit.startswith(("unfreezes", "keeps a layer frozen")))
     ddp = DistributedDataParallel(model)
     if habit.startswith("unfreezes"):
         model.requires_grad_()
@@ -30,12 +30,13 @@ def _train(device, habit):
     optimizer = torch.optim.SGD([*model.parameters(), outside], lr=0.1)
     if habit == "has an optimizer that calls its base":
         optimizer = _LoggingSGD(model.parameters(), lr=0.1)
-    for step in range(4):
+    for step in range(12 if habit.endswith("ramps its loss up") else 4):
         is_inner = habit == "calls the inner module" or (habit == "turns to the inner module" and step > 1)
         if habit == "accumulates through the inner module":
             loss_of(model, 9, device).backward()
         with ddp.no_sync() if habit == "averages by hand" else contextlib.nullcontext():
             loss = loss_of(model if is_inner else ddp, step, device)
+            loss = loss * 0 if habit.endswith("ramps its loss up") and step < 10 else loss
             (loss * outside if habit == "has a parameter outside the model" else loss).backward()
         for parameter in model.parameters() if habit == "averages by hand" else ():
             dist.all_reduce(parameter.grad)
@@ -54,6 +55,7 @@ class TestDdpWarnings:
             ("calls the inner module", "call the DDP model"),
             ("turns to the inner module", "call the DDP model"),
             ("unfreezes", "gradients of 0.weight, 0.bias"),
+            ("unfreezes, and ramps its loss up", "gradients of 0.weight, 0.bias"),
         ],
     )
     def test_ranks_that_drift_get_one_warning_and_nothing_changes(self, device, habit, words):

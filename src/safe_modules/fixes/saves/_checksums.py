@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from safe_modules._runtime import signals
 
 ALGORITHM = "xxh3-64"
@@ -65,5 +63,11 @@ class _Crc32:
         return f"{self._value:08x}"
 
 
-HASHERS: dict[str, Any] = {ALGORITHM: xxhash.xxh3_64, "crc32": _Crc32}
+def _xxh3() -> Any:
+    import xxhash  # Not at the top: other fixes read manifests too, and must work in an install that lacks it.
+
+    return xxhash.xxh3_64()
+
+
+HASHERS: dict[str, Any] = {ALGORITHM: _xxh3, "crc32": _Crc32}
 """Stored manifests may name either."""
