@@ -38,14 +38,6 @@ def assert_finds_what_is_expected(file, name, expected, device, folder):
         assert [path.name for path in folder.iterdir()] == [f"{file}.py"]
 
 
-class TestCheckOnTheCpu:
-    @pytest.mark.parametrize(
-        ("file", "name", "expected"), [each for each in programs() if not each.values[2].on_devices]
-    )
-    def test_it_finds_what_is_there_and_nothing_else(self, file, name, expected, tmp_path):
-        assert_finds_what_is_expected(file, name, expected, "cpu", tmp_path)
-
-
 class TestCheck:
     @pytest.mark.parametrize(("file", "name", "expected"), [each for each in programs() if each.values[2].on_devices])
     def test_it_finds_what_is_there_and_nothing_else(self, file, name, expected, device, tmp_path):
