@@ -114,14 +114,14 @@ def test_every_private_upstream_name_is_declared():
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.attr for node in attributes if ast.unparse(node.value) == "self" and isinstance(node.ctx, ast.Store)}
     ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    ours |= {"_replace", "_asdict", "_FIRST_CHECKED", "_THEN_EVERY", "_safe_modules_deliberate"}
+    ours |= {"_replace", "_asdict", "_counts", "_FIRST_CHECKED", "_THEN_EVERY", "_safe_modules_deliberate"}
     used = {node.attr for node in attributes}
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if ast.unparse(call.func) in ("getattr", "hasattr", "shadowed") and isinstance(call.args[1], ast.Constant):
             used.add(call.args[1].value)
     # A mark of our own for dynamo, two names whose absence has a default, and some of the standard library's.
     harmless = {"_dynamo_marked_constant", "_timeout", "_FSDP_WRAPPED_QUANT_STATE_KEY", "_Unpickler", "_getframe"}
-    harmless |= {"_current_frames", "_counts", "_forward_cls"}  # The last is a key of a class that torch makes.
+    harmless |= {"_current_frames", "_forward_cls"}  # The last is a key of a class that torch makes.
     harmless |= {"_models", "_attn_implementation"}  # Only drop-ins read these, and they have no record.
     undeclared = {name for name in used if re.match(r"_[^_]", name)} - declared - ours - harmless
     assert not sorted(undeclared)

@@ -125,9 +125,8 @@ class Recorder:
         if torch.compiler.is_compiling() or not self._is_outermost():
             return stock(module, *args, **kwargs)
         finish = self._before_call(module, args, kwargs)
-        self._call_site.set_in_place(
-            False
-        )  # Inner calls then cost nothing, and dynamo traces what it would without us.
+        # Inner calls then cost nothing, and dynamo traces what it would without us.
+        self._call_site.set_in_place(False)
         try:
             result = stock(module, *args, **kwargs)
         finally:

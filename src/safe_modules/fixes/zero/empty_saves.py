@@ -48,13 +48,6 @@ def _split(original: Callable[..., Any], /, state_dict: Any, *args: Any, **kwarg
     return original(state_dict, *args, **kwargs)
 
 
-@MODEL.on(zero3_uses_weights)
-def _note_use_for_the_model(is_a_gather: bool) -> None:
-    from safe_modules.fixes.zero._stand_ins import note_use
-
-    note_use(is_a_gather)
-
-
 ADAPTER = Fix(
     id="peft.zero-empty-adapter",
     kinds=("refuses", "warns"),
@@ -85,8 +78,9 @@ def _adapter_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     return stand_ins.vetted(state_dict, ADAPTER) if stand_ins else state_dict
 
 
+@MODEL.on(zero3_uses_weights)
 @ADAPTER.on(zero3_uses_weights)
-def _note_use_for_the_adapter(is_a_gather: bool) -> None:
+def _note_use(is_a_gather: bool) -> None:
     from safe_modules.fixes.zero._stand_ins import note_use
 
     note_use(is_a_gather)
