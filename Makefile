@@ -3,22 +3,30 @@ PYTHON ?= python3
 STACK ?= current
 VENV := $(if $(filter current,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
+PINS := constraints/$(STACK).txt
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 STAGING := PYTHONPATH=tools $(BIN)/python -m staging
 
-.PHONY: install older-stack simulated-device demo lint docs bench patch-checkout patch-save patch-status
-.PHONY: test test-cpu test-simulated test-diffs test-all test-exhaustive test-latest test-upstream
+.PHONY: install other-stacks simulated-device demo lint docs bench sweep gpu-wheels patch-checkout patch-save patch-status
+.PHONY: test test-cpu test-simulated test-diffs test-gpu test-all test-exhaustive test-latest test-upstream
 
 install: $(READY)
 
-$(READY): pyproject.toml setup.py constraints/$(STACK).txt constraints/tools.txt
+# The current stack needs only Python and pip. The others name a Python of their own, which micromamba provides.
+$(READY): pyproject.toml setup.py $(PINS) constraints/tools.txt
+ifeq ($(STACK),current)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints/$(STACK).txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -c $(PINS) -e ".[dev]"
+else
+	tools/environment.sh $(VENV) "$$(sed -n 's/^# Python //p' $(PINS))" "$$(sed -n 's/^torch==//p' $(PINS))" \
+		--compile-bytecode -c $(PINS) -e ".[dev]"
+endif
 	touch $@
 
-older-stack:
-	$(MAKE) install STACK=mid-2025
+other-stacks:
+	$(MAKE) install STACK=oldest
+	$(MAKE) .venv-newest/.async-io STACK=newest
 
 simulated-device: $(READY)
 	$(BIN)/python tests/simulated/build.py
@@ -48,10 +56,22 @@ test-simulated: $(VENV)/.async-io
 test-diffs: $(VENV)/.async-io
 	$(PYTEST) tests/cpu --diffs=own $(ARGS)
 
-# Both stacks pin the same torch, so a test of torch alone would only repeat itself.
+# It uses the host's own Python and libraries, and needs no network. `make gpu-wheels` gathers what they lack.
+test-gpu:
+	@rm -rf build/gpu-site
+	@$(if $(wildcard build/wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --target build/gpu-site build/wheels/*.whl)
+	@PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests:$(CURDIR)/build/gpu-site $(PYTHON) -m gpu.sitting $(ARGS)
+
+gpu-wheels: $(READY)
+	$(BIN)/python tools/gpu_wheels.py $(ARGS)
+
+sweep: $(READY)
+	PYTHONPATH=tools $(BIN)/python -m sweep $(ARGS)
+
 test-all: lint
 	$(MAKE) test-cpu test-diffs test-simulated
-	$(MAKE) test-cpu STACK=mid-2025 ARGS='-m "not torch_only"'
+	$(MAKE) test-cpu STACK=oldest
+	$(MAKE) test-cpu STACK=newest
 
 test-exhaustive: $(VENV)/.async-io
 	$(PYTEST) tests/cpu --exhaustive -k "saves/saving or no_harm/matrix or resume_anywhere or reproduction" $(ARGS)
@@ -70,6 +90,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 docs: $(READY)
+	PYTHONPATH=tools $(BIN)/python -m sweep.tables
 	$(BIN)/python tools/catalogue.py
 	$(STAGING) pages
 

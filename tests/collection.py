@@ -1,6 +1,8 @@
 """Collects the scenarios, and gives every test the marker of its subject, so that `-m ddp` runs one subject."""
 
 import importlib
+import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -9,13 +11,6 @@ from safe_modules.fixes import SUBJECT_OF
 
 TESTS = Path(__file__).parent
 SUBJECTS = sorted({folder.name for part in ("cpu", "scenarios") for folder in (TESTS / part).glob("[a-z]*/")})
-
-# These use torch and none of the other libraries, so their result is the same on all stacks that share a torch.
-TORCH_ONLY = """
-    check/command check/isolation check/tensors cli/explain cli/report cli/terminal ddp/circumstances
-    ddp/compiled_collectives ddp/no_harm ddp/patterns ddp/recovery ddp/unaveraged docs/packaging engine/design
-    engine/ranks engine/run_ranks engine/runtime fsdp/fsdp2 resume/shard_boxes saves/torch_save tp/plan_heads
-"""
 
 
 class Scenarios(pytest.Module):
@@ -29,7 +24,19 @@ class Scenarios(pytest.Module):
 
 class _Scenario(pytest.Module):
     def _getobj(self):
-        return importlib.import_module(f"scenarios.{self.name.replace('/', '.')}")
+        try:
+            return importlib.import_module(f"scenarios.{self.name.replace('/', '.')}")
+        except ModuleNotFoundError as error:
+            if self.path.parent.name != "gpu" or not (library := missing_library(str(error))):
+                raise
+            pytest.skip(f"{self.name} needs {library}, which is not installed", allow_module_level=True)
+
+
+def missing_library(error):
+    """The library whose absence this error's text tells of. Our own modules and torch are never optional."""
+    found = re.search(r"No module named \W*(\w+)", error)
+    is_optional = found and found[1] not in ("torch", "safe_modules", "scenarios", "check", "gpu")
+    return found[1] if is_optional and importlib.util.find_spec(found[1]) is None else None
 
 
 def pytest_pycollect_makemodule(module_path, parent):
@@ -40,7 +47,6 @@ def pytest_configure(config):
     for name in SUBJECTS:
         config.addinivalue_line("markers", f"{name}: a subject")
     config.addinivalue_line("markers", "scenario: a test from tests/scenarios")
-    config.addinivalue_line("markers", "torch_only: uses no library other than torch")
 
 
 def pytest_itemcollected(item):
@@ -51,9 +57,6 @@ def pytest_itemcollected(item):
         item.add_marker(subject)
     if item.getparent(Scenarios):
         item.add_marker("scenario")
-    is_torchs_repro = file.name == "test_repros.py" and fix_id.startswith("torch.")
-    if is_torchs_repro or f"{file.parent.name}/{file.stem.removeprefix('test_')}" in TORCH_ONLY.split():
-        item.add_marker("torch_only")
 
 
 def _fix_id(item):

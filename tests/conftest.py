@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 import diff_scenarios
 import safe_modules
@@ -21,8 +20,11 @@ os.environ.pop("COLUMNS", None)
 for name in ("DISABLE", "ONLY", "STRICT", "REPORT"):
     os.environ.pop(f"SAFE_MODULES_{name}", None)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # tests/gpu skips what needs it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("scenarios")
 pytest_plugins = ["collection", "selection"]
@@ -31,6 +33,7 @@ pytest_plugins = ["collection", "selection"]
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every accident and combination, not a seeded share")
     parser.addoption("--simulated", action="store_true", help="run tests/gpu on a simulated device")
+    parser.addoption("--rehearse", action="store_true", help="run tests/gpu on the CPU, launched as for a GPU")
     parser.addoption("--diffs", choices=("own", "all"), help="run these scenarios on the diffs in patches/")
 
 

@@ -10,7 +10,8 @@ HEAD = """# Fixes
 
 <!-- `make docs` writes this page from the records in src/safe_modules/fixes. -->
 
-`safe-modules explain ID` prints one of these, and `safe-modules doctor ID` reproduces it on your installation.
+`safe-modules explain ID` prints one of these, and `safe-modules doctor ID` reproduces it on your installation. The
+affected releases are those on which [its repro was run](support.md).
 """
 
 
@@ -22,7 +23,7 @@ def section(fix):
         "Cause": escaped(fix.cause),
         "Remedy": escaped(fix.remedy),
         "Kind": ", ".join(fix.kinds) and f"{', '.join(fix.kinds)}; added in {fix.added_in}",
-        "Affects": fix.affected + (f"; fixed in {fix.fixed_in}" if fix.fixed_in else ""),
+        "Affects": fix.affected,
         "Wraps": ", ".join(dict.fromkeys(f"`{hook.target}`" for hook in fix.hooks)),
         "Upstream": " ".join([*(f"<{link}>" for link in fix.links), *upstream]),
     }

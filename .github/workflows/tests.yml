@@ -5,6 +5,8 @@ on:
     branches: [main]
   pull_request:
   workflow_dispatch:
+  schedule:
+    - cron: "17 4 * * 1"
 
 permissions:
   contents: read
@@ -16,12 +18,19 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stack: [current, mid-2025]
+        # Each week, whatever is newest.
+        stack: ${{ fromJSON(github.event_name == 'schedule' && '["latest"]' || '["oldest", "current", "newest"]') }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.stack != 'current'
+        with:
+          micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
+          init-shell: none
+      - run: echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
       - run: sudo apt-get update && sudo apt-get install --yes libaio-dev
       # Ubuntu restricts the namespaces in which `safe-modules check` isolates a job's writes.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
@@ -39,6 +48,9 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: make install
-      # The tests skip without CUDA, which here would be a pass that checked nothing.
-      - run: .venv/bin/python -c "import torch; assert torch.cuda.is_available()"
-      - run: .venv/bin/python -m pytest tests/gpu
+      - run: make test-gpu PYTHON=.venv/bin/python ARGS="--minutes 150"
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: gpu-results
+          path: build/gpu-results.json

@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple
 
 import safe_modules
 from safe_modules.fixes import SUBJECT_OF
-from safe_modules.fixes._repro import Check
+from safe_modules.fixes._repro import Check, Ground
 from safe_modules.testing import RankFailure, run_ranks
 
 TIMEOUT_SECONDS = 1200  # The first NVMe repro compiles an op, and a build that is killed leaves its lock behind.
@@ -47,7 +47,9 @@ _LATE_IMPORTS = {
 
 
 class Report(NamedTuple):
-    verdict: Literal["right", "fault", "error"]
+    verdict: Literal["right", "fault", "error", "unsound"]
+    """The last says that the unpatched library fails the healthy job on which the repro stands."""
+
     figure: str
 
 
@@ -74,11 +76,38 @@ def run_here(fix_id: str, patched: bool, device: str = "cpu") -> Report:
         os.environ.pop(name, None)
     try:
         safe_modules.patch_all(only=fix_id if patched else ())
-        right, figure = load_repro(fix_id)(device)
+        repro = load_repro(fix_id)
     except Exception as error:
-        traceback.print_exc()
-        return Report("error", f"{type(error).__name__}: {error}".splitlines()[0])
+        return _report_of(error)
+    if (ground := ground_of(repro)) is None:
+        return _run(repro, device)
+    safe_modules.patch_all(only=(*ground.mended_by, *[fix_id] * patched))
+    if not patched and (healthy := _run(ground.check, device)).verdict != "right":
+        where = "CPU ranks" if device == "cpu" else device
+        return Report("unsound", f"unpatched {ground.strategy} cannot train a healthy job on {where}: {healthy.figure}")
+    verdict, figure = _run(repro, device)
+    for each in (
+        entry.id for entry in safe_modules.status() if entry.id in ground.mended_by and entry.state == "active"
+    ):
+        figure += f" (with {each}, without which {ground.strategy} is wrong on CPU ranks even in a healthy job)"
+    return Report(verdict, figure)
+
+
+def ground_of(repro: Check) -> Ground | None:
+    return vars(repro).get("ground")
+
+
+def _run(check: Check, device: str) -> Report:
+    try:
+        right, figure = check(device)
+    except Exception as error:
+        return _report_of(error)
     return Report("right" if right else "fault", figure)
+
+
+def _report_of(error: Exception) -> Report:
+    traceback.print_exception(error)
+    return Report("error", f"{type(error).__name__}: {error}".splitlines()[0])
 
 
 def run_forked(fix_id: str, patched: bool, device: str = "cpu") -> Report:

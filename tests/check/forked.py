@@ -1,13 +1,13 @@
 """A check whose ranks are forks of this process, which spares each run the imports. All else is the real thing."""
 
 import atexit
-import contextlib
 import multiprocessing
 import os
 import runpy
 import sys
 from pathlib import Path
 
+import pytest
 import torch._dynamo
 
 from safe_modules._check import reaper, replay
@@ -21,8 +21,10 @@ def check(script, *args, ranks=2, is_in_place=False, resume_args=None, **options
     command = [str(ranks), Path(script).name, *args]
     resume_command = None if resume_args is None else [*command, *resume_args]
     request = Request(command, **{"memory": 10**10, "timeout": 120, "resume_command": resume_command} | options)
-    with contextlib.chdir(Path(script).parent), _ForkedJob(is_in_place=is_in_place) as job:
-        return Procedure(job, request, lambda news: None).carry_out()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(Path(script).parent)
+        with _ForkedJob(is_in_place=is_in_place) as job:
+            return Procedure(job, request, lambda news: None).carry_out()
 
 
 class _ForkedJob(Job):

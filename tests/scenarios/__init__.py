@@ -1,40 +1,50 @@
 """Tests in which the device matters. `tests/cpu` and `tests/gpu` both collect them, each with its own `device`."""
 
 import contextlib
-import importlib.metadata
 
 import pytest
 from torch.profiler import ProfilerActivity, profile
 
 import safe_modules
 from safe_modules._runtime import events
-from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
+from safe_modules.fixes import CATALOGUE
 from safe_modules.fixes._repro import CannotRun
-from safe_modules.fixes._repro.ranks import on_ranks
+from safe_modules.fixes._repro.ranks import START_METHODS, on_ranks
+from safe_modules.fixes.ddp.gloo import SCATTER_OP
 from scenarios.launcher import Launcher
+
+GLOO_ALWAYS_SUMS = SCATTER_OP.is_needed()
+"""Then FSDP2 is wrong on CPU ranks even in a healthy job, so `stock` has that one fix, and `fired` does not tell."""
 
 
 def stock(function, world_size, device, *args):
-    return on_ranks(function, world_size, device, *args)
+    return on_ranks(_call_unpatched, world_size, device, function, *args)
+
+
+def _call_unpatched(device, function, *args):
+    if device == "cpu" and GLOO_ALWAYS_SUMS:
+        safe_modules.patch_all(only=SCATTER_OP.id)
+    return function(device, *args)
 
 
 def patched(function, world_size, device, *args):
     job = _call_patched, world_size, device, function, *args
-    return Launcher.current.call(on_ranks, *job) if Launcher.current and device != "cuda" else on_ranks(*job)
+    uses_launcher = Launcher.current and device not in START_METHODS
+    return Launcher.current.call(on_ranks, *job) if uses_launcher else on_ranks(*job)
 
 
 def _call_patched(device, function, *args):
-    safe_modules.patch_all(strict=True)
+    """A fix that does not fit the installed releases fails a test of its own, and not every scenario."""
+    off = _incompatible(safe_modules.patch_all())
     result = function(device, *args)
-    assert not [entry for entry in safe_modules.status() if entry.state == "incompatible"], "a fix has stood down"
+    assert _incompatible(safe_modules.status()) <= off, "a fix has stood down"
     for fix in CATALOGUE:
         assert events.kinds_made(fix.id) <= set(fix.kinds), fix.id
     return result
 
 
-def is_a_pinned_stack():
-    """False under `make test-latest`, once any library has moved on."""
-    return all(importlib.metadata.version(name).partition("+")[0] in pins for name, pins in TESTED_RELEASES.items())
+def _incompatible(status):
+    return {entry for entry in status if entry.state == "incompatible"}
 
 
 def nvme_is_possible(device):
@@ -56,7 +66,7 @@ def require_nvme(device):
 
 
 def fired():
-    return {entry.id: entry.fired for entry in safe_modules.status() if entry.fired}
+    return {entry.id: entry.fired for entry in safe_modules.status() if entry.fired and entry.id != SCATTER_OP.id}
 
 
 @contextlib.contextmanager

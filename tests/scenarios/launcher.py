@@ -55,7 +55,7 @@ class Launcher:
                     os.environ.clear()
                     os.environ.update(environment)
                     os.chdir(folder)
-                    safe_modules.patch_all(strict=True)
+                    safe_modules.patch_all()
                     reply = function(*args), None
                 except Exception as error:
                     reply = None, error

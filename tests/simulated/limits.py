@@ -9,7 +9,8 @@ CANNOT_RUN = {
     "TestDdpFrameworks::test_lightning_*": _BY_NAME,
     "TestDdpPatterns::test_equals_one_process[sparse]": "The device has no sparse tensors, and NCCL takes none.",
     "TestLoaders::test_strided_collectives": _NO_GLOO,
-    "test_repro_passes_patched[torch.gloo-strided]": _NO_GLOO,
+    "test_repro_passes_patched[torch.gloo-*": _NO_GLOO,
+    "TestCosts::*": "Only CUDA counts its memory and its waits.",
 }
 
 

@@ -32,13 +32,13 @@ RELIES_ON = (
     Names(
         f"{_FSDP}._flat_param",
         "FlatParameter",
-        "_local_shard _param_extensions _param_infos _params _shapes _shard_param_infos _shared_param_infos",
+        "_local_shard? _param_extensions? _param_infos? _params? _shapes? _shard_param_infos? _shared_param_infos?",
     ),
     Names(f"{_FSDP2}._fully_shard", "FSDPModule", "_get_fsdp_state"),
     Names(f"{_FSDP2}._fsdp_state", "FSDPState", "_fsdp_param_groups|_fsdp_param_group"),
-    Names(f"{_FSDP2}._fsdp_param", "FSDPParam", "sharded_param _module_info _unsharded_param"),
+    Names(f"{_FSDP2}._fsdp_param", "FSDPParam", "sharded_param _module_info _unsharded_param?"),
     Names("deepspeed.runtime.engine", "DeepSpeedEngine", "_take_model_step seq_data_parallel_group"),
-    Names(f"{_ZERO}.partition_parameters", "Init", "ds_tensor ds_numel ds_shape ds_process_group"),
+    Names(f"{_ZERO}.partition_parameters", "Init", "ds_tensor? ds_numel? ds_shape? ds_process_group"),
     Names(f"{_ZERO}.stage3", "DeepSpeedZeroOptimizer_Stage3", "fp16_groups fp32_partitioned_groups_flat"),
     Names(
         f"{_ZERO}.stage_1_and_2",

@@ -264,7 +264,7 @@ class Ranks:
 
 def uses_nccl(group: Any) -> bool:
     """Whether the group's GPU tensors go over NCCL. It may have another back end for the CPU."""
-    return "nccl" in backend_names(group)
+    return any(name.startswith("nccl") for name in backend_names(group))  # Also nccl2, nccl-lazy and nccl-legacy.
 
 
 def _portable(error: BaseException) -> tuple[type[Exception], str]:

@@ -70,10 +70,13 @@ def _reason_to_skip(fix: Fix, turned_off_by: str | None, is_asked_for: bool) -> 
 
 
 def _diagnose(fix_id: str, stock: Report, patched: Report) -> Diagnosis:
-    return Diagnosis(fix_id, conclude(stock, patched), stock.figure, patched.figure)
+    figures = () if stock.verdict == "unsound" else (stock.figure, patched.figure)
+    return Diagnosis(fix_id, conclude(stock, patched), *figures)
 
 
 def conclude(stock: Report, patched: Report) -> str:
+    if stock.verdict == "unsound":
+        return f"skipped: the fix cannot be judged here, since {stock.figure}"
     if stock.verdict == "error" and patched.verdict != "fault":
         return f"skipped: the repro does not run here ({stock.figure})"
     if patched.verdict != "right":

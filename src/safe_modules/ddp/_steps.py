@@ -58,7 +58,7 @@ def build_reducer(
 @untraced
 def adopt(ddp: Any, reporter: Reporter) -> None:
     """Track a model that was built before the fix came on, if its reducer's parameters can still be told."""
-    if not _was_offered.get(ddp):
+    if not _was_offered.get(ddp) and hasattr(ddp, "reducer"):  # It has none if all its all-reduces are delayed.
         with contextlib.suppress(RuntimeError):
             track(ddp, *list_parameters(ddp), reporter)
 
@@ -68,13 +68,14 @@ def is_tracked(ddp: Any) -> bool:
 
 
 def _has_its_own_protocol(ddp: Any) -> bool:
-    """These either deal with unused parameters already, or act on each gradient as it arrives."""
+    """These deal with unused parameters already, act on each gradient as it arrives, or end the reduction by hand."""
     return bool(
         ddp.find_unused_parameters
         or ddp.static_graph
         or ddp._join_config.enable
         or ddp._delay_all_reduce_params
         or ddp.mixed_precision is not None
+        or getattr(ddp, "require_manual_backward_finalization", False)  # From torch 2.15.
         or _autograd_is_compiled()
     )
 

@@ -23,7 +23,10 @@ class Names(NamedTuple):
     """
 
     names: str
-    """Split by spaces. `a|b` is one thing that releases name differently."""
+    """Split by spaces. `a|b` is one thing that releases name differently.
+
+    `a?` is an attribute that a class's constructor does not always set: the fix must know that an object has it.
+    """
 
     new_in: str | None = None
     """Releases before this one may lack them."""
@@ -51,6 +54,9 @@ class Hook(NamedTuple):
     gone_in: str | None = None
     """As for `Names`. On any other release, a target that is missing makes the fix incompatible."""
 
+    only_in_range: bool = False
+    """Releases outside that range have something else by this name, or do not have the fault. They are left alone."""
+
     outermost: bool = False
     """Runs around the other wrappers of its target. Among those, a fix is inside the ones after it in the catalogue."""
 
@@ -69,6 +75,9 @@ class Moment(NamedTuple):
     """The places where it happens in different releases. Each wrapper takes a listener before the original."""
 
     relies_on: tuple[Names, ...] = ()
+
+    def or_(self, other: Moment) -> Moment:
+        return Moment(self.hooks + other.hooks, self.relies_on + other.relies_on)
 
 
 class Callback(NamedTuple):
@@ -92,9 +101,8 @@ class Fix(Reporter):
         symptom: str,
         cause: str,
         remedy: str,
-        affected: str,
+        affected: str = "",
         links: tuple[str, ...] = (),
-        fixed_in: str | None = None,
         log_lines: tuple[str, ...] = (),
         relies_on: tuple[Names, ...] = (),
         changes_results: bool = False,
@@ -106,7 +114,7 @@ class Fix(Reporter):
             id: `<library>.<fault>`. The repro and the diff are named after the fault.
             kinds: The interventions that it makes.
             added_in: The release of ours that added it.
-            affected: The releases known to have the fault. A label: whether it applies is found out.
+            affected: The releases known to have the fault. A fix gets it from the sweep's runs, and does not say it.
             log_lines: Words by which `explain` knows the fault in a log, with `...` for what varies. For an error
                 that has many causes, put words from its traceback and a line break first.
             relies_on: Checked as each module is imported. If one is missing, the whole fix stays off.
@@ -120,7 +128,7 @@ class Fix(Reporter):
         self.id, self.kinds, self.added_in = id, kinds, added_in
         self.library, _, self.fault = id.partition(".")
         self.symptom, self.cause, self.remedy = symptom, cause, remedy
-        self.affected, self.fixed_in, self.links, self.log_lines = affected, fixed_in, links, log_lines
+        self.affected, self.links, self.log_lines = affected, links, log_lines
         self.relies_on, self.changes_results, self.acts_together = relies_on, changes_results, acts_together
         self.only_where_targets_exist = only_where_targets_exist
 

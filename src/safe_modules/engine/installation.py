@@ -80,6 +80,8 @@ class Installation:
         try:
             if has_run(wanted.module, just_imported):
                 if isinstance(wanted, Hook):
+                    if wanted.only_in_range and upstream.may_be_missing(wanted):
+                        raise upstream.Missing(f"{wanted.path} is not wrapped on this release")
                     upstream.check_target(wanted)
                 elif not upstream.may_be_missing(wanted):  # Looking for a name that is not there takes the longest.
                     upstream.check_names(wanted)

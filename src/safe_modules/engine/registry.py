@@ -151,8 +151,10 @@ class Registry:
                         self._sites[hook.path] = Site(hook)
                     self._sites[hook.path].prepare(hook)
             except Exception as error:
-                advice = "Use a release that safe_modules has been tested with, or a newer safe_modules."
-                message = f"cannot apply to the installed libraries, and is off: {each.give_up(error)}. {advice}"
+                message = (
+                    f"cannot apply to the installed libraries, and is off: {each.give_up(error)}. {_risk(each.fix)}"
+                    "Use a release that safe_modules has been tested with, or a newer safe_modules."
+                )
                 failures.append((each.fix, message, error))
         self._link()
         events.refresh_report()
@@ -187,7 +189,7 @@ class Registry:
             self._link()
         installation.fix.tell(
             f"met something unexpected and is off from now on; the job goes on as it would without this fix. "
-            f"Please report it: {reason} ({frame.f_code.co_filename}, line {line})"
+            f"{_risk(installation.fix)}Please report it: {reason} ({frame.f_code.co_filename}, line {line})"
         )
 
     def status(self) -> Status:
@@ -210,3 +212,10 @@ class Registry:
             "states": {entry.id: entry.state for entry in entries},
             "details": {entry.id: entry.detail for entry in entries if entry.detail},
         }
+
+
+def _risk(fix: Fix) -> str:
+    """What a job without the fix is open to, if it would not be told. A fault that raises speaks for itself."""
+    if not fix.kinds or (fix.log_lines and not fix.changes_results):
+        return ""
+    return f"This job's results may now be wrong with no error, unless upstream has repaired this fault: {fix.symptom} "

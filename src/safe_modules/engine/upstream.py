@@ -82,7 +82,8 @@ def check_names(wanted: Names) -> None:
     for step in filter(None, wanted.owner.split(".")):
         if (owner := getattr(owner, step, None)) is None:
             raise Missing(f"{path} does not exist")
-    absent = [choices for choices in wanted.names.split() if not any(hasattr(owner, n) for n in choices.split("|"))]
+    names_wanted = wanted.names.replace("?", "").split()
+    absent = [choices for choices in names_wanted if not any(hasattr(owner, n) for n in choices.split("|"))]
     for names in _other_names(owner, {name for choices in absent for name in choices.split("|")}) if absent else ():
         if not (absent := [choices for choices in absent if names.isdisjoint(choices.split("|"))]):
             break

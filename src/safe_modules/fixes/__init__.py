@@ -6,24 +6,16 @@
 import importlib
 
 from safe_modules.engine.fix import Fix
+from safe_modules.fixes._releases import AFFECTED
+from safe_modules.fixes._releases import TESTED_RELEASES as TESTED_RELEASES
 from safe_modules.fixes.same_fixes import SAME_FIXES
 from safe_modules.fixes.training.loss_history import LOSS_HISTORY
-
-# The releases in `constraints/`. Any other is labelled "untested", and patched all the same.
-TESTED_RELEASES = {
-    "accelerate": ("1.7.0", "1.16.0"),
-    "datasets": ("4.0.0", "5.2.0"),
-    "deepspeed": ("0.17.2", "0.20.3"),
-    "peft": ("0.16.0", "0.22.0"),
-    "torch": ("2.13.0",),
-    "transformers": ("4.55.2", "5.27.1"),
-}
 
 # The files that hold records. They are named rather than listed from the disk, since the package may be in a zip, or
 # frozen into a program.
 _FILES = {
     "autocast": "prepared_models stale_weights",
-    "ddp": "gloo_strided reentrant_checkpointing static_graph unaveraged_gradients unused_parameters",
+    "ddp": "gloo reentrant_checkpointing static_graph unaveraged_gradients unused_parameters",
     "fsdp": "clipping optimizer_before_sharding scaler skipped_layers",
     "tp": "fused_layer heads loading lora mixed_tensors partial_gradients position_bias quantized rowwise",
     "zero": """
@@ -61,6 +53,8 @@ _records = {
 COMPANIONS = (LOSS_HISTORY, SAME_FIXES)
 CATALOGUE = tuple(sorted(_records.keys() - set(COMPANIONS), key=lambda fix: _FOLLOWS.get(fix.id, "") + fix.id))
 SUBJECT_OF = {record.id: subject for record, subject in _records.items()}
+for _record in CATALOGUE:
+    _record.affected = AFFECTED.get(_record.id, "not run yet")
 
 # Faults that we do not patch, because their releases are too old to run, but that `explain` should know.
 REPAIRED = (
@@ -71,8 +65,7 @@ REPAIRED = (
         symptom='ZeRO-3 with parameters on NVMe dies with "start (0) + length (N) exceeds dimension size (1)".',
         cause="Gradient buffers were sized from the one-element stand-in of a partition on disk.",
         remedy="Upgrade: it is fixed in DeepSpeed 0.6.6. The releases before that do not import on torch 2.",
-        affected="deepspeed 0.6.0 to 0.6.5",
-        fixed_in="0.6.6",
+        affected="deepspeed 0.6.0 to 0.6.5, by upstream's reports; none was run",
         links=(
             "https://github.com/deepspeedai/DeepSpeed/issues/1858",
             "https://github.com/deepspeedai/DeepSpeed/issues/2002",

@@ -40,7 +40,7 @@ PASSES = (
 )
 ITEM_COUNT = (
     Names(TRAINER, "Trainer", "model_accepts_loss_kwargs compute_loss_func"),
-    Names(TRAINER, "Trainer", "_get_num_items_in_batch current_gradient_accumulation_steps", new_in="5.27.1"),
+    Names(TRAINER, "Trainer", "_get_num_items_in_batch current_gradient_accumulation_steps?", new_in="4.57"),
     Names("torch._guards", "CompileContext", "try_get"),
     Names("torch", "_C", "DisableTorchFunctionSubclass"),
 )

@@ -27,7 +27,6 @@ SAME_FIXES = FIX = Fix(
     symptom="A job's results are neither the patched nor the unpatched ones.",
     cause="Its ranks have different fixes on.",
     remedy="Name the fixes and the ranks.",
-    affected="jobs whose ranks differ in their environment, their script or their safe_modules",
     relies_on=RANKS,
 )
 

@@ -41,7 +41,7 @@ def healthy(**verdicts):
 
 def main(programs):
     global device
-    backend = "gloo" if (device := sys.argv[2]) == "cpu" else take_a_device(device)
+    backend = take_a_device(device := sys.argv[2])
     if int(os.environ["WORLD_SIZE"]) > 1:
         dist.init_process_group(backend)
     # transformers 4 loads a CPU rank's optimizer onto "cpu:0".

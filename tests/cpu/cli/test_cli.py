@@ -1,4 +1,3 @@
-import importlib.metadata
 import json
 import os
 import re
@@ -12,8 +11,7 @@ import pytest
 from safe_modules.cli.doctor_command import conclude
 from safe_modules.fixes import CATALOGUE
 from safe_modules.repro import Report
-from scenarios import is_a_pinned_stack
-from scenarios.releases import NOT_AFFECTED
+from sweep import runs
 
 CLI = [sys.executable, "-m", "safe_modules"]
 BIN = Path(sys.executable).parent
@@ -33,10 +31,8 @@ def test_list_gives_clean_json_with_every_fix_resolved():
     assert list(states) == [fix.id for fix in CATALOGUE]
     assert states.pop("accelerate.output-cast") == "disabled"
     assert set(states.values()) <= {"active", "not needed"}
-    if is_a_pinned_stack():
-        # `peft.tp-lora` is still needed after torch's own `parallelize_module`, which its repro does not use.
-        spared = NOT_AFFECTED[importlib.metadata.version("transformers")] - {"peft.tp-lora"}
-        assert {fix_id for fix_id, state in states.items() if state == "not needed"} == spared
+    if run := runs.on_the_installed_releases():
+        assert {fix_id for fix_id, state in states.items() if state == "not needed"} == run.spared()
 
 
 def test_list_filters_and_leaves_no_report(tmp_path):
@@ -62,10 +58,23 @@ def test_doctor():
         ("right", "fault", "FIX FAILS"),
         ("right", "error", "FIX FAILS"),
         ("error", "error", "skipped: the repro does not run here (why)"),
+        ("unsound", "fault", "skipped: the fix cannot be judged here, since why"),
     ],
 )
 def test_doctors_conclusions(stock, patched, result):
     assert conclude(Report(stock, "why"), Report(patched, "")) == result
+
+
+def test_doctor_does_not_blame_a_fix_where_a_healthy_job_is_wrong_unpatched(tmp_path):
+    """As with a back end that has a fault which we do not know."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp\n"
+        "fsdp._div_if_needed = lambda tensor, *_: tensor.mul_(2)\n"
+    )
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    done = cli("doctor", "torch.fsdp2-branches", "--json", PYTHONPATH=path)
+    assert "unpatched FSDP2 cannot train a healthy job on CPU ranks" in json.loads(done.stdout)[0]["result"]
+    assert done.returncode == 0
 
 
 def _a_repro_that_kills_the_server(folder):

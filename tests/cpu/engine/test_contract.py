@@ -21,7 +21,7 @@ from safe_modules.engine.fix import Fix, Hook
 from safe_modules.engine.registry import Registry
 from safe_modules.fixes import CATALOGUE, COMPANIONS
 from safe_modules.fixes._repro import Warnings, ranks
-from safe_modules.repro import TIMEOUT_SECONDS, load_repro
+from safe_modules.repro import TIMEOUT_SECONDS, ground_of, load_repro
 from safe_modules.testing import run_ranks
 from scenarios import require_nvme
 
@@ -36,6 +36,7 @@ STEP_ASIDE = {
     "deepspeed.zero-linear-dim",
     "deepspeed.zero-linear-replacement",
     "torch.clip-mixed-gradients",
+    "torch.gloo-reduce-scatter-op",
     "transformers.tp-norm-gradients",
 }
 MODELS_CALL = "ConvertOutputsToFp32.__call__"  # Its arguments are the model's, and not upstream's to add to.
@@ -164,7 +165,7 @@ def _rename_each(fix):
         (h.module, *h.target.rpartition(".")[::2]) for h in fix.hooks if exists(h) and not upstream.may_be_missing(h)
     ]
     for wanted in (wanted for wanted in fix.relies_on if not upstream.may_be_missing(wanted)):
-        changes += [(wanted.module, wanted.owner, choices) for choices in wanted.names.split()]
+        changes += [(wanted.module, wanted.owner, choices) for choices in wanted.names.replace("?", "").split()]
     registry, warnings = Registry([fix], {}), Warnings()
     registry.apply({fix.id}, strict=True)
     for module, owner, choices in changes:
@@ -213,9 +214,10 @@ def _check_under_a_newer_upstream(fix):
             if not any(each.kind is each.VAR_KEYWORD for each in parameters):
                 added = inspect.Parameter("added_upstream", inspect.Parameter.KEYWORD_ONLY, default=False)
                 site.function.__signature__ = inspect.Signature([*parameters, added])
-    safe_modules.patch_all(only=fix.id, strict=True)
-    safe_modules.patch_all(only=fix.id, strict=True)
-    importlib.reload(safe_modules).patch_all(only=fix.id, strict=True)
+    only = [fix.id, *getattr(ground_of(load_repro(fix.id)), "mended_by", ())]
+    safe_modules.patch_all(only=only, strict=True)
+    safe_modules.patch_all(only=only, strict=True)
+    importlib.reload(safe_modules).patch_all(only=only, strict=True)
     _probe(fix, "passes", lambda _, original, /, *args, **kwargs: original(*args, **kwargs | {"added_upstream": True}))
     is_armed.append(True)
     ranks.run_ranks = lambda function, *args, **options: run_ranks(

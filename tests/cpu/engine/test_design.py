@@ -89,7 +89,7 @@ def test_the_catalogue_has_every_record():
 
 @pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
 def test_a_fix_has_a_whole_record_and_a_repro_in_its_subject(fix):
-    assert all((fix.kinds, fix.symptom, fix.cause, fix.remedy, fix.affected))
+    assert all((fix.kinds, fix.symptom, fix.cause, fix.remedy))
     assert re.fullmatch(r"\d+\.\d+\.\d+", fix.added_in)
     repros = TREES[f"fixes.{SUBJECT_OF[fix.id]}.repro.{fix.library}"].body
     (repro,) = (node for node in repros if getattr(node, "name", "") == fix.fault.replace("-", "_"))
@@ -108,7 +108,7 @@ def test_every_private_upstream_name_is_declared():
     records = (*CATALOGUE, *COMPANIONS)
     declared = {name for fix in records for hook in fix.hooks for name in hook.target.split(".")}
     for wanted in (*RELIES_ON, *(wanted for fix in records for wanted in fix.relies_on)):
-        declared.update(re.split(r"[ .|]", f"{wanted.module} {wanted.owner} {wanted.names}"))
+        declared.update(re.split(r"[ .|?]", f"{wanted.module} {wanted.owner} {wanted.names}"))
     modules = [module for module in TREES if module in PATCHING or module.startswith("_check")]
     nodes = [node for module in modules if not module.startswith("engine") for node in ast.walk(TREES[module])]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]

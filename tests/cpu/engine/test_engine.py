@@ -75,8 +75,9 @@ def patch(tmp_path, monkeypatch):
 
 def record(fix_id, *hooks, is_needed=None, **options):
     fix = Fix(id=fix_id, kinds=(), added_in="", symptom="", cause="", remedy="", affected="", **options)
-    for module, target, wrapper, parameters, new_in, gone_in, outermost, _ in hooks:
-        fix.wraps(module, target, *parameters, new_in=new_in, gone_in=gone_in, outermost=outermost)(wrapper)
+    for hook in hooks:
+        how = {name: getattr(hook, name) for name in ("new_in", "gone_in", "only_in_range", "outermost")}
+        fix.wraps(hook.module, hook.target, *hook.parameters, **how)(hook.wrapper)
     fix.is_needed = is_needed
     return fix
 
@@ -170,6 +171,15 @@ def test_a_fix_that_cannot_apply_stands_down_whole_and_warns_once(patch, caplog,
     assert reason in str(registry.status())
     with pytest.raises(RuntimeError, match="cannot apply"):
         registry.apply({"toy.fault"}, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("new_in", "gone_in", "is_wrapped"), [("2", "2.2", True), ("2.2", None, False), ("1", "2.1", False)]
+)
+def test_a_hook_for_some_releases_leaves_the_same_name_alone_on_others(patch, new_in, gone_in, is_wrapped):
+    library = toy()
+    registry = patch(DOUBLE._replace(new_in=new_in, gone_in=gone_in, only_in_range=True), only_where_targets_exist=True)
+    assert (state(registry), library.double(1)) == (("active", 3) if is_wrapped else ("not needed", 2))
 
 
 def test_strict_raises_from_a_later_import(patch):

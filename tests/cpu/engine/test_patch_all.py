@@ -1,12 +1,11 @@
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import safe_modules
-from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
-from scenarios import is_a_pinned_stack
+from safe_modules.fixes import CATALOGUE
+from sweep import runs
 
 ROOT = Path(__file__).parents[3]
 IDS = {fix.id for fix in CATALOGUE}
@@ -121,7 +120,7 @@ def test_real_libraries_in_either_order(python, patch_first):
         if not {patch_first}:
             safe_modules.patch_all(strict=True)
         assert {{entry.state for entry in safe_modules.status()}} <= {{"active", "not needed"}}, safe_modules.status()
-        assert ("untested" not in str(safe_modules.status())) == {is_a_pinned_stack()}
+        assert "untested" not in str(safe_modules.status()) or {runs.on_the_installed_releases() is None}
 
         def aliases():
             modules = accelerate.utils, accelerate.utils.fsdp_utils, accelerate.accelerator, transformers.trainer
@@ -133,14 +132,19 @@ def test_real_libraries_in_either_order(python, patch_first):
     """)
 
 
-def test_tested_releases_are_the_pinned_ones():
-    pins = "".join((ROOT / "constraints" / name).read_text() for name in ("current.txt", "mid-2025.txt"))
-    tested = {(library, release) for library, releases in TESTED_RELEASES.items() for release in releases}
-    only_for_tests = {"bitsandbytes", "lightning", "torchao", "torchdata", "trl"}
-    assert tested == {pin for pin in re.findall(r"(\S+)==(\S+)", pins) if pin[0] not in only_for_tests}
-
-
 def test_the_package_works_from_a_zip(python, tmp_path):
     archive = shutil.make_archive(str(tmp_path / "deps"), "zip", Path(safe_modules.__file__).parents[1], "safe_modules")
     done = python("import safe_modules as s; print('.zip' in s.__file__, len(s.patch_all()))", PYTHONPATH=archive)
     assert done.stdout == f"True {len(CATALOGUE)}\n"
+
+
+def test_a_release_that_turns_off_a_fix_for_a_silent_fault_is_said_to_risk_wrong_results(python):
+    done = python("""
+        import safe_modules, torch.distributed.fsdp
+        from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+        del FSDPParamGroup._reduce_scatter_process_group, torch.optim.Optimizer._group_tensors_by_device_and_dtype
+        safe_modules.patch_all(only="torch.fsdp2-branches torch.foreach-mixed-parameters")
+    """)
+    loud, silent = (line for line in done.stderr.splitlines() if "cannot apply" in line)
+    assert "may now be wrong with no error" in silent and "ranks that use different parameters of a unit" in silent
+    assert "torch.foreach-mixed-parameters" in loud and "may now be wrong" not in loud

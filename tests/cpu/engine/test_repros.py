@@ -1,6 +1,5 @@
 """Each repro, stock and with its fix alone. They are forked from this process, which spares them the imports."""
 
-import importlib.metadata
 import io
 
 import pytest
@@ -8,8 +7,10 @@ import pytest
 from safe_modules.cli.log_search import search
 from safe_modules.fixes import CATALOGUE
 from safe_modules.repro import load_repro, run_forked
-from scenarios import is_a_pinned_stack, require_nvme
-from scenarios.releases import NOT_AFFECTED
+from scenarios import require_nvme
+from sweep import runs
+
+RUN = runs.on_the_installed_releases()
 
 # These repros meet their fault in a silent form, catch its error themselves, or log it past pytest's capture.
 NOT_IN_THE_LOG = {
@@ -36,9 +37,8 @@ def test_fails_on_stock_and_passes_patched(fix, capfdbinary, record_property):
     patched = run_forked(fix.id, patched=True)
     record_property("verdicts", (fix.id, stock.verdict, patched.verdict))
     assert patched.verdict == "right", patched
-    if is_a_pinned_stack():
-        spared = NOT_AFFECTED[importlib.metadata.version("transformers")]
-        assert stock.verdict == ("right" if fix.id in spared else "fault"), stock
+    if RUN is not None:
+        assert stock.verdict == ("right" if fix.id in RUN.spared() else "fault"), stock
     is_loud = fix.log_lines or stock.figure.startswith("raises")
     if stock.verdict == "fault" and is_loud and fix.id not in NOT_IN_THE_LOG:
         assert search(log, [fix]).symptoms, "explain does not know this fault's error"

@@ -9,15 +9,14 @@ from types import ModuleType
 
 import pytest
 
-from safe_modules.fixes import TESTED_RELEASES
 from safe_modules.repro import load_repro
 from safe_modules.testing import run_ranks
 from staging import pages
-from staging.release import installed_release
+from sweep import runs
 
 pytestmark = pytest.mark.slow
 
-IS_THEIR_STACK = all(installed_release(name) == releases[-1] for name, releases in TESTED_RELEASES.items())
+IS_THEIR_STACK = runs.on_the_installed_releases() == runs.named("current")
 
 
 def _run(script, folder):

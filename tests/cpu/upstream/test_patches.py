@@ -6,15 +6,16 @@ import random
 import pytest
 
 from diff_scenarios import DIFFERENCES, SCENARIOS
-from safe_modules.fixes import CATALOGUE, TESTED_RELEASES
+from safe_modules.fixes import CATALOGUE
 from safe_modules.repro import load_repro, run_forked
 from scenarios import require_nvme
 from scenarios.launcher import Launcher
-from scenarios.releases import NOT_AFFECTED
 from staging import checks, pages
 from staging.diff import Diff, all_diffs
 from staging.release import installed_release
+from sweep import runs
 
+CURRENT = runs.named("current")
 IDS = [diff.id for diff in all_diffs()]
 FOR_THIS_STACK = [diff.id for diff in all_diffs() if diff.release == installed_release(diff.library)]
 COMPARISON = "Compared with the runtime fix in safe_modules"
@@ -35,7 +36,7 @@ def diff(fix_id):
 
 @pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
 def test_a_live_fault_has_a_diff_or_a_report(fix):
-    is_live = fix.id not in NOT_AFFECTED[TESTED_RELEASES["transformers"][-1]]
+    is_live = fix.id not in CURRENT.spared()
     assert (fix.id in IDS) + (fix in pages.REPORTED) == is_live
     assert (fix.id in IDS) != pages.NO_DIFF.has_option(fix.id, "why")
 
@@ -44,7 +45,7 @@ def test_a_live_fault_has_a_diff_or_a_report(fix):
 def test_its_message_is_a_pull_request(fix_id):
     diff = Diff(fix_id)
     checks.check_text(diff)
-    assert diff.release == TESTED_RELEASES[diff.library][-1]
+    assert diff.release == CURRENT.releases[diff.library]
 
 
 @pytest.mark.parametrize("fix_id", IDS)

@@ -4,17 +4,17 @@ import shutil
 
 import pytest
 
-from safe_modules.fixes import TESTED_RELEASES
 from staging import checks, pages, round_trip, status
 from staging import diff as diffs
 from staging.diff import Diff, Mistake
-from staging.release import Copy, installed_release
+from staging.release import Copy
+from sweep import runs
 
 pytestmark = pytest.mark.slow
 
 ID, CHANGED = "accelerate.short-accumulation", "src/accelerate/accelerator.py"
 needs_its_release = pytest.mark.skipif(
-    installed_release("accelerate") != TESTED_RELEASES["accelerate"][-1], reason="the diffs are for the current stack"
+    runs.on_the_installed_releases() != runs.named("current"), reason="the diffs are for the current stack"
 )
 
 

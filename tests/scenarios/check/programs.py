@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from check.forked import check
 
@@ -14,10 +15,9 @@ PROGRAMS = Path(__file__).parents[2] / "check" / "programs"
 
 def programs():
     for file in ("loops", "sharded", "resumes", "frameworks"):
-        marks = [] if file == "frameworks" else [pytest.mark.torch_only]
         for name, program in inspect.getmembers(importlib.import_module(f"check.programs.{file}"), inspect.isfunction):
             if hasattr(program, "expected"):
-                yield pytest.param(file, name, program.expected, id=f"{file}-{name}", marks=marks)
+                yield pytest.param(file, name, program.expected, id=f"{file}-{name}")
 
 
 def assert_finds_what_is_expected(file, name, expected, device, folder):
@@ -41,4 +41,6 @@ def assert_finds_what_is_expected(file, name, expected, device, folder):
 class TestCheck:
     @pytest.mark.parametrize(("file", "name", "expected"), [each for each in programs() if each.values[2].on_devices])
     def test_it_finds_what_is_there_and_nothing_else(self, file, name, expected, device, tmp_path):
+        if torch.cuda.is_initialized():
+            pytest.skip("its ranks are forks of this process, in which an import such as torchao's has started CUDA")
         assert_finds_what_is_expected(file, name, expected, device, tmp_path)

@@ -3,11 +3,12 @@
 Each run saves on its way, and is then resumed from there in new processes.
 """
 
+import contextlib
+import importlib
 import itertools
 import random
 from typing import NamedTuple
 
-import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,7 +25,6 @@ from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM, TrainerCallback
 
 from safe_modules.fixes._repro.trainer import SIZES, fsdp_settings, quiet_trainer, token_data
-from safe_modules.fixes.zero.repro.jobs import start_deepspeed
 from safe_modules.testing import enable_cpu_fsdp
 from scenarios import fired, patched, recorded_collectives, stock
 
@@ -68,8 +68,17 @@ SHARE += [run for run in RUNS if str(run) == "fsdp1-bare-lora" and run not in SH
 ONE_EACH = [min((r for r in SHARE if r.strategy == each), key=lambda r: "compile" in r.extras) for each in STRATEGIES]
 
 
+def _zero():
+    """Not imported above, so that a host without DeepSpeed has the other runs."""
+    return importlib.import_module("safe_modules.fixes.zero.repro.jobs")
+
+
+with contextlib.suppress(ModuleNotFoundError):
+    _zero()  # Or each rank would import it anew.
+
+
 def _zero_config(run):
-    start_deepspeed()
+    _zero().start_deepspeed()
     return {
         "train_micro_batch_size_per_gpu": 2,
         "gradient_accumulation_steps": 1,
@@ -109,7 +118,9 @@ def _bare(device, run, model, folder, start, after_step):
     elif run.strategy == "fsdp2":
         fully_shard(model, mesh=init_device_mesh(device, (2,)))
     elif run.strategy.startswith("zero"):
-        model = engine = deepspeed.initialize(model=model, optimizer=_optimizer(model), config=_zero_config(run))[0]
+        model = engine = _zero().deepspeed.initialize(
+            model=model, optimizer=_optimizer(model), config=_zero_config(run)
+        )[0]
     elif run.strategy == "plain":
         model.to(device)
     optimizer = engine or _optimizer(model)

@@ -27,11 +27,30 @@ class CannotRun(Exception):
 Check = Callable[[str], Outcome]
 
 
+class Ground(NamedTuple):
+    """A healthy job. Where the unpatched library cannot train it rightly, a repro that builds on it shows nothing."""
+
+    strategy: str
+    check: Check
+
+    mended_by: tuple[str, ...] = ()
+    """Fixes that it needs on some releases. They are on for the repro too, unpatched and patched."""
+
+
+def stands_on(ground: Ground) -> Callable[[Check], Check]:
+    def decorate(check: Check) -> Check:
+        vars(check)["ground"] = ground
+        return check
+
+    return decorate
+
+
 def fault_named(known_error: str | None, failure: RankFailure) -> Outcome:
-    """A rank's error with these words in it is the fault. Any other is raised."""
-    if known_error is None or not any(known_error in message for message in failure.errors.values()):
-        raise failure
-    return Outcome(False, f'raises "{known_error}"')
+    """A rank's error with these words in it is the fault. Any other is raised. `a|b` is for releases that differ."""
+    for words in known_error.split("|") if known_error else ():
+        if any(words in message for message in failure.errors.values()):
+            return Outcome(False, f'raises "{words}"')
+    raise failure
 
 
 def fault_if_raises(known_error: str) -> Callable[[Check], Check]:

@@ -18,7 +18,6 @@ CAST = Fix(
     symptom="A prepared model returns float32 inside your own torch.autocast region.",
     cause="accelerate upcasts every output to protect a loss computed outside autocast, even where autocast is on.",
     remedy="Keep a tensor's dtype when the caller's own region is on for that device and dtype.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=(
         "https://github.com/huggingface/accelerate/issues/3620",
         "https://github.com/huggingface/accelerate/issues/101",
@@ -82,8 +81,7 @@ PICKLED = Fix(
     symptom="A model that was prepared for mixed precision and then pickled runs in float32, even if prepared again.",
     cause="Its wrapped forward is a bound method, which is pickled by name, while its mark as prepared survives.",
     remedy="When such a copy is prepared, wrap its forward again.",
-    affected="accelerate 1.16.0; not 1.7.0",
-    relies_on=(Names(_MODULE, "Accelerator", "_original_forward _is_accelerate_prepared"),),
+    relies_on=(Names(_MODULE, "Accelerator", "_original_forward? _is_accelerate_prepared?"),),
 )
 
 

@@ -17,7 +17,6 @@ FIX = Fix(
     symptom="With an autocast region around the training loop, every forward silently uses the first step's weights.",
     cause="Autocast keeps each weight's low-precision copy until the outermost region ends, even across a step.",
     remedy="Drop the copies after an optimizer's step inside a region.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/X-GenGroup/Flow-Factory/issues/186",),
     relies_on=(Names("torch", "autograd", "_get_sequence_nr"),),
 )

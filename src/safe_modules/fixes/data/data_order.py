@@ -19,12 +19,11 @@ FIX = Fix(
         "epoch the loader never hears of."
     ),
     remedy="Save each loader's epoch, shuffle and workers' generators; restore them at a restart or a skip.",
-    affected="accelerate 1.7.0 to 1.16.0",
     links=(
         "https://github.com/huggingface/accelerate/issues/3996",
         "https://github.com/huggingface/accelerate/issues/2823",
     ),
-    relies_on=(*PASSES, *RANKS, Names("accelerate.data_loader", "DataLoaderAdapter", "dl_state_dict")),
+    relies_on=(*PASSES, *RANKS, Names("accelerate.data_loader", "DataLoaderAdapter", "dl_state_dict?")),
 )
 
 

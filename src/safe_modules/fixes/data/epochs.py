@@ -21,7 +21,6 @@ SAMPLER = Fix(
     symptom="Without set_epoch, DistributedSampler silently gives each rank the same share, in one order, every epoch.",
     cause="It seeds its shuffle with an epoch that only the script can advance.",
     remedy="Warn when a pass that trained comes again. Advancing the epoch would part the ranks after one rank's peek.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/31771", "https://github.com/pytorch/pytorch/issues/11324"),
 )
 
@@ -81,7 +80,6 @@ DATASET = Fix(
     symptom="With the seedable sampler on several ranks, as under Trainer, a dataset's set_epoch is never called.",
     cause="The loader tells the dataset its epoch only if it has found no sampler to tell.",
     remedy="Tell the dataset too, as each pass begins, unless the script is seen to do so.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     relies_on=(Names("accelerate.data_loader", "DataLoaderAdapter", "base_dataloader"),),
 )
 

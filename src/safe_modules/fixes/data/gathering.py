@@ -20,7 +20,6 @@ DICTS = Fix(
     symptom="gather_for_metrics on a dict that holds strings returns a list of its keys.",
     cause="Anything but tensors goes through gather_object, which flattens each rank's object by iterating over it.",
     remedy="Return a dict, as for tensors and on one rank, with each value gathered and the padding dropped.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=("https://github.com/huggingface/accelerate/issues/2188",),
 )
 
@@ -78,11 +77,10 @@ PADDING = Fix(
     symptom="When every rank reads a stream, the rows that pad its last batch silently reach the metrics.",
     cause="gather_for_metrics drops them by the dataset's length, and a stream has none.",
     remedy="Count the rows as they are read, and tell the loader how many of its last batch are real.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=("https://github.com/huggingface/accelerate/issues/3013",),
     relies_on=(
         Names(_LOADERS, "IterableDatasetShard", "dataset batch_size drop_last num_processes split_batches"),
-        Names(_LOADERS, "DataLoaderStateMixin", "remainder end_of_dataloader"),
+        Names(_LOADERS, "DataLoaderStateMixin", "remainder? end_of_dataloader?"),
     ),
 )
 
@@ -193,7 +191,6 @@ ORDER = Fix(
     symptom="With length grouping, Trainer.predict returns its rows shuffled.",
     cause="The test loader uses the grouping sampler too, and nothing undoes its permutation.",
     remedy="Predict in the dataset's order.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/pull/33514",),
     relies_on=(Names("transformers.trainer", "Trainer", "_get_eval_sampler"),),
 )

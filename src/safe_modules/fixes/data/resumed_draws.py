@@ -17,7 +17,6 @@ FIX = Fix(
     symptom="Trainer, resumed inside an epoch, silently draws other masks and augmentations than an unbroken run.",
     cause="It restores the random state after its first fetch, the loader reads ahead, and workers start afresh.",
     remedy="Save the random state from the epoch's start, from before the last fetch, and of each worker.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=(
         "https://github.com/huggingface/transformers/issues/39215",
         "https://github.com/huggingface/transformers/issues/46628",

@@ -16,7 +16,6 @@ SAMPLER = Fix(
     symptom="A prepared loader that has a DistributedSampler shows only a fraction of the data in each epoch.",
     cause="The sampler takes one rank's share, and accelerate then takes one rank's share of that.",
     remedy="Warn once. A repair would change the loader's length, on which the program's schedule may be built.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=("https://github.com/huggingface/accelerate/issues/3520",),
     relies_on=LOADERS,
 )
@@ -46,7 +45,6 @@ STREAM = Fix(
     symptom="Of a stream that split_dataset_by_node has divided, only one rank's worth is trained on, with no error.",
     cause="A prepared loader reads a stream on rank 0 alone and deals its batches out, or divides each share again.",
     remedy="Warn when such a loader is prepared. Shares may differ in length, so reading each could hang.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=(
         "https://github.com/huggingface/accelerate/issues/3547",
         "https://github.com/huggingface/datasets/issues/5360",

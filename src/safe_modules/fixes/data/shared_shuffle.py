@@ -24,7 +24,6 @@ SEEDABLE = Fix(
     symptom="With use_seedable_sampler and a seed per rank, each epoch repeats some examples and never shows others.",
     cause="Each rank cuts its share from a permutation that it draws from its own seed.",
     remedy="Shuffle with the seed that set_seed(device_specific=True) was given. Warn of seeds that differ otherwise.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     relies_on=(*RANKS, *LOADERS),
 )
 
@@ -111,7 +110,6 @@ GROUPED = Fix(
     symptom="With length grouping, an epoch repeats some examples and never shows others, or does so after a resume.",
     cause="The sampler shuffles with the global generator, which drifts apart between ranks and is not rewound.",
     remedy="Use rank 0's shuffle on every rank, and keep it in the checkpoint.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/pull/48025",),
     relies_on=(*RANKS, *LOADERS),
     acts_together=True,

@@ -16,7 +16,6 @@ FIX = Fix(
     symptom="At each resume from its state_dict, a shuffled stream silently loses the examples in its shuffle buffer.",
     cause="The state is the position of the reader, which is a buffer ahead of the training.",
     remedy="Also save an earlier position, from which reading a few buffers' worth rebuilds the buffer exactly.",
-    affected="datasets 4.0.0 to 5.2.0, at least",
     links=(
         "https://github.com/huggingface/datasets/issues/7901",
         "https://github.com/huggingface/datasets/issues/8408",

@@ -24,7 +24,6 @@ POSITION = Fix(
     ),
     cause="With no length to divide by, it skips the batches of all passes within the first.",
     remedy="Read the pass, and the position in it, from the epoch that the checkpoint records.",
-    affected="transformers 4.55.2 to 5.27.1",
     log_lines=("a single sample in your epoch_iterator",),
     links=("https://github.com/huggingface/transformers/issues/26413",),
     relies_on=(Names("transformers.trainer", "Trainer", "_load_rng_state"),),
@@ -121,7 +120,6 @@ BATCH = Fix(
     symptom="Trainer, resumed at another world size or global batch, silently repeats or skips examples.",
     cause="It takes the position in the data to be the saved step count times the new global batch.",
     remedy="Warn, with how many, and the settings that keep the position. A repair would move the schedule.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/22580",),
     relies_on=LOADERS,
 )

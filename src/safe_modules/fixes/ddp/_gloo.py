@@ -1,4 +1,4 @@
-"""Internal. Runs one of gloo's in-place collectives on a contiguous copy, since gloo ignores strides."""
+"""Internal. Runs gloo's collectives in another way: on a contiguous copy, or a reduce-scatter as an all-reduce."""
 
 from __future__ import annotations
 
@@ -83,3 +83,40 @@ class _CopiedBack(dist.Work):
 
     def synchronize(self) -> None:
         self._work.synchronize()
+
+
+def is_wrongly_summed(group: Any, outputs: list[Tensor], inputs: list[Any], op: Any) -> bool:
+    """Each input is a tensor, or a list with a tensor for each rank. Wrong sizes are left for gloo to refuse."""
+    if op is None or op == dist.ReduceOp.SUM or not outputs or len(outputs) != len(inputs):
+        return False
+
+    def fits(output: Tensor, input: Tensor | list[Tensor]) -> bool:
+        if isinstance(input, Tensor):
+            return input.numel() == output.numel() * group.size()
+        return len(input) == group.size() and input[group.rank()].shape == output.shape
+
+    return all(map(fits, outputs, inputs)) and is_on_gloo(group, outputs[0])
+
+
+def reduce_scatter(group: Any, outputs: list[Tensor], inputs: list[Any], op: Any) -> Any:
+    """gloo makes the same all-reduces itself, so a rank that lacks the fix does not hang. 2.7's has no AVG."""
+    is_mean = op == dist.ReduceOp.AVG
+    options: Any = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.SUM if is_mean else op
+    works, own_chunks = [], []
+    for output, input in zip(outputs, inputs, strict=True):
+        pieces = input if isinstance(input, list) else [input]
+        copies = [each.detach().clone(memory_format=torch.contiguous_format) for each in pieces]
+        works += [group.allreduce([each], options) for each in copies]
+        by_rank = copies if isinstance(input, list) else copies[0].view(group.size(), *output.shape)
+        own_chunks.append(by_rank[group.rank()])
+
+    def copy_back(future: Any) -> list[Tensor]:
+        for done in future.value():
+            done.value()  # Raises if the collective failed.
+        for output, own in zip(outputs, own_chunks, strict=True):
+            with torch.inference_mode(output.is_inference()):
+                output.data.copy_(own / group.size() if is_mean else own)
+        return outputs
+
+    return _CopiedBack(works[-1], torch.futures.collect_all([work.get_future() for work in works]).then(copy_back))

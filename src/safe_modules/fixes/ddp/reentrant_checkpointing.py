@@ -17,7 +17,6 @@ FIX = Fix(
         "into a reentrant checkpoint, so it takes the parameters there for unused, and then their gradients arrive."
     ),
     remedy="Leave the search off where a trainable layer is checkpointed in that way, unless the script asked for it.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=(
         "https://github.com/huggingface/peft/issues/301",
         "https://github.com/huggingface/peft/issues/313",
@@ -26,7 +25,7 @@ FIX = Fix(
     ),
     log_lines=("Expected to mark a variable ready only once", "has been marked as ready twice"),
     relies_on=(
-        Names("transformers.modeling_utils", "PreTrainedModel", "_gradient_checkpointing_func"),
+        Names("transformers.modeling_utils", "PreTrainedModel", "_gradient_checkpointing_func?"),
         Names("accelerate.accelerator", "Accelerator", "ddp_handler"),
     ),
 )

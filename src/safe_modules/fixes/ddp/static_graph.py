@@ -14,16 +14,15 @@ FIX = Fix(
     symptom="DDP with static_graph=True fails an assertion on expect_autograd_hooks_ under no_sync().",
     cause="The first backward of a static graph always reduces, but no_sync() has left the reducer unarmed.",
     remedy="Arm it for that one backward. Averaging a micro-batch early does not change the step's sum.",
-    affected="torch 2.7.1 to 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/143580",),
     log_lines=("expect_autograd_hooks_",),
     relies_on=(
         Names(
             MODULE,
             "DistributedDataParallel",
-            "_static_graph_delay_allreduce_enqueued require_forward_param_sync reducer",
+            "_static_graph_delay_allreduce_enqueued? require_forward_param_sync reducer?",
         ),
-        Names(MODULE, "_DDPSink", "ddp_weakref"),
+        Names(MODULE, "_DDPSink", "ddp_weakref?"),
         Names(MODULE, "dist.Reducer", "prepare_for_backward"),
     ),
 )

@@ -18,11 +18,10 @@ INNER_FORWARD = Fix(
     symptom="A loss that is computed through model.module is never averaged, and DDP's ranks silently drift apart.",
     cause="Only DDP's own forward arms the reducer.",
     remedy="Warn when an optimizer steps on new gradients, and DDP's forward has not run since its last step.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/huggingface/trl/issues/5282", "https://github.com/k2-fsa/icefall/issues/226"),
     relies_on=(
         UNTRACED,
-        Names(DDP, "DistributedDataParallel", "reducer process_group _use_python_reducer"),
+        Names(DDP, "DistributedDataParallel", "reducer? process_group _use_python_reducer?"),
         Names("torch", "autograd", "_get_sequence_nr"),
     ),
 )
@@ -38,7 +37,7 @@ def _watch_forwards(original: Callable[..., None], ddp: Any, /, parameters: Any,
     from safe_modules.ddp._unaveraged import BypassedForward
 
     original(ddp, parameters, *args, **kwargs)
-    if ddp.process_group.size() > 1 and not ddp._use_python_reducer:
+    if ddp.process_group.size() > 1:
         _forwards.set(ddp, BypassedForward(parameters, INNER_FORWARD))
 
 
@@ -67,7 +66,10 @@ def _steps(optimizer: Any, *_: Any) -> None:
 def _look_for_a_bypass(optimizer: Any, *_: Any) -> None:
     if id(optimizer) in _stepping:
         _stepping.discard(id(optimizer))
-        for _ddp, watch in _forwards.items():
+        for ddp, watch in _forwards.items():
+            # Its hooks average any gradient. torch 2.7 chooses it only after it has built the other reducer.
+            if getattr(ddp, "_use_python_reducer", False):
+                _forwards.pop(ddp)
             watch.note_step(optimizer)
         _ask(_forwards, optimizer)
 
@@ -85,7 +87,6 @@ UNFROZEN = Fix(
     symptom="A parameter that is unfrozen or added after DDP wrapped the model is silently trained apart on each rank.",
     cause="The reducer knows only the parameters that required a gradient when it was built.",
     remedy="Warn, and name the parameter, when an optimizer steps on its gradient.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/Lightning-AI/pytorch-lightning/issues/20340",),
     relies_on=(Names(DDP, "DistributedDataParallel", "process_group parameters_to_ignore"),),
 )

@@ -18,7 +18,6 @@ FIX = Fix(
     symptom='DDP raises "Expected to have finished reduction in the prior iteration", and its peers hang.',
     cause="The reducer waits for a gradient for every parameter, so a rank that skips one never finishes the step.",
     remedy="When backward ends, hand the reducer zeros for what is missing, and restore None where no rank had more.",
-    affected="torch 2.7.1 to 2.16.0, at least",
     links=(
         "https://github.com/pytorch/pytorch/issues/128949",
         "https://github.com/pytorch/pytorch/issues/24005",
@@ -35,8 +34,8 @@ FIX = Fix(
         Names(
             DDP,
             "DistributedDataParallel",
-            "reducer process_group mixed_precision require_backward_grad_sync require_forward_param_sync _join_config "
-            "gradient_as_bucket_view _comm_hooks _use_python_reducer _delay_all_reduce_params _has_rebuilt_buckets "
+            "reducer? process_group mixed_precision require_backward_grad_sync require_forward_param_sync _join_config "
+            "gradient_as_bucket_view _comm_hooks? _use_python_reducer? _delay_all_reduce_params _has_rebuilt_buckets? "
             "_build_params_for_reducer|_build_parameters_for_reducer",
         ),
         Names(

@@ -36,7 +36,7 @@ fsdp1_shards = Moment(
             "FlatParamHandle",
             "flat_param uses_sharded_strategy _get_flat_param_offsets",
         ),
-        Names("torch.distributed.fsdp._flat_param", "FlatParameter", "_params _is_padding_mask"),
+        Names("torch.distributed.fsdp._flat_param", "FlatParameter", "_params? _is_padding_mask?"),
     ),
 )
 """`listener(unit)`, for a unit whose parameters are split between ranks. `_shards` knows them from then on."""

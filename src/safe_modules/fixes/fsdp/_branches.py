@@ -46,8 +46,10 @@ def fill_gaps(fix_id: str, unit: Any, is_restricted: bool) -> list[Any]:
     gaps = [each for each, missing, used in zip(members, is_missing, is_anywhere, strict=True) if missing and used]
     has_accumulated = any(each.unsharded_accumulated_grad is not None for each in members)
     for each in gaps:
-        each.unsharded_param.grad = torch.zeros_like(each.unsharded_param)
-        if has_accumulated:
+        whole = each.unsharded_param
+        # From torch 2.15 a gradient may be wider than its parameter, and FSDP2 casts each as it packs them.
+        whole.grad = torch.zeros_like(whole, dtype=getattr(whole, "grad_dtype", None))
+        if has_accumulated and hasattr(each, "to_accumulated_grad_if_needed"):
             each.to_accumulated_grad_if_needed()
     return gaps
 

@@ -18,7 +18,6 @@ SHARDS = Fix(
     symptom="Under FSDP1, torch.nn.utils.clip_grad_norm_ silently scales each rank's shard by a factor of its own.",
     cause="A shard is a plain tensor, so the function takes its norm for that of the whole gradient.",
     remedy="Warn, and name FSDP's own method. One rank may call the function alone, so it cannot communicate.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/72548", "https://github.com/ContextualAI/HALOs/issues/15"),
 )
 
@@ -50,7 +49,6 @@ SUBSET = Fix(
     symptom="Under FSDP1, accelerator.clip_grad_norm_ on the trainable parameters scales each shard by its own norm.",
     cause="It uses FSDP's method only if it is given all of a model's parameters, and otherwise torch's function.",
     remedy="Take the norm of the given parameters over all their shards.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=("https://github.com/ContextualAI/HALOs/issues/15", "https://github.com/pytorch/pytorch/issues/72548"),
     relies_on=(*RANKS, Names("accelerate.accelerator", "Accelerator", "_models")),
     acts_together=True,

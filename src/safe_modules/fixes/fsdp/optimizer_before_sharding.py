@@ -17,7 +17,6 @@ FIX = Fix(
     symptom="An optimizer that was built before the model was sharded trains nothing, with no error.",
     cause="Sharding replaces the parameters. The optimizer keeps the old ones, which never get a gradient.",
     remedy="Refuse a step in which the model has gradients and the optimizer only old parameters. Warn if it has some.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/huggingface/accelerate/issues/3256", "https://github.com/pytorch/pytorch/issues/107843"),
     relies_on=(Names(_FLAT, "FlatParamHandle", "_use_orig_params"),),
 )

@@ -18,12 +18,11 @@ FIX = Fix(
     symptom="Under FSDP1 with a plain GradScaler, only some ranks skip a step that overflows, and scales drift apart.",
     cause="Each rank's scaler looks only at that rank's shard of the gradient.",
     remedy="At scaler.step, all-reduce whether an overflow was found. If some rank has nothing to train, only warn.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/pull/76918", "https://github.com/facebookresearch/fairscale/issues/754"),
     relies_on=(
         *RANKS,
-        Names("torch.amp.grad_scaler", "GradScaler", "_per_optimizer_states _unscale_grads_"),
-        Names("torch.optim.adam", "Adam", "_step_supports_amp_scaling"),
+        Names("torch.amp.grad_scaler", "GradScaler", "_per_optimizer_states? _unscale_grads_"),
+        Names("torch.optim.adam", "Adam", "_step_supports_amp_scaling?"),
     ),
     acts_together=True,
 )

@@ -9,6 +9,7 @@ from typing import Any
 from safe_modules._runtime.events import is_being_traced, listing
 from safe_modules._runtime.functions import untraced, untraced_itself
 from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.upstream import Missing
 from safe_modules.fixes._shared import RANKS, UNTRACED
 from safe_modules.fixes.fsdp import FSDP2_PARAMETER, FSDP2_UNIT
 
@@ -20,7 +21,6 @@ BRANCHES = Fix(
     symptom="Under FSDP2, ranks that use different parameters of a unit get wrong gradients with no error, or hang.",
     cause="Each rank packs the gradients that it has end to end, and the buffers are summed by position.",
     remedy="Agree on the parameters that any rank has used, and send zeros for those that this one has not.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/158719",),
     relies_on=(
         *RANKS,
@@ -31,12 +31,12 @@ BRANCHES = Fix(
             "fsdp_params mesh_info device device_handle comm_ctx reduce_grads all_reduce_grads "
             "_reduce_scatter_process_group",
         ),
-        Names(FSDP2_UNIT, "FSDPCommContext", "reduce_scatter_stream all_reduce_stream"),
+        Names(FSDP2_UNIT, "FSDPCommContext", "reduce_scatter_stream? all_reduce_stream?"),
         Names(
             FSDP2_PARAMETER,
             "FSDPParam",
-            "sharded_param unsharded_param _unsharded_param unsharded_accumulated_grad to_accumulated_grad_if_needed "
-            "_param_fqn",
+            "sharded_param unsharded_param _unsharded_param? unsharded_accumulated_grad _param_fqn "
+            "to_accumulated_grad_if_needed|unsharded_grad_dtype",
         ),
         Names("torch.distributed.fsdp._fully_shard._fsdp_common", "FSDPMeshInfo", "shard_process_group"),
         Names("torch.distributed.fsdp._fully_shard._fsdp_common", "DDPMeshInfo", "replicate_process_group"),
@@ -90,13 +90,12 @@ DTYPES = Fix(
     ),
     cause="Without gradient sync, gradients are kept in the reduce dtype. One that comes with the last batch is not.",
     remedy="Cast that gradient like the others, and pass over a unit that has never run.",
-    affected="torch 2.13.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/196996",),
     log_lines=("reduce-scatter expects uniform gradient dtype", "has no attribute '_unsharded_param'"),
     relies_on=(
         UNTRACED,
         Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params reduce_grads"),
-        Names(FSDP2_PARAMETER, "FSDPParam", "_unsharded_param unsharded_accumulated_grad reduce_dtype"),
+        Names(FSDP2_PARAMETER, "FSDPParam", "_unsharded_param? unsharded_accumulated_grad reduce_dtype?"),
     ),
 )
 
@@ -116,8 +115,19 @@ def _cast_before_reducing(original: Callable[..., Any], unit: Any, /, *args: Any
     return original(unit, *args, **kwargs)
 
 
-@DTYPES.wraps(FSDP2_PARAMETER, "FSDPParam.to_accumulated_grad_if_needed")
+@DTYPES.wraps(FSDP2_PARAMETER, "FSDPParam.to_accumulated_grad_if_needed", gone_in="2.15")
 def _to_accumulated(original: Callable[..., None], parameter: Any, /, *args: Any, **kwargs: Any) -> None:
     if parameter.reduce_dtype is None or hasattr(parameter, "_unsharded_param"):
         return original(parameter, *args, **kwargs)
     DTYPES.repaired("passed over a unit that has not run yet, when a micro-batch's gradients were put aside")
+
+
+@DTYPES.probe
+def _puts_gradients_aside() -> bool:
+    """From torch 2.15, `.grad` itself accumulates in the reduce dtype, and the copy for the reduction casts."""
+    parameter = sys.modules[FSDP2_PARAMETER].FSDPParam
+    if hasattr(parameter, "to_accumulated_grad_if_needed"):
+        return True
+    if not hasattr(parameter, "unsharded_grad_dtype"):
+        raise Missing("FSDPParam has neither to_accumulated_grad_if_needed nor unsharded_grad_dtype")
+    return False

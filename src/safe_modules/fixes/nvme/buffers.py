@@ -18,7 +18,6 @@ FIX = Fix(
     ),
     cause="buffer_size and buffer_count are never compared with the model, only asserted where a buffer is taken.",
     remedy="Name the key and a value that will do at initialize: in an error, or a warning if a step may need less.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/3062",
         "https://github.com/deepspeedai/DeepSpeed/issues/3506",

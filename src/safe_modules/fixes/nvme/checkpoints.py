@@ -20,7 +20,6 @@ OPTIMIZER = Fix(
     symptom="With the optimizer on NVMe, a resumed run silently starts Adam afresh, and some weights are lost.",
     cause="load_checkpoint copies the swap files back, but skips the ZeRO shard that says what they are.",
     remedy="Read the shard, attach the moments to their files, and restore the sub-groups that are too small to swap.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7549",),
     relies_on=(
         *RANKS,
@@ -30,7 +29,7 @@ OPTIMIZER = Fix(
             "_load_checkpoint _get_all_zero_checkpoints seq_dp_world_size loaded_checkpoint_dp_world_size "
             "use_node_local_storage",
         ),
-        Names(ENGINE, "", "dp_index_to_str", new_in="0.20.3"),
+        Names(ENGINE, "", "dp_index_to_str", new_in="0.18"),
         Names(
             STAGE_3,
             "DeepSpeedZeroOptimizer_Stage3",
@@ -38,7 +37,7 @@ OPTIMIZER = Fix(
             "fp16_partitioned_groups_flat_numel optimizer_swapper _swappable_optimizer_subgroup "
             "_set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups",
         ),
-        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "_move_state_to_backup_optimizer", new_in="0.20.3"),
+        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "_move_state_to_backup_optimizer", new_in="0.20.2"),
         Names(
             "deepspeed.runtime.swap_tensor.optimizer_utils",
             "OptimizerSwapper",
@@ -103,7 +102,6 @@ PARAMETER = Fix(
     symptom="With parameters on NVMe, load_checkpoint dies with \"'NoneType' object has no attribute 'data'\".",
     cause="It copies each sub-group into its buffer in memory, and one that lives on disk has none.",
     remedy="Write those sub-groups to their files, as the optimizer's step does.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/1858",),
     log_lines=("fp16_param.data.copy_(fp32_param.data)",),
     relies_on=(
@@ -143,13 +141,12 @@ SAVE_TWICE = Fix(
     symptom="With the optimizer on NVMe, saving a tag again raises FileExistsError, and leaves a mixture of two steps.",
     cause="The new shards are written first, and the swap files are then copied to a folder that must not exist.",
     remedy="Remove the rank's old swap files before the copy.",
-    affected="deepspeed 0.20.3",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7549",),
     log_lines=("File exists: '...offloaded_tensors",),
     relies_on=(
         Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "swap_optimizer"),
         Names(ENGINE, "DeepSpeedEngine", "use_node_local_storage"),
-        Names(ENGINE, "", "dp_index_to_str", new_in="0.20.3"),
+        Names(ENGINE, "", "dp_index_to_str", new_in="0.18"),
     ),
 )
 

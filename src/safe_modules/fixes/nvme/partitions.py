@@ -20,7 +20,6 @@ STAND_IN = Fix(
     ),
     cause="These paths take the one-element stand-in of a partition on disk for the partition.",
     remedy="Read and write the partition's file, and use its true size.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
     log_lines=("Number of elements do not match: ... != ",),
     links=("https://github.com/deepspeedai/DeepSpeed/issues/1858",),
     relies_on=(
@@ -104,7 +103,6 @@ SKIPPED = Fix(
     symptom="With parameters on NVMe, a step that skips a layer brings that layer's old weights back.",
     cause="The step updates a partition that was prefetched into a swap buffer there, and not in its file.",
     remedy="Release such a buffer first, so that the update goes to the file.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least; tested on 0.20.3",
     relies_on=(*PARTITIONS, Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "fp16_groups")),
 )
 

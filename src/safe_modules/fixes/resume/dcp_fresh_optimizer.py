@@ -17,7 +17,6 @@ FIX = Fix(
     ),
     cause="DCP reads exactly the entries that it is handed, and a new optimizer has other entries than the saved one.",
     remedy="Give the state dict the entries that the checkpoint lists, sharded like their parameters.",
-    affected="torch 2.13",
     links=(
         "https://github.com/pytorch/pytorch/issues/140900",
         "https://github.com/pytorch/pytorch/issues/140898",

@@ -19,7 +19,6 @@ RESUME = Fix(
     symptom="The loss jumps after resuming FSDP from a sharded checkpoint: the optimizer has silently started afresh.",
     cause="load_fsdp_optimizer reads only the entries that the new optimizer already has, and it has none.",
     remedy="Read the entries that the checkpoint lists, each rank its own shard, and refuse state that does not fit.",
-    affected="accelerate 1.7.0 to 1.16.0 with FSDP1, and to 1.12 with FSDP2",
     links=(
         "https://github.com/huggingface/accelerate/issues/3971",
         "https://github.com/huggingface/accelerate/issues/3896",
@@ -30,7 +29,7 @@ RESUME = Fix(
         Names(
             "torch.distributed.fsdp._flat_param",
             "FlatParameter",
-            "_fqns _shapes _shard_param_infos _params _param_extensions",
+            "_fqns? _shapes? _shard_param_infos? _params? _param_extensions?",
         ),
         Names(
             "torch.distributed.fsdp._flat_param",
@@ -120,7 +119,6 @@ EARLY_STATE = Fix(
     ),
     cause="prepare puts sharded parameters into the optimizer's groups, but leaves its state under the old ones.",
     remedy="Shard that state like the new parameters, and file it under them.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=(
         "https://github.com/huggingface/accelerate/issues/3855",
         "https://github.com/huggingface/accelerate/pull/4142",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,6 @@ FULL_LOAD = Fix(
     symptom="Resuming FSDP2 from FULL_STATE_DICT hangs or crashes in a collective.",
     cause="load_fsdp_model returns early on every rank but the first, which broadcasts the weights to nobody.",
     remedy="Let the ranks that returned early receive the broadcast.",
-    affected="accelerate 1.7.0",
     relies_on=(Names(_MODULE, "", "_set_model_state_dict _prepare_sd_options is_peft_model"),),
     acts_together=True,
 )
@@ -60,11 +60,10 @@ RANK_FILES = Fix(
     symptom='An FSDP1 checkpoint saved with use_dcp=False cannot be read back: "Weights only load failed".',
     cause="The per-rank files hold ShardedTensors, which torch.load(weights_only=True) refuses.",
     remedy="Allow their classes during the load, and a stand-in for getattr that yields only their one nested class.",
-    affected="accelerate 1.16.0",
     links=("https://github.com/huggingface/accelerate/pull/4105",),
     log_lines=("Unsupported global: GLOBAL ...ShardedTensor",),
     relies_on=(
-        Names(_MODULE, "load_fsdp_model", "use_dcp", new_in="1.16.0"),
+        Names(_MODULE, "load_fsdp_model", "use_dcp", new_in="1.15"),
         Names("torch.distributed._shard.api", "", "_CURRENT_PROCESS_GROUP load_with_process_group"),
         Names("torch.distributed._shard.sharded_tensor.api", "ShardedTensor", "ProcessGroupState"),
         Names("torch.distributed.remote_device", "", "_remote_device"),
@@ -105,12 +104,11 @@ ADAPTER = Fix(
     symptom="Resuming LoRA under FSDP1 silently starts from an untrained adapter.",
     cause=(
         "set_peft_model_state_dict takes FSDP's wrapper for a missing prefix, and looks the adapter's keys up in a "
-        "state dict that is empty off rank 0."
+        "state dict that is empty off rank 0. peft 0.21 also saves no weight of a layer inside a wrapper."
     ),
     remedy="Match the keys against the names of the wrapped model's parameters, and raise if none fits.",
-    affected="peft 0.20 to 0.22",
     relies_on=(
-        Names("torch.distributed.fsdp._flat_param", "FlatParameter", "_fqns _shared_param_infos"),
+        Names("torch.distributed.fsdp._flat_param", "FlatParameter", "_fqns? _shared_param_infos?"),
         Names("torch.distributed.fsdp._flat_param", "FlatParamHandle", "flat_param"),
         Names("torch.distributed.fsdp._common_utils", "_FSDPState", "_handle"),
         Names("torch.nn.modules.module", "Module", "_parameters"),
@@ -148,7 +146,19 @@ def _set_peft_model_state_dict(
         return original(model, peft_model_state_dict, adapter_name, *args, **kwargs)
 
 
+@ADAPTER.wraps(
+    "peft.tuners.tuners_utils", "_get_tuner_state_dict_key_prefixes", new_in="0.21", gone_in="0.22", only_in_range=True
+)
+def _key_prefixes(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """They come from the modules' names, which have the wrappers in them. A state dict's keys do not."""
+    prefixes = original(*args, **kwargs)
+    plain = {re.sub(r"_(fsdp|checkpoint)_wrapped_module\.", "", each) for each in prefixes}
+    if plain - prefixes:
+        ADAPTER.repaired("found the adapter's weights inside wrapped layers, which peft would have left out of a save")
+    return prefixes | plain
+
+
 @ADAPTER.probe
 def _is_newer_than_the_last_sound_release() -> bool:
     """The fault came with a change of naming that cannot be tried without FSDP, and old releases do not change."""
-    return release_numbers(sys.modules["peft"].__version__)[:2] > (0, 16)
+    return release_numbers(sys.modules["peft"].__version__)[:2] > (0, 19)

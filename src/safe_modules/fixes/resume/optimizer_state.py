@@ -19,7 +19,6 @@ DUMMY_STEP = Fix(
     symptom="Saving before the first step changes the training that follows, with or without a resume.",
     cause="get_optimizer_state_dict steps a new optimizer on zero gradients, and leaves Adam's count at 1.",
     remedy="Set the state that this step creates back to its initial values.",
-    affected="torch 2.13",
     links=("https://github.com/pytorch/pytorch/issues/164929",),
 )
 
@@ -98,13 +97,16 @@ SET_STATE = Fix(
     ),
     cause="It expects state for exactly the parameters that require a gradient, and a tensor among that state.",
     remedy="Restore the state that was saved, for the parameters that it was saved for.",
-    affected="torch 2.13",
     links=(
         "https://github.com/pytorch/pytorch/issues/192202",
         "https://github.com/pytorch/pytorch/issues/192307",
         "https://github.com/pytorch/pytorch/issues/140898",
     ),
-    log_lines=("Missing optimizer state for parameter", "Expected device to be set"),
+    log_lines=(
+        "Missing optimizer state for parameter",
+        "Expected device to be set",
+        "_split_optim_state_dict\nKeyError: ",
+    ),
     relies_on=(
         *RANKS,
         Names(

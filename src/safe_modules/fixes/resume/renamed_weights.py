@@ -18,7 +18,6 @@ FIX = Fix(
     ),
     cause="It saves weights in the hub's layout, and reads them back with a non-strict load_state_dict.",
     remedy="Pass the weights through transformers' own conversion mapping, and raise if some still find no place.",
-    affected="transformers 4.55.2 (vision-language models) to 5.27.1",
     links=(
         "https://github.com/huggingface/transformers/issues/48805",
         "https://github.com/huggingface/transformers/issues/43701",

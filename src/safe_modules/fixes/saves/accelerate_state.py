@@ -32,7 +32,6 @@ TORN = Fix(
     ),
     cause="Old checkpoints are deleted first, files are overwritten in place, and nothing records that a save ended.",
     remedy="Keep the old files until a manifest of the new ones is committed, rotate after that, and check on load.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     log_lines=(
         "Error while deserializing header: ...ncomplete",
         "Error while deserializing header: HeaderTooSmall",
@@ -209,7 +208,6 @@ NUMBERING = Fix(
     ),
     cause="load_state leaves the counter of automatic checkpoint names at 0.",
     remedy="After a load, set it past the newest whole checkpoint.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=("https://github.com/huggingface/accelerate/issues/3306",),
     log_lines=("Checkpoint directory ... already exists. Please manually override",),
 )

@@ -27,14 +27,13 @@ FIX = Fix(
     ),
     cause="Each rank rewrites its files in place, and nothing records that all of them finished.",
     remedy="Keep the old files until a manifest of the new ones is committed, then write `latest`. Check on load.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=("https://github.com/hiyouga/LlamaFactory/issues/6208",),
     relies_on=(
         *RANKS,
         Names(ENGINE, "DeepSpeedEngine", "checkpoint_engine _get_ckpt_name _get_zero_ckpt_name save_zero_checkpoint"),
         Names(ENGINE, "DeepSpeedEngine", "use_node_local_storage"),
-        Names(ENGINE, "DeepSpeedEngine", "_write_latest_tag", new_in="0.20.3"),
-        Names(ENGINE, "", "dp_index_to_str", new_in="0.20.3"),
+        Names(ENGINE, "DeepSpeedEngine", "_write_latest_tag", new_in="0.20.2"),
+        Names(ENGINE, "", "dp_index_to_str", new_in="0.18"),
     ),
     acts_together=True,
 )

@@ -8,7 +8,7 @@ from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes._shared import RANKS, ranks_of_trainer
 from safe_modules.fixes.saves._writers import ranks_save_together
 
-MODULE, NEW_IN = "transformers.trainer_jit_checkpoint", "5.27.1"
+MODULE, NEW_IN = "transformers.trainer_jit_checkpoint", "5"
 
 FIX = Fix(
     id="transformers.sigterm-save",
@@ -24,7 +24,6 @@ FIX = Fix(
         "the step with a later random state."
     ),
     remedy="Save when the step ends, on all ranks as soon as one has had the signal.",
-    affected="transformers 5.27.1, at least",
     relies_on=(
         *RANKS,
         Names(MODULE, "JITCheckpointCallback", "jit_manager", new_in=NEW_IN),

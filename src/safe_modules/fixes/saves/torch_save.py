@@ -18,7 +18,6 @@ FIX = Fix(
     ),
     cause="The file is truncated first, and then written in place.",
     remedy="Write the same bytes to a new file in a hidden folder beside it, and replace the old one in one step.",
-    affected="torch 2.7.1 to 2.13.0, at least",
     links=("https://github.com/Lightning-AI/pytorch-lightning/issues/688",),
     log_lines=(
         "PytorchStreamReader failed locating file data.pkl",

@@ -34,7 +34,6 @@ FIX = Fix(
     ),
     cause="Folders are trusted by their names, and the main rank rotates before the other ranks have written.",
     remedy="Commit a manifest once every rank has written, rotate after that, pass over torn folders, check on load.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=(
         "https://github.com/huggingface/transformers/issues/35525",
         "https://github.com/huggingface/transformers/issues/35782",
@@ -44,7 +43,7 @@ FIX = Fix(
     relies_on=(
         *RANKS,
         Names("transformers.trainer", "Trainer", "_get_output_dir _push_from_checkpoint _load_from_checkpoint"),
-        Names(TRAINER, "Trainer", "_rotate_checkpoints", gone_in="5"),
+        Names(TRAINER, "Trainer", "_rotate_checkpoints", gone_in="5.2"),
         Names(TRAINER, "", "is_torch_xla_available is_sagemaker_mp_enabled"),
     ),
     acts_together=True,
@@ -121,22 +120,22 @@ def _pushing_and_rotating_last(trainer: Any) -> Iterator[None]:
         call()
 
 
-@FIX.wraps(UTILS, "rotate_checkpoints", new_in="5.27.1")
+@FIX.wraps(UTILS, "rotate_checkpoints", new_in="5.2")
 def _postpone(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if (postponed := _after_commit.get()) is None:
         return original(*args, **kwargs)
     postponed.append(functools.partial(original, *args, **kwargs))
 
 
-@FIX.wraps("transformers.trainer_jit_checkpoint", "CheckpointManager.execute_jit_checkpoint", new_in="5.27.1")
+@FIX.wraps("transformers.trainer_jit_checkpoint", "CheckpointManager.execute_jit_checkpoint", new_in="5")
 def _save_on_signal(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     context = contextvars.copy_context()
     context.run(_on_signal.set, True)
     context.run(original, *args, **kwargs)
 
 
-@FIX.wraps(UTILS, "sort_checkpoints", new_in="5.27.1")
-@FIX.wraps(TRAINER, "Trainer._sorted_checkpoints", gone_in="5")
+@FIX.wraps(UTILS, "sort_checkpoints", new_in="5.2")
+@FIX.wraps(TRAINER, "Trainer._sorted_checkpoints", gone_in="5.2")
 def _torn_first(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -> list[str]:
     """Rotation deletes from the front, and must never keep a torn folder in place of a whole one."""
     from safe_modules.fixes.saves._folder import is_torn

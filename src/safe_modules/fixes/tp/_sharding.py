@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from safe_modules._runtime.events import is_being_traced, is_imported, no_way_back
-from safe_modules.engine.fix import Fix, Hook, Moment, Names
+from safe_modules.engine.fix import Fix, Hook, Moment, Names, arguments_of
+from safe_modules.engine.upstream import release_numbers
 from safe_modules.fixes._shared import ONLY_READS_A_NORM, RANKS, at_steps
 
 UNEVEN_VARIABLE = "SAFE_MODULES_UNEVEN_HEADS"
-TRANSFORMERS_4, TRANSFORMERS_5 = "transformers.integrations.tensor_parallel", "transformers.distributed.tensor_parallel"
+
+# transformers has had three designs. Up to 5.15 a style adds hooks to its layer, and the weights are cut as they load:
+# into DTensors up to 5.0, and into plain tensors from 5.1. From 5.16 a style makes DTensors at once, and wraps forward.
+HOOKED, WRAPPED = "transformers.integrations.tensor_parallel", "transformers.distributed.tensor_parallel"
+PLAIN_SINCE, WRAPPED_SINCE, UNITS_SINCE = "5.1", "5.16", "5.25"
 
 _SUMMED = "summed over the ranks the gradient of a parameter that all heads share, such as q_norm's"
 
-HF_PLAN = Names(TRANSFORMERS_4, "add_tensor_parallel_hooks_to_module", "_hf_tp_plan", gone_in="5")
+HF_PLAN = Names(HOOKED, "add_tensor_parallel_hooks_to_module", "_hf_tp_plan", gone_in=WRAPPED_SINCE)
 _MODULES = (
     *RANKS,
     Names("torch.nn.modules.module", "Module", "_modules _parameters _forward_hooks _forward_pre_hooks"),
@@ -52,18 +58,21 @@ class Sharded(NamedTuple):
 Repair = Callable[[Sharded], None]
 
 
-def _after_transformers_5(
-    repair: Repair, original: Callable[..., Any], /, model: Any, tp_mesh: Any, tp_plan: Any, *args: Any, **kwargs: Any
+def _after_wrapping(
+    repair: Repair, original: Callable[..., Any], /, model: Any, tp_mesh: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    model = original(model, tp_mesh, tp_plan, *args, **kwargs)
-    styles = sys.modules[TRANSFORMERS_5].ALL_PARALLEL_STYLES
-    repair(Sharded(model, tp_mesh, {m: styles[tp_plan[name]] for name, m in model.named_modules() if name in tp_plan}))
+    given = arguments_of(original, model, tp_mesh, *args, **kwargs).get("tp_plan")
+    model = original(model, tp_mesh, *args, **kwargs)
+    plan, styles = (model.tp_plan or {}) if given is None else given, sys.modules[WRAPPED].ALL_PARALLEL_STYLES
+    # Up to 5.22 a plan has a star for each layer's number.
+    names = {m: plan.get(name) or plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)) for name, m in model.named_modules()}
+    repair(Sharded(model, tp_mesh, {module: styles[name] for module, name in names.items() if name}))
     return model
 
 
-def _after_transformers_4(repair: Repair, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _after_hooking(repair: Repair, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     model = original(*args, **kwargs)  # First, because it skips any module that already has a hook.
-    styles = sys.modules[TRANSFORMERS_4].ALL_PARALLEL_STYLES
+    styles = sys.modules[HOOKED].ALL_PARALLEL_STYLES
     planned = {module: styles[module._hf_tp_plan] for module in model.modules() if "_hf_tp_plan" in vars(module)}
     repair(Sharded(model, model._device_mesh, planned))
     return model
@@ -104,46 +113,40 @@ def _after_parallelize_module(
     return result
 
 
-transformers_5_shards = Moment(
-    (
-        Hook(
-            TRANSFORMERS_5,
-            "apply_tensor_parallelism",
-            _after_transformers_5,
-            ("model", "tp_mesh", "tp_plan"),
-            new_in="5.27.1",
-        ),
-    ),
-    (
-        *_MODULES,
-        Names(TRANSFORMERS_5, "", "ALL_PARALLEL_STYLES ColwiseParallel RowwiseParallel", new_in="5.27.1"),
-        Names(TRANSFORMERS_5, "UnitColwiseParallel", "_unit_mesh use_local_output output_layouts", new_in="5.27.1"),
-        Names(TRANSFORMERS_5, "UnitRowwiseParallel", "_unit_mesh input_layouts", new_in="5.27.1"),
-    ),
+_STYLES = (
+    HF_PLAN,
+    Names(HOOKED, "", "ALL_PARALLEL_STYLES", gone_in=WRAPPED_SINCE),
+    Names(HOOKED, "distribute_model", "_device_mesh _tp_size", gone_in="5.15"),
+    Names(HOOKED, "apply_tensor_parallelism", "_device_mesh", new_in="5.15", gone_in=WRAPPED_SINCE),
+    Names(HOOKED, "ColwiseParallel", "use_local_output output_layouts", gone_in=PLAIN_SINCE),
+    Names(HOOKED, "RowwiseParallel", "input_layouts", gone_in=PLAIN_SINCE),
+    Names(HOOKED, "ColwiseParallel", "gather_output", new_in=PLAIN_SINCE, gone_in=WRAPPED_SINCE),
+    Names(HOOKED, "RowwiseParallel", "split_input", new_in=PLAIN_SINCE, gone_in=WRAPPED_SINCE),
+    Names(WRAPPED, "", "ALL_PARALLEL_STYLES", new_in=WRAPPED_SINCE),
+    Names(WRAPPED, "ColwiseParallel", "use_local_output output_layouts", new_in=WRAPPED_SINCE),
+    Names(WRAPPED, "RowwiseParallel", "input_layouts", new_in=WRAPPED_SINCE),
+    Names(WRAPPED, "UnitColwiseParallel", "_unit_mesh? use_local_output output_layouts", new_in=UNITS_SINCE),
+    Names(WRAPPED, "UnitRowwiseParallel", "_unit_mesh? input_layouts", new_in=UNITS_SINCE),
 )
-transformers_4_shards = Moment(
-    (
-        Hook(
-            TRANSFORMERS_4,
-            "distribute_model",
-            _after_transformers_4,
-            ("model", "distributed_config", "device_mesh"),
-            gone_in="5",
-        ),
-    ),
-    (
-        *_MODULES,
-        HF_PLAN,
-        Names(TRANSFORMERS_4, "", "ALL_PARALLEL_STYLES", gone_in="5"),
-        Names(TRANSFORMERS_4, "distribute_model", "_device_mesh _tp_size", gone_in="5"),
-        Names(TRANSFORMERS_4, "ColwiseParallel", "use_local_output output_layouts", gone_in="5"),
-        Names(TRANSFORMERS_4, "RowwiseParallel", "input_layouts use_dtensor", gone_in="5"),
-    ),
+_SHARDERS = (
+    Hook(HOOKED, "distribute_model", _after_hooking, ("model",), gone_in="5.15"),
+    Hook(HOOKED, "apply_tensor_parallelism", _after_hooking, ("model",), new_in="5.15", gone_in=WRAPPED_SINCE),
+    Hook(WRAPPED, "apply_tensor_parallelism", _after_wrapping, ("model", "tp_mesh"), new_in=WRAPPED_SINCE),
 )
-transformers_shards = Moment(
-    transformers_5_shards.hooks + transformers_4_shards.hooks,
-    transformers_5_shards.relies_on + transformers_4_shards.relies_on,
-)
+
+
+def transformers_shards(since: str | None = None, until: str | None = None) -> Moment:
+    """On the releases from `since` up to, but without, `until`."""
+    hooks = []
+    for hook in _SHARDERS:
+        new_in = max(filter(None, (hook.new_in, since)), key=release_numbers, default=None)
+        gone_in = min(filter(None, (hook.gone_in, until)), key=release_numbers, default=None)
+        if not (new_in and gone_in) or release_numbers(new_in) < release_numbers(gone_in):
+            hooks.append(hook._replace(new_in=new_in, gone_in=gone_in, only_in_range=True))
+    modules = {hook.module for hook in hooks}
+    return Moment(tuple(hooks), (*_MODULES, *(names for names in _STYLES if names.module in modules)))
+
+
 torch_shards = Moment(
     (
         Hook(

@@ -10,7 +10,6 @@ FIX = Fix(
     symptom="ColwiseParallel on a fused query/key/value or gate/up layer gives wrong outputs, with no error.",
     cause="Each rank gets consecutive rows, such as all queries and half the keys, which the model cuts in three.",
     remedy="Name the layer. Rows that were put in rank order by hand look the same, so nothing is changed.",
-    affected="torch 2.13",
     links=("https://github.com/pytorch/pytorch/issues/140069", "https://github.com/pytorch/pytorch/pull/149701"),
 )
 

@@ -10,10 +10,11 @@ from typing import Any
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes.tp._sharding import (
+    UNITS_SINCE,
+    WRAPPED_SINCE,
     Sharded,
     align_attentions,
     torch_shards,
-    transformers_5_shards,
     transformers_shards,
 )
 
@@ -24,7 +25,6 @@ TORCH_HEADS = Fix(
     symptom="After parallelize_module, attention raises \"shape '[..., -1, 128]' is invalid\".",
     cause="ColwiseParallel cuts equal chunks, which pass through a head unless the ranks divide the key heads.",
     remedy="Leave the weights as they are, and exchange activations so that each rank computes whole heads.",
-    affected="torch 2.7.1 to 2.16.0, at least",
     links=("https://github.com/pytorch/torchtitan/issues/932",),
     log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
 )
@@ -60,25 +60,24 @@ HEAD_SPLIT = Fix(
     symptom='A model loads with tp_plan="auto", then its first forward raises "shape \'[..., -1, 128]\' is invalid".',
     cause="Projections are cut into equal chunks, which pass through a head unless the ranks divide the key heads.",
     remedy="Leave the weights as they are, and exchange activations so that each rank computes whole heads.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=(
         "https://github.com/huggingface/transformers/issues/48307",
         "https://github.com/vllm-project/vllm/issues/11797",
     ),
     log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
-    relies_on=(Names("transformers.core_model_loading", "", "Chunk", new_in="5.27.1"),),
+    relies_on=(Names("transformers.core_model_loading", "", "Chunk", new_in="5"),),
 )
 
 
-@HEAD_SPLIT.on(transformers_shards)
+@HEAD_SPLIT.on(transformers_shards())
 def _align_transformers(sharded: Sharded) -> None:
     in_chunks = [a for a in sharded.attentions() if not any(split.by_unit for split in a.splits.values())]
     align_attentions(HEAD_SPLIT, sharded, in_chunks)
 
 
-@HEAD_SPLIT.wraps("transformers.generation.utils", "GenerationMixin._get_cache", gone_in="5")
+@HEAD_SPLIT.wraps("transformers.generation.utils", "GenerationMixin._get_cache", gone_in="4.56", only_in_range=True)
 def _get_cache(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers 4 sizes a static cache by dividing the key heads by the ranks it knows of, so show it ours."""
+    """transformers 4.55 sizes a static cache by dividing the key heads by the ranks it knows of, so show it ours."""
     if "safe_modules.nn._tp.splits" not in sys.modules:  # Nothing has been sharded.
         return original(model, *args, **kwargs)
 
@@ -98,19 +97,20 @@ def _get_cache(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs
 
 
 @HEAD_SPLIT.wraps(
-    "transformers.core_model_loading", "WeightConverter.convert", "self", "layer_name", "model", new_in="5.27.1"
+    "transformers.core_model_loading", "WeightConverter.convert", "self", "layer_name", "model", new_in="5"
 )
 def _convert(
     original: Callable[..., Any], converter: Any, /, layer_name: str, model: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     """transformers 5 slices a fused weight for this rank before it splits it, which mixes up its parts."""
     if model is not None and [type(operation).__name__ for operation in converter.operations] == ["Chunk"]:
-        weight: Any = dict(model.named_parameters()).get(layer_name)
-        for dim, place in enumerate(getattr(weight, "placements", ())):
-            is_sliced = type(place).__name__ == "Shard" and weight.device_mesh.size(dim) > 1
-            if is_sliced and (place.dim - converter.operations[0].dim) % weight.dim() == 0:
-                from safe_modules.nn import HeadSplitError
+        from safe_modules.nn import HeadSplitError
+        from safe_modules.nn._tp.splits import cuts_of
 
+        weight: Any = dict(model.named_parameters()).get(layer_name)
+        layer = None if weight is None else model.get_submodule(layer_name.rpartition(".")[0])
+        for cut in cuts_of(model, layer, weight) if layer is not None else ():
+            if cut.ranks > 1 and cut.parts == 1 and (cut.dim - converter.operations[0].dim) % weight.dim() == 0:
                 raise HeadSplitError(
                     f"{layer_name}: the checkpoint fuses it with other weights, which sharding mixes up"
                 )
@@ -126,7 +126,10 @@ def _storage_id(original: Callable[..., Any], /, tensor: Any, *args: Any, **kwar
 
 
 @HEAD_SPLIT.wraps(
-    "transformers.distributed.mixin", "DistributedMixin.gather_sharded_state_dict_for_save", new_in="5.27.1"
+    "transformers.distributed.mixin",
+    "DistributedMixin.gather_sharded_state_dict_for_save",
+    new_in=WRAPPED_SINCE,
+    only_in_range=True,
 )
 def _gather_for_save(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Gathering unties tied weights. Tie them again, so that the saved file is the one that one process writes."""
@@ -149,12 +152,11 @@ UNIT_HEADS = Fix(
     symptom="The unit_colwise style gives wrong logits, with no error, for splits such as 6 and 3 heads on 2 ranks.",
     cause="Query and key heads are split separately, and attention then pairs a rank's queries with the wrong keys.",
     remedy="Pick, from the key heads that a rank holds, those that belong to its queries.",
-    affected="transformers 5.27.1, at least",
     only_where_targets_exist=True,
 )
 
 
-@UNIT_HEADS.on(transformers_5_shards)
+@UNIT_HEADS.on(transformers_shards(since=UNITS_SINCE))
 def _align_units(sharded: Sharded) -> None:
     in_units = [a for a in sharded.attentions() if any(split.by_unit for split in a.splits.values())]
     align_attentions(UNIT_HEADS, sharded, in_units)

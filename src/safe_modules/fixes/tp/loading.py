@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes.tp._sharding import TRANSFORMERS_4, Sharded, transformers_4_shards
+from safe_modules.fixes.tp._sharding import HOOKED, Sharded, transformers_shards
 
 TIED = Fix(
     id="transformers.tp-tied-embeddings",
@@ -16,13 +15,12 @@ TIED = Fix(
     symptom="A model with tied embeddings and tp_plan=\"auto\" raises 'got mixed torch.Tensor and DTensor'.",
     cause="The output layer gets the hooks of a sharded layer, and then the embeddings' unsharded weight.",
     remedy="Leave a tied output layer unsharded.",
-    affected="transformers 4.55.2, at least; not 5.27.1",
     log_lines=("mm.default... got mixed torch.Tensor and DTensor",),
     only_where_targets_exist=True,
 )
 
 
-@TIED.on(transformers_4_shards)
+@TIED.on(transformers_shards(until="4.56"))
 def _keep_tied_head_whole(sharded: Sharded) -> None:
     head = sharded.model.get_output_embeddings()
     if head not in sharded.styles:
@@ -44,14 +42,20 @@ BUFFERS = Fix(
     symptom='With tp_plan="auto", the optimizer changes constants of the model, such as the decay rates of minimax.',
     cause="The loader makes a trainable parameter of every tensor in the checkpoint, buffers included.",
     remedy="Drop their gradients. They stay parameters, so that saved optimizers still fit.",
-    affected="transformers 4.55.2, at least; not 5.27.1",
     relies_on=(Names("torch.nn.modules.module", "Module", "_buffers"),),
     only_where_targets_exist=True,
 )
 
 
 @BUFFERS.wraps(
-    TRANSFORMERS_4, "shard_and_distribute_module", "model", "param", "empty_param", "parameter_name", gone_in="5"
+    HOOKED,
+    "shard_and_distribute_module",
+    "model",
+    "param",
+    "empty_param",
+    "parameter_name",
+    gone_in="5",
+    only_in_range=True,  # transformers 5 keeps the function, and no longer loads with it.
 )
 def _load_tensor(
     original: Callable[..., Any],
@@ -74,9 +78,3 @@ def _load_tensor(
 def _drop_gradient(parameter: Any) -> None:
     parameter.grad = None
     BUFFERS.repaired("kept the optimizer from changing buffers that the loader had made into parameters")
-
-
-@BUFFERS.probe
-def _is_transformers_4s_loader() -> bool:
-    """transformers 5 keeps the function's name, and no longer loads with it."""
-    return "distribute_model" in vars(sys.modules[TRANSFORMERS_4])

@@ -2,53 +2,127 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from safe_modules._runtime.events import no_way_back
-from safe_modules.engine.fix import Fix
+from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes._shared import RANKS
-from safe_modules.fixes.tp._sharding import HF_PLAN, announce
+from safe_modules.fixes.tp._sharding import (
+    HF_PLAN,
+    PLAIN_SINCE,
+    WRAPPED,
+    Sharded,
+    announce,
+    torch_shards,
+    transformers_shards,
+)
 
 FIX = Fix(
     id="peft.tp-lora",
     kinds=("repairs", "refuses"),
     added_in="0.1.0",
-    symptom="LoRA on a model loaded with a tensor-parallel plan raises a size mismatch in its first forward.",
-    cause="The adapter has the layer's full width, while the layer takes or gives only this rank's slice.",
+    symptom="LoRA on a tensor-parallel model raises a size mismatch in its first forward, or trains to wrong weights.",
+    changes_results=True,
+    cause="The layer takes or gives only this rank's slice. The adapter is whole, or its parts are not summed.",
     remedy="Keep the adapter whole on every rank, and gather its input or slice its output.",
-    affected="peft 0.16.0, at least; 0.22.0 only after torch's parallelize_module",
-    log_lines=("result + lora_B(lora_A(\nmust match the size of tensor",),
-    relies_on=(*RANKS, HF_PLAN),
+    log_lines=(
+        "result + lora_B(lora_A(\nmust match the size of tensor",
+        "result + lora_B(lora_A(\nis invalid for input of size",
+    ),
+    relies_on=(*RANKS, HF_PLAN, Names(WRAPPED, "RowwiseParallel", "_from_local_last_dim_shard", new_in="5.21")),
 )
 
+_MODEL, _LAYER = "peft.tuners.lora.model", "peft.tuners.lora.layer"
 PARAMETERS = ("self", "lora_config", "adapter_name", "target", "target_name", "parent")
 
 
-def _torch_style(layer: Any) -> str | None:
+class _Sliced(NamedTuple):
+    """A linear layer that takes or gives only this rank's features. The widths are the whole ones."""
+
+    is_rowwise: bool
+    in_features: int
+    out_features: int
+    mesh: Any
+
+
+_by_transformers: Slot[_Sliced] = Slot("sliced")
+
+
+def _left_to_us(base: Any) -> _Sliced | None:
+    """peft fits adapters itself from 0.19 to the layers that transformers marks, and from 0.21 to all its layers."""
+    peft, style = vars(sys.modules[_MODEL]), vars(base).get("_hf_tp_plan")
     splits = sys.modules.get("safe_modules.nn._tp.splits")  # Not imported unless something has been sharded.
-    split = splits.noted_split(layer) if splits else None
-    return {"output": "colwise", "input": "rowwise"}[split.side] if split else None
+    if splits and (split := splits.noted_split(base)):
+        style = {"output": "colwise", "input": "rowwise"}[split.side]
+    elif "get_tp_plan_and_mesh" in peft or (style and "TpInfo" in peft):
+        return None
+    if style in ("colwise", "rowwise") and hasattr(getattr(base, "weight", None), "device_mesh"):
+        return _Sliced(style == "rowwise", base.weight.shape[1], base.weight.shape[0], base.weight.device_mesh)
+    return _by_transformers.get(base)
 
 
-@FIX.wraps("peft.tuners.lora.model", "LoraModel._create_and_replace", *PARAMETERS)
+@FIX.wraps(_MODEL, "LoraModel._create_and_replace", *PARAMETERS)
 def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     call = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     layer, name = getattr(call["parent"], call["target_name"]), call["adapter_name"]
-    base = layer.get_base_layer()
-    style = vars(base).get("_hf_tp_plan") or _torch_style(base)
-    if style not in ("colwise", "rowwise") or name not in layer.lora_A:
+    if name not in getattr(layer, "lora_A", ()):
         return
     down, up = layer.lora_A[name], layer.lora_B[name]
-    base_is_sharded, *adapter_is_sharded = (
-        hasattr(getattr(m, "weight", None), "device_mesh") for m in (base, down, up)
-    )
-    if not base_is_sharded or any(adapter_is_sharded) or base.weight.shape != (up.out_features, down.in_features):
+    if (sliced := _left_to_us(layer.get_base_layer())) is None:
+        return _declare_whole_width(down)
+    is_sharded = any(hasattr(getattr(each, "weight", None), "device_mesh") for each in (down, up))
+    if is_sharded or (down.in_features, up.out_features) != (sliced.in_features, sliced.out_features):
         return
 
     from safe_modules.nn._tp.adapters import fit_adapter
 
-    mesh = base.weight.device_mesh
+    mesh = sliced.mesh
     with no_way_back():
-        fit_adapter(down, up, mesh, style == "rowwise", announce(FIX, mesh.get_group(mesh.ndim - 1)))
+        fit_adapter(down, up, mesh, sliced.is_rowwise, announce(FIX, mesh.get_group(mesh.ndim - 1)))
     FIX.repaired("fitted LoRA adapters to tensor-parallel layers")
+
+
+def _declare_whole_width(down: Any) -> None:
+    """peft 0.21 leaves its own chunk's width on a row-wise adapter, where transformers from 5.21 reads the whole."""
+    reads_it = hasattr(getattr(sys.modules.get(WRAPPED), "RowwiseParallel", None), "_from_local_last_dim_shard")
+    if reads_it and hasattr(getattr(down, "weight", None), "device_mesh") and down.in_features != down.weight.shape[1]:
+        down.in_features = down.weight.shape[1]
+        FIX.repaired("told a row-wise LoRA adapter the whole width of its input")
+
+
+@FIX.wraps(_LAYER, "LoraLayer.__init__", "self", "base_layer")
+def _give_whole_widths(original: Callable[..., None], layer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """From 0.18, peft sizes an adapter by this rank's chunk. It then runs, but nothing sums the ranks' parts."""
+    original(layer, *args, **kwargs)
+    if _MODEL in sys.modules and (sliced := _left_to_us(layer.get_base_layer())):
+        layer.in_features, layer.out_features = sliced.in_features, sliced.out_features
+
+
+@FIX.wraps(_LAYER, "Linear.get_delta_weight")
+def _cut_for_merging(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a layer whose weight is this rank's chunk, as a plain tensor."""
+    delta, base = original(layer, *args, **kwargs), layer.get_base_layer()
+    if (sliced := _by_transformers.get(base)) is None or delta.shape == base.weight.shape:
+        return delta
+    from safe_modules.nn._tp.splits import chunks
+
+    dim = int(sliced.is_rowwise)
+    own = chunks(delta.shape[dim], sliced.mesh.size())[sliced.mesh.get_local_rank()]
+    return delta.narrow(dim, own.start, len(own))
+
+
+@FIX.on(transformers_shards(since=PLAIN_SINCE))
+def _note_widths(sharded: Sharded) -> None:
+    """These releases leave either no mark on a layer, or no trace of its whole widths."""
+    for layer, split in sharded.splits().items():
+        if split.side != "unknown" and not split.by_unit:
+            _by_transformers.set(
+                layer, _Sliced(split.side == "input", layer.in_features, layer.out_features, sharded.mesh)
+            )
+
+
+@FIX.on(torch_shards)
+def _have_styles_noted(sharded: Sharded) -> None:
+    """The moment itself notes each layer's style, which torch does not keep."""

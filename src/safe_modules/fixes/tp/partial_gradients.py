@@ -9,14 +9,15 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes.tp._sharding import (
-    TRANSFORMERS_4,
-    TRANSFORMERS_5,
+    HOOKED,
+    PLAIN_SINCE,
+    WRAPPED,
+    WRAPPED_SINCE,
     Sharded,
     announce,
     sum_after_the_script,
     sum_norm_gradients,
     torch_shards,
-    transformers_4_shards,
     transformers_shards,
 )
 
@@ -28,7 +29,6 @@ TORCH_NORMS = Fix(
     symptom="After parallelize_module, the gradients of q_norm and k_norm are wrong, with no error.",
     cause="All heads share these norms, so a rank sees only its own heads' part of the gradient, and nothing sums it.",
     remedy="Sum the gradient over the ranks before it is used, unless the plan or the script has already done so.",
-    affected="torch 2.13.0, at least",
 )
 
 
@@ -43,28 +43,32 @@ NORMS = Fix(
     changes_results=True,
     symptom="Under tensor parallelism the gradients of q_norm and k_norm are wrong, with no error.",
     cause=(
-        "A rank sees only its own heads' part. transformers 4 never sums the parts; 5 sums all of .grad after each "
-        "backward, so earlier micro-batches count once more for every rank."
+        "A rank sees only its own heads' part. transformers up to 5.2 never sums the parts; later ones sum all of "
+        ".grad after each backward, so earlier micro-batches count once more for every rank."
     ),
     remedy="Sum each micro-batch's part over the ranks once, unless the script has already done so.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
 )
 
 
-NORMS.on(transformers_shards)(functools.partial(sum_norm_gradients, NORMS))
+NORMS.on(transformers_shards())(functools.partial(sum_norm_gradients, NORMS))
 sum_after_the_script(NORMS)
 
 
-@NORMS.wraps(TRANSFORMERS_5, "ReplicatedWithGradAllReduce.install_forward", "self", "module", "mesh", new_in="5.27.1")
-def _install_forward(
-    original: Callable[..., Any], style: Any, /, module: Any, mesh: Any, *args: Any, **kwargs: Any
-) -> Any:
+_STYLE = "ReplicatedWithGradAllReduce"
+
+
+@NORMS.wraps(WRAPPED, f"{_STYLE}.install_forward", "self", "module", "mesh", new_in=WRAPPED_SINCE)
+@NORMS.wraps(
+    HOOKED, f"{_STYLE}.prepare_module_tp", "self", "module", "device_mesh", new_in="5.3", gone_in=WRAPPED_SINCE
+)
+def _install_style(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Makes the same all-reduce as the style would, but of the new gradient alone."""
     from safe_modules.nn._tp.exchange import Team
     from safe_modules.nn._tp.shared_gradients import sum_gradients
 
-    if args or kwargs.keys() - {"config", "mesh_manager"}:
-        return original(style, module, mesh, *args, **kwargs)
+    if len(args) != 3 or kwargs.keys() - {"config", "mesh_manager"}:
+        return original(*args, **kwargs)
+    _, module, mesh = args
     sum_gradients(module, Team(mesh.get_group()), on_sum=_note_accumulation, surely_partial=True)
     return module
 
@@ -82,15 +86,14 @@ GATHER = Fix(
     symptom='Mixtures of experts such as ernie4_5_moe get wrong gradients with tp_plan="auto", with no error.',
     cause="The gather style sums a block's output over the ranks, but not the gradients of its input and its router.",
     remedy="Sum them, unless the script does. Where a plan shards single parameters of the block, warn in backward.",
-    affected="transformers 4.55.2, at least; not 5.27.1",
-    relies_on=(Names(TRANSFORMERS_4, "distribute_model", "_tp_plan", gone_in="5"),),
+    relies_on=(Names("transformers.modeling_utils", "PreTrainedModel", "_tp_plan"),),
     only_where_targets_exist=True,
 )
 
 _SLICED = ("local_colwise", "local_rowwise")
 
 
-@GATHER.on(transformers_4_shards)
+@GATHER.on(transformers_shards(until=PLAIN_SINCE))
 def _complete(sharded: Sharded) -> None:
     from safe_modules.nn._tp.gathered import at_backward, complete_gradients
 
@@ -117,6 +120,6 @@ def _note_sum(_: Any) -> None:
 def _warn(name: str, gradient: Any) -> None:
     GATHER.warn(
         f"{name}: this plan is right only for inference, since backward leaves each rank with a part of the gradients. "
-        "Unless the script sums them, train with transformers 5, or without tp_plan.",
+        "Unless the script sums them, train with transformers 5.1 or later, or without tp_plan.",
         topic="backward",
     )

@@ -12,7 +12,6 @@ FIX = Fix(
     symptom="After parallelize_module, T5's attention raises on the size of its position bias, or of its heads.",
     cause="Each rank computes some of the heads, but the attention still counts all of them, and has a bias for each.",
     remedy="Give each rank its own heads' bias, and sum the table's gradient, unless the script has sharded it.",
-    affected="torch 2.13, with transformers 4.55.2 to 5.27.1",
     log_lines=(
         "modeling_t5.py\nmust match the size of tensor b (...) at non-singleton dimension 1",
         "self.n_heads, self.key_value_proj_dim)\nis invalid for input of size",

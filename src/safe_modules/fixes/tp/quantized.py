@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes.tp._sharding import Sharded, transformers_5_shards
+from safe_modules.fixes.tp._sharding import PLAIN_SINCE, Sharded, transformers_shards
 
 SCALES = Fix(
     id="transformers.tp-block-scales",
@@ -17,12 +17,11 @@ SCALES = Fix(
     symptom='A block-quantized FP8 model gives wrong logits, or fails in its kernel, under tp_plan="auto".',
     cause="A weight and its scales are cut into chunks separately, so a rank gets another block's scale, or none.",
     remedy="Refuse at load, naming the weight and the rank counts that keep its blocks whole.",
-    affected="transformers 5.27.1, at least",
     only_where_targets_exist=True,
 )
 
 
-@SCALES.on(transformers_5_shards)
+@SCALES.on(transformers_shards(since="5"))
 def _check(sharded: Sharded) -> None:
     from safe_modules.nn import HeadSplitError
     from safe_modules.nn._tp.scales import misplaced_scales
@@ -42,10 +41,9 @@ TORCHAO = Fix(
     ),
     cause="Each rank quantizes its own chunk of a row, with its own scale. A saved scale is cut like its weight.",
     remedy="Quantize the whole weight and keep this rank's chunk, or warn where that is not enough. Name the failure.",
-    affected="transformers 5.27.1 with torchao 0.18.0",
     relies_on=(
-        Names("transformers.modeling_utils", "LoadStateDictConfig", "hf_quantizer", new_in="5.27.1"),
-        Names("transformers.integrations.torchao", "TorchAoQuantize", "convert _is_hf_initialized", new_in="5.27.1"),
+        Names("transformers.modeling_utils", "LoadStateDictConfig", "hf_quantizer", new_in="5"),
+        Names("transformers.integrations.torchao", "TorchAoQuantize", "convert _is_hf_initialized?", new_in="5"),
     ),
     only_where_targets_exist=True,
 )
@@ -57,13 +55,15 @@ TORCHAO = Fix(
     "model",
     "state_dict",
     "load_config",
-    new_in="5.27.1",
+    new_in=PLAIN_SINCE,
+    only_in_range=True,
 )
 def _load(
     original: Callable[..., Any], /, model: Any, state_dict: Any, load_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
     quantizer = load_config.hf_quantizer
-    if type(quantizer).__name__ != "TorchAoHfQuantizer" or (getattr(model, "tp_size", None) or 1) == 1:
+    mesh = getattr(model, "_device_mesh", None)  # Not `tp_size`, which 5.16 leaves unset.
+    if type(quantizer).__name__ != "TorchAoHfQuantizer" or _ranks_of(mesh) == 1:
         return original(model, state_dict, load_config, *args, **kwargs)
     from safe_modules.nn import HeadSplitError
     from safe_modules.nn._tp.requantizing import planned_chunks
@@ -81,6 +81,12 @@ def _load(
         ) from error
     _requantize(model, quantizer, planned, saved)
     return result
+
+
+def _ranks_of(mesh: Any) -> int:
+    if mesh is None:
+        return 1
+    return mesh["tp"].size() if "tp" in (mesh.mesh_dim_names or ()) else mesh.size()
 
 
 def _requantize(model: Any, quantizer: Any, planned: dict[str, Any], saved: dict[str, Any]) -> None:

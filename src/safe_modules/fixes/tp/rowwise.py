@@ -8,11 +8,13 @@ from typing import Any
 
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes.tp._sharding import (
-    TRANSFORMERS_4,
+    HOOKED,
+    PLAIN_SINCE,
+    WRAPPED_SINCE,
     Sharded,
     accept_uneven_widths,
     torch_shards,
-    transformers_4_shards,
+    transformers_shards,
 )
 
 TORCH_WIDTH = Fix(
@@ -22,7 +24,6 @@ TORCH_WIDTH = Fix(
     symptom="After parallelize_module, an MLP whose width the ranks do not divide raises 'same reduction dim'.",
     cause="RowwiseParallel takes its input's full width to be the local width times the ranks.",
     remedy="Wrap the input as a DTensor of the layer's own width first.",
-    affected="torch 2.7.1 to 2.16.0, at least",
     links=("https://github.com/pytorch/pytorch/issues/150336",),
     log_lines=("a and b must have same reduction dim",),
 )
@@ -38,16 +39,19 @@ WIDTH = Fix(
     symptom="With tp_plan=\"auto\", an MLP whose width the ranks do not divide raises 'must have same reduction dim'.",
     cause="The row-wise style takes its input's full width to be the local width times the ranks.",
     remedy="Wrap the input as a DTensor of the layer's own width first.",
-    affected="transformers 4.55.2, at least; not 5.27.1",
     log_lines=("a and b must have same reduction dim",),
     only_where_targets_exist=True,
 )
 
 
-WIDTH.on(transformers_4_shards)(functools.partial(accept_uneven_widths, WIDTH))
+WIDTH.on(transformers_shards(until=PLAIN_SINCE).or_(transformers_shards(WRAPPED_SINCE, until="5.21")))(
+    functools.partial(accept_uneven_widths, WIDTH)
+)
 
 
-@WIDTH.wraps(TRANSFORMERS_4, "get_tensor_shard", "param", "empty_param", "device_mesh", "rank", "dim", gone_in="5")
+@WIDTH.wraps(
+    HOOKED, "get_tensor_shard", "param", "empty_param", "device_mesh", "rank", "dim", gone_in="5", only_in_range=True
+)
 def _get_tensor_shard(
     original: Callable[..., Any],
     /,
@@ -74,18 +78,17 @@ LOST_BIAS = Fix(
     changes_results=True,
     symptom='After one forward with tp_plan="auto", the biases of row-wise layers are missing from saved models.',
     cause="The row-wise style takes the bias off its module, to add it after the all-reduce, and never puts it back.",
-    remedy="Hide the bias from the style during the forward, and add it after the all-reduce ourselves.",
-    affected="transformers 4.55.2, at least; not 5.27.1",
+    remedy="Take the bias off for the length of each forward only.",
     only_where_targets_exist=True,
 )
 
 
-@LOST_BIAS.on(transformers_4_shards)
+@LOST_BIAS.on(transformers_shards(until=WRAPPED_SINCE))
 def _keep_biases(sharded: Sharded) -> None:
     from safe_modules.nn._tp.rowwise import keep_bias
 
     for module, style in sharded.styles.items():
-        is_rowwise = type(style).__name__ == "RowwiseParallel" and style.use_dtensor
+        is_rowwise = type(style).__name__.startswith("RowwiseParallel") and getattr(style, "use_dtensor", True)
         if is_rowwise and module._parameters.get("bias") is not None:
             keep_bias(module)
             LOST_BIAS.repaired("kept the biases of row-wise layers among the model's parameters")

@@ -77,7 +77,7 @@ class History:
                 "so far. To finish the job as it began, turn the fix on again."
             )
 
-    def gradient_is_divided(self, factor: int) -> None:
+    def gradient_is_divided(self, factor: float) -> None:
         self._changed_by.add(SCALE)
         if not self._gradient_was_larger or self._checkpoint is None:
             return
@@ -85,8 +85,9 @@ class History:
         if any(_names.kind_of(name) == "optimizer" for name in _disk.walk(Path(self._checkpoint))):
             _user.tell(
                 f"{self._checkpoint} has no record of {SCALE}. If its optimizer state is from an unpatched job, the "
-                f"loss and the gradients there were {factor} times as large as from here on, so steps may be smaller "
-                f"until it adapts. To finish such a job as it began, set SAFE_MODULES_DISABLE={SCALE},{WEIGHTING}."
+                f"loss and the gradients there were {factor:g} times as large as from here on, so steps may be "
+                "smaller until it adapts. To finish such a job as it began, set "
+                f"SAFE_MODULES_DISABLE={SCALE},{WEIGHTING}."
             )
 
     def evaluation_begins(self) -> None:

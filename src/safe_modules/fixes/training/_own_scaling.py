@@ -44,7 +44,7 @@ class OwnScaling:
         self._votes: list[Form] = []
         self._evaluations_form: Form = "mean"
         self._callback_divides: bool | None = None
-        self._step: tuple[int, Collection[int]] | None = None
+        self._step: tuple[float, Collection[int]] | None = None
 
     def form_of(self, loss: Tensor, outputs: Any, labels: Any, factors: Collection[int], ranks: int) -> Form:
         """`loss` is the model's, as Trainer has multiplied it by `ranks`."""
@@ -63,7 +63,7 @@ class OwnScaling:
             self._evaluations_form = form  # They are compared with each other, so once left alone they stay so.
         return form if is_training else self._evaluations_form
 
-    def gradient_is_divided(self, factor: int, factors: Collection[int]) -> None:
+    def gradient_is_divided(self, factor: float, factors: Collection[int]) -> None:
         self._step = factor, factors
 
     @contextlib.contextmanager

@@ -18,7 +18,6 @@ SWITCH = Fix(
     symptom="With activation checkpointing, switching adapters between forward and backward gives wrong gradients.",
     cause="The blocks are recomputed with the adapter that is active during the backward pass.",
     remedy="Note what each layer had selected before a switch, and select that again while its block is recomputed.",
-    affected="peft 0.16.0 to 0.22.0, at least",
     links=("https://github.com/huggingface/peft/issues/2832",),
     relies_on=(
         Names("peft.tuners.tuners_utils", "BaseTunerLayer", "_active_adapter _disable_adapters"),
@@ -73,7 +72,6 @@ DISABLE = Fix(
     symptom="After disable_adapter(), adapter weights that the script had frozen are silently trained.",
     cause="Leaving it makes all of the active adapter's weights trainable, and all the others' frozen.",
     remedy="Put requires_grad back as it was, unless the script has changed it or the adapter inside the block.",
-    affected="peft 0.16.0 to 0.22.0, at least",
     links=("https://github.com/huggingface/peft/issues/3447",),
 )
 

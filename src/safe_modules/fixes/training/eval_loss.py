@@ -15,7 +15,6 @@ FIX = Fix(
     symptom="eval_loss changes with the batch size and the number of ranks.",
     cause="It is a mean of the batches' means, however many tokens each has, and counts examples that pad the last.",
     remedy="Where each batch's loss is found to be a mean over its tokens, take the mean over all real tokens.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/39241",),
     relies_on=(*RANKS, *ITEM_COUNT),
     acts_together=True,

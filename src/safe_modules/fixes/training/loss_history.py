@@ -15,7 +15,6 @@ LOSS_HISTORY = FIX = Fix(
     symptom="After a resume with other fixes on, a worse model becomes the best, and the best is rotated away.",
     cause="The stored best eval_loss is compared with figures on another scale.",
     remedy="Record what an unpatched job would have reported, and compare by that.",
-    affected="jobs that turn transformers.loss-scale or transformers.uneven-eval-loss on or off",
     relies_on=(Names(TRAINER, "Trainer", "_get_output_dir"),),
 )
 

@@ -18,7 +18,6 @@ FIX = Fix(
     symptom="Trainer's loss and gradient are too large by accumulation steps times ranks, and eval_loss by the ranks.",
     cause="It takes **kwargs in a forward to mean that the model divides by num_items_in_batch, and many heads do not.",
     remedy="If the count was not used, take the mean of the micro-batches' losses. Warn if the model may do so itself.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/47688",),
     relies_on=(
         *ITEM_COUNT,
@@ -76,16 +75,26 @@ def _compute_loss(
         if return_outputs:
             history_of(trainer).evaluation_is_not_divided()
         return result
-    FIX.repaired(
-        f"divided the loss, and so the gradient, by {factor}: this model ignores num_items_in_batch. "
-        "Allow for that when you compare with earlier runs, or reuse their learning rate or clipping."
-    )
+    allow = "Allow for that when you compare with earlier runs, or reuse their learning rate or clipping."
+    gradient_factor = factor if return_outputs else factor / _divisor_in_backward(trainer)
+    what = ", and so the gradient," if gradient_factor == factor else f" by {factor}, and the gradient"
+    FIX.repaired(f"divided the loss{what} by {gradient_factor:g}: this model ignores num_items_in_batch. {allow}")
     if return_outputs:
         history_of(trainer).evaluation_is_divided(factor)
         return loss / factor, outputs
-    history_of(trainer).gradient_is_divided(factor)
-    scaling.gradient_is_divided(factor, divisors)
-    return loss / factor
+    if gradient_factor != 1:
+        history_of(trainer).gradient_is_divided(gradient_factor)
+        scaling.gradient_is_divided(gradient_factor, divisors)
+    if gradient_factor == factor:
+        return loss / factor
+    for_backward = loss / gradient_factor
+    return loss.detach() / factor + (for_backward - for_backward.detach())
+
+
+def _divisor_in_backward(trainer: Any) -> int:
+    """transformers 5.2 to 5.4 has accelerate divide each micro-batch's gradient, though not the loss that it logs."""
+    steps = trainer.args.gradient_accumulation_steps
+    return steps if trainer.accelerator.gradient_accumulation_steps == steps and not trainer.is_deepspeed_enabled else 1
 
 
 def _likely_divisors(trainer: Any, steps: int) -> set[int]:

@@ -21,7 +21,6 @@ PLATEAU = Fix(
     symptom="A prepared ReduceLROnPlateau runs out of patience too early, and may cut the rate of a run that improves.",
     cause="A prepared scheduler steps once for each rank, and the repeats see no improvement on the first.",
     remedy="Step a plateau scheduler once. If the script may have multiplied its patience by the ranks, only warn.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=(
         "https://github.com/huggingface/accelerate/issues/3797",
         "https://github.com/huggingface/accelerate/issues/2926",
@@ -97,7 +96,6 @@ STOPPING = Fix(
     symptom="At a resume, early stopping silently forgets its count, and a run that had stopped trains on.",
     cause="The count is saved, but restored only by an option that also overrides a changed patience.",
     remedy="Where the same run goes on, restore the count alone. If it had stopped the run, take no step.",
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/huggingface/transformers/issues/28544",),
 )
 

@@ -12,7 +12,6 @@ FIX = Fix(
     symptom="With accelerator.accumulate, the last step of an epoch has too small a gradient.",
     cause="The window closes with the loader, but its losses are divided by the full number of accumulation steps.",
     remedy="Warn once. It weights every example alike, which may be intended, and programs may allow for it.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     relies_on=(Names("accelerate.accelerator", "Accelerator", "step"),),
 )
 

@@ -23,7 +23,7 @@ PARAMETERS = "deepspeed.runtime.zero.partition_parameters"
 SWAPPER = "deepspeed.runtime.swap_tensor.partitioned_param_swapper"
 
 PARTITIONS = (
-    Names(PARAMETERS, "Init", "ds_id ds_tensor ds_numel nvme_swapper final_location status"),
+    Names(PARAMETERS, "Init", "ds_id? ds_tensor? ds_numel? nvme_swapper? final_location? status?"),
     Names(
         SWAPPER,
         "AsyncPartitionedParameterSwapper",

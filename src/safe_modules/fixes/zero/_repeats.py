@@ -102,7 +102,8 @@ class Stage2(Repeats):
         for key in list(self._first):  # `autograd.grad` runs the hook, and accumulates nothing.
             self.put_aside(self._later[key][0])
         later, self._later = [entry for entry in self._later.values() if entry[2] is not None], {}
-        epilogue()
+        with self._keeping_the_sum() if later else contextlib.nullcontext():
+            epilogue()
         if later:
             self._on_repeat()
             with self._adding_to_offloaded():
@@ -111,6 +112,14 @@ class Stage2(Repeats):
                     parameter.grad = gradient
                     self._optimizer.process_gradients(parameter, number)
                 epilogue()
+
+    def _keeping_the_sum(self) -> contextlib.AbstractContextManager[None]:
+        """A step's last epilogue may let go of its sum, which a second one would start again. So only that is last."""
+        optimizer = self._optimizer
+        if optimizer.cpu_offload or not hasattr(optimizer, "all_grad_tensors"):
+            return contextlib.nullcontext()
+        is_method = callable(optimizer.is_gradient_accumulation_boundary)
+        return shadowed(optimizer, "is_gradient_accumulation_boundary", (lambda: False) if is_method else False)
 
     @contextlib.contextmanager
     def _adding_to_offloaded(self) -> Iterator[None]:

@@ -16,7 +16,6 @@ FIX = Fix(
     symptom="Under ZeRO-1 or ZeRO-2, ranks that take different branches get wrong updates with no error, or hang.",
     cause="Each rank packs the gradients that it has into buckets, and the buckets are summed by position.",
     remedy="Agree on an order in the first pass, hold back gradients that come out of turn, and fill gaps with zeros.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7044",),
     relies_on=(
         *RANKS,
@@ -26,7 +25,7 @@ FIX = Fix(
             "ipg_buckets dp_process_group bit16_groups get_gradient_for_reduction extra_large_param_to_reduce "
             "use_grad_accum_attribute gradient_accumulation_dtype backward_prologue",
         ),
-        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "setup_buckets zenflow", new_in="0.20.3"),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "setup_buckets zenflow", new_in="0.18.3"),
         Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.clear_grad_attribute", "grad_accum"),
         Names(STAGE_1_AND_2, "IPGBucket", "params grads index clear"),
     ),

@@ -18,7 +18,6 @@ FIX = Fix(
         "which is refilled while another stream is still reducing it."
     ),
     remedy="Keep the index, so that the two buffers take turns.",
-    affected="deepspeed 0.17.2; not 0.18.9",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7804",),
     relies_on=(
         Names(STAGE_1_AND_2, "IPGBucket", "index", new_in="0.17.2"),

@@ -7,6 +7,7 @@ from safe_modules._runtime.events import is_being_traced, no_way_back
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes.zero import BF16, ENGINE, STAGE_1_AND_2, STAGE_3
+from safe_modules.fixes.zero.skipped_layers import a_micro_batch_would_be_lost
 
 FIX = Fix(
     id="deepspeed.zero-discarded-batch",
@@ -16,11 +17,11 @@ FIX = Fix(
     symptom="Under ZeRO, a batch that the script discards with zero_grad() is trained on all the same.",
     cause="By then the gradient is in ZeRO's own buffers, and zero_grad() clears only the parameters' .grad.",
     remedy="Clear those buffers too when the next backward begins. If a step comes first, warn.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/6554",
         "https://github.com/deepspeedai/DeepSpeed/issues/7352",
     ),
+    log_lines=("independent_gradient_partition_epilogue\n'NoneType' object is not iterable",),
     relies_on=(
         Names(ENGINE, "DeepSpeedEngine", "_is_gradient_accumulation_boundary pipeline_parallelism"),
         Names(STAGE_1_AND_2, "", "INITIAL_MICRO_STEP_ID"),
@@ -30,12 +31,13 @@ FIX = Fix(
             "micro_step_id averaged_gradients bit16_groups cpu_offload reset_cpu_buffers "
             "single_partition_of_fp32_groups",
         ),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "all_grad_tensors", new_in="0.17.6"),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "_offload_accumulated_param_ids?", new_in="0.19.6"),
         Names(
             STAGE_1_AND_2,
             "DeepSpeedZeroOptimizer",
-            "all_grad_tensors _offload_accumulated_param_ids _offload_partition_only_param_ids "
-            "_offload_unpublished_param_ids",
-            new_in="0.20.3",
+            "_offload_partition_only_param_ids? _offload_unpublished_param_ids?",
+            new_in="0.20.2",
         ),
         Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "grad_partitions_flat_buffer"),
         Names(BF16, "BF16_Optimizer", "clear_hp_grads"),
@@ -96,6 +98,9 @@ def _step(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
             topic="step",
         )
     return result
+
+
+FIX.on(a_micro_batch_would_be_lost)(lambda: None)  # Those releases also raise at a backward after a step's last.
 
 
 @FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.independent_gradient_partition_epilogue")

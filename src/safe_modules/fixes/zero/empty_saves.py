@@ -21,7 +21,6 @@ MODEL = Fix(
         "Refuse before any weights are written, or warn if the script has just gathered weights of its own. In "
         "transformers 4, keep the other ranks from writing them over the main one's file."
     ),
-    affected="transformers 4.55.2 to 5.27.1, at least",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7900", "https://github.com/huggingface/trl/issues/4416"),
 )
 
@@ -55,7 +54,6 @@ ADAPTER = Fix(
     symptom="Under ZeRO-3, save_pretrained writes an adapter whose tensors have no elements, with a warning at most.",
     cause="Between steps, a partitioned parameter is an empty stand-in, and that is what the state dict holds.",
     remedy="Refuse before the adapter is written, or warn if the script has just gathered weights of its own.",
-    affected="peft 0.16.0 to 0.22.0, at least",
     links=("https://github.com/huggingface/peft/issues/2892", "https://github.com/huggingface/trl/issues/4416"),
 )
 

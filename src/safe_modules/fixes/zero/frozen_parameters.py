@@ -19,7 +19,6 @@ UNFROZEN = Fix(
     symptom="A parameter that is unfrozen after deepspeed.initialize is silently never trained.",
     cause="DeepSpeed builds its flat optimizer groups once, from the parameters that require a gradient at that time.",
     remedy="Warn, and name the parameter, when it holds a gradient at a step and no optimizer owns it.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/1767",
         "https://github.com/deepspeedai/DeepSpeed/issues/6771",
@@ -72,7 +71,6 @@ EMPTY_GROUP = Fix(
     ),
     cause="deepspeed.initialize drops the empty group, and the scheduler keeps its entry in each of its lists.",
     remedy="Drop the same entries from those lists when the scheduler next steps.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=(
         "https://github.com/OpenRLHF/OpenRLHF/issues/1225",
         "https://github.com/hiyouga/LlamaFactory/issues/10144",

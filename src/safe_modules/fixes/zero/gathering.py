@@ -18,7 +18,6 @@ HANDLES = Fix(
     symptom="ZeRO-3 on gloo gives NaN or garbage weights in some runs and not in others.",
     cause="It starts one gather for each parameter, and waits only for the last.",
     remedy="Wait for each gather, on back ends that do not finish them in order.",
-    affected="deepspeed 0.17.2; not 0.20.3",
     relies_on=(Names(PARAMETERS, "Init", "ds_process_group"),),
     acts_together=True,
 )
@@ -56,7 +55,6 @@ RECOMPUTE = Fix(
     symptom="ZeRO-3 with frozen parameters and use_reentrant=False dies with a CheckpointError about metadata.",
     cause="Checkpointing keeps a frozen parameter itself, and compares its shape after ZeRO-3 has emptied it again.",
     remedy="When that comparison fails, repeat it with each ZeRO-3 parameter's full shape.",
-    affected="deepspeed 0.17.2 to 0.19.2, at least; not 0.20.3",
     links=(
         "https://github.com/huggingface/transformers/issues/47254",
         "https://github.com/deepspeedai/DeepSpeed/pull/8148",
@@ -64,7 +62,7 @@ RECOMPUTE = Fix(
     log_lines=("Recomputed values for the following tensors have different metadata",),
     relies_on=(
         Names("torch.utils.checkpoint", "_CheckpointFrame", "metadata_fn"),
-        Names(PARAMETERS, "Init", "ds_shape"),
+        Names(PARAMETERS, "Init", "ds_shape?"),
         Names(_COORDINATOR, "", "PartitionedParameterCoordinator"),
     ),
 )

@@ -16,7 +16,6 @@ KEYS = Fix(
     symptom="A misspelled key in a DeepSpeed config, such as gradient_cliping, is silently ignored.",
     cause="Most sections are read key by key, and nothing looks at the keys that are left.",
     remedy="Warn once at initialize, with the nearest valid key. safe-modules check-config does so before the job.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/653",),
     relies_on=(Names("deepspeed.runtime.config", "DeepSpeedConfig", "_initialize_params"),),
 )
@@ -48,9 +47,8 @@ CLIP = Fix(
     symptom="Under DeepSpeed, accelerator.clip_grad_norm_ silently does nothing.",
     cause="accelerator.backward has stepped already, with the gradient_clipping of DeepSpeed's config.",
     remedy="Warn if the call asks for other clipping than the config's.",
-    affected="accelerate 1.7.0 to 1.16.0, at least",
     links=("https://github.com/huggingface/accelerate/issues/3807",),
-    relies_on=(Names("accelerate.accelerator", "Accelerator", "deepspeed_engine_wrapped"),),
+    relies_on=(Names("accelerate.accelerator", "Accelerator", "deepspeed_engine_wrapped?"),),
 )
 
 

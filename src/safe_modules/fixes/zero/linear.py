@@ -19,13 +19,15 @@ DIM = Fix(
     symptom="Training only the biases under ZeRO-3 dies in backward with UnboundLocalError on 'dim'.",
     cause="The ZeRO-3 linear's backward sets dim only when the weight needs a gradient, and takes it to be 2 or more.",
     remedy="Compute the gradients ourselves for a frozen weight or an unbatched input, and only then.",
-    affected="deepspeed 0.11.0 to 0.17.3; unbatched inputs until 0.19.4",
-    fixed_in="0.17.4",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/7435",
         "https://github.com/deepspeedai/DeepSpeed/pull/7449",
     ),
-    log_lines=("cannot access local variable 'dim'", "local variable 'dim' referenced before assignment"),
+    log_lines=(
+        "cannot access local variable 'dim'",
+        "local variable 'dim' referenced before assignment",
+        "zero/linear.py\ninconsistent tensor size",
+    ),
 )
 
 
@@ -91,14 +93,13 @@ REPLACEMENT = Fix(
         "takes no vector weight, cannot be traced by fx and does not conjugate complex gradients."
     ),
     remedy="Use torch's own linear unless an operand is a ZeRO-3 parameter and the weight is a real matrix.",
-    affected="deepspeed 0.17.2 to 0.20.4, at least",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/7916",
         "https://github.com/deepspeedai/DeepSpeed/issues/8023",
         "https://github.com/deepspeedai/DeepSpeed/issues/8189",
     ),
     relies_on=(
-        Names(PARAMETERS, "Init", "ds_id ds_active_sub_modules"),
+        Names(PARAMETERS, "Init", "ds_id? ds_active_sub_modules?"),
         Names("deepspeed.runtime.zero.parameter_offload", "", "FWD_MODULE_STACK"),
         Names("torch", "_C._nn", "linear"),
         Names("torch", "Tensor", "_base"),

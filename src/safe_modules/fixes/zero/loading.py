@@ -24,13 +24,12 @@ LOADED = Fix(
     symptom="Under ZeRO-1 or ZeRO-2, weights that are loaded after initialize last for one forward, with no error.",
     cause="The optimizer made its master copy at initialize, and each step writes that over the model.",
     remedy="Note what load_state_dict writes, and put it in the master copy at the next step, and in checkpoints.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/6411",
         "https://github.com/deepspeedai/DeepSpeed/issues/762",
     ),
     relies_on=(
-        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "bit16_groups _hp_mapping"),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "bit16_groups _hp_mapping?"),
         Names(BF16, "BF16_Optimizer", "bf16_groups"),
         Names(
             "deepspeed.utils.tensor_fragment", "tensor_fragment", "hp_fragment hp_fragment_address lp_fragment_address"
@@ -109,7 +108,6 @@ MODULE_ONLY = Fix(
     symptom="Under ZeRO-3, load_checkpoint(load_module_only=True) silently loads no trainable weight.",
     cause="The weights are in the optimizer's shards, which that option skips.",
     remedy="Read each rank's weights from its shard. If the checkpoint is laid out otherwise, put them together first.",
-    affected="deepspeed 0.17.2; not 0.20.3",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/4944",),
     relies_on=(
         *RANKS,
@@ -182,7 +180,6 @@ WORLD_SIZE = Fix(
     symptom="A ZeRO-3 checkpoint that is loaded at another world size dies on a bare size mismatch, or an assertion.",
     cause="Frozen parameters' shards are copied before the world size is checked, and a new rank finds no file.",
     remedy="When such a load fails, name both world sizes and the way to convert the checkpoint.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/2898",),
     log_lines=("in load_module_state_dict\nThe size of tensor a",),
     relies_on=(Names(ENGINE, "DeepSpeedEngine", "_get_ckpt_name checkpoint_engine seq_dp_world_size"),),

@@ -10,6 +10,7 @@ from safe_modules._runtime.state import Attachment
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes._shared import UNTRACED
 from safe_modules.fixes.zero import STAGE_1_AND_2, STAGE_3
+from safe_modules.fixes.zero.skipped_layers import a_micro_batch_would_be_lost
 
 FIX = Fix(
     id="deepspeed.zero-reused-block",
@@ -22,7 +23,6 @@ FIX = Fix(
     ),
     cause="Each checkpoint has a backward of its own, so the block's gradient arrives twice, and ZeRO expects it once.",
     remedy="Keep the later gradient out of ZeRO's buffers, reduce it apart, and add it to the first.",
-    affected="deepspeed 0.17.2 to 0.20.3, at least",
     links=(
         "https://github.com/deepspeedai/DeepSpeed/issues/988",
         "https://github.com/deepspeedai/DeepSpeed/issues/2103",
@@ -36,16 +36,17 @@ FIX = Fix(
             STAGE_1_AND_2,
             "DeepSpeedZeroOptimizer",
             "bit16_groups partition_gradients ipg_buckets params_already_reduced get_param_id cpu_offload "
-            "grad_position single_partition_of_fp32_groups copy_grads_in_partition micro_step_id "
+            "grad_position? single_partition_of_fp32_groups copy_grads_in_partition micro_step_id "
             "is_gradient_accumulation_boundary",
         ),
-        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "_offload_accumulated_param_ids", new_in="0.20.3"),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "_offload_accumulated_param_ids?", new_in="0.19.6"),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "all_grad_tensors", new_in="0.17.6"),
         Names(
             STAGE_3,
             "DeepSpeedZeroOptimizer_Stage3",
             "fp16_groups ipg_buckets micro_step_id _DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
         ),
-        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "_offload_boundary_param_ids", new_in="0.20.3"),
+        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "_offload_boundary_param_ids", new_in="0.19.6"),
     ),
     acts_together=True,
 )
@@ -86,6 +87,9 @@ def _run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 def _process(original: Callable[..., None], optimizer: Any, /, param: Any, *args: Any, **kwargs: Any) -> None:
     if (repeats := _repeats.get(optimizer)) is None or not repeats.put_aside(param):
         original(optimizer, param, *args, **kwargs)
+
+
+FIX.on(a_micro_batch_would_be_lost)(lambda: None)  # First, so that it is inside the wrapper below.
 
 
 @FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.independent_gradient_partition_epilogue")

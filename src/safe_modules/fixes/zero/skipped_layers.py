@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.events import no_way_back
-from safe_modules.engine.fix import Fix, Names
+from safe_modules.engine.fix import Fix, Hook, Moment, Names
 from safe_modules.fixes.zero import PARAMETERS, STAGE_1_AND_2, STAGE_3
 
 STALE = Fix(
@@ -18,22 +18,20 @@ STALE = Fix(
     symptom="Under ZeRO-3, or ZeRO-2 with offload, a layer that a step skips is updated with its last gradient.",
     cause="The buffer for its share of the gradient is overwritten by the next gradient, but never cleared.",
     remedy="Pass a gradient of zero through DeepSpeed's own path, for each buffer that the step has not written.",
-    affected="deepspeed 0.17.2 to 0.19",
-    fixed_in="0.20",
     relies_on=(
         Names(
             STAGE_3,
             "DeepSpeedZeroOptimizer_Stage3",
             "micro_step_id offload_optimizer is_gradient_accumulation_boundary reduce_and_partition_stream",
         ),
-        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "_fill_missing_grad_partitions", new_in="0.20.3"),
+        Names(STAGE_3, "DeepSpeedZeroOptimizer_Stage3", "_fill_missing_grad_partitions", new_in="0.20.2"),
         Names(
             STAGE_1_AND_2,
             "DeepSpeedZeroOptimizer",
             "micro_step_id cpu_offload ignore_unused_parameters is_gradient_accumulation_boundary "
             "use_grad_accum_attribute gradient_accumulation_dtype",
         ),
-        Names(PARAMETERS, "Init", "partition_numel"),
+        Names(PARAMETERS, "Init", "partition_numel?"),
     ),
     acts_together=True,
 )
@@ -123,10 +121,9 @@ OFFLOAD = Fix(
     symptom="ZeRO-2 with an offloaded optimizer trains on the first and last micro-batch of each step, and no other.",
     cause="The running sum of the gradients is stored on the host only in the first micro-step.",
     remedy="Store it after every micro-step but the last.",
-    affected="deepspeed 0.17.2; not 0.20.3",
     relies_on=(
         Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "micro_step_id is_gradient_accumulation_boundary"),
-        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "_get_cpu_offload_accumulator_slice", new_in="0.20.3"),
+        Names(STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "_get_cpu_offload_accumulator_slice", new_in="0.20.2"),
     ),
 )
 
@@ -162,6 +159,62 @@ def _loses_the_sum() -> bool:
         fp16_master_weights_and_gradients=False,
         low_precision_master_weights_and_grads=False,
         micro_step_id=1,
+        _offload_gradient_safety_enabled=False,
+        _record_offload_copy=lambda: None,
     )
     stock.async_accumulate_grad_in_cpu_via_gpu(optimizer, gradient)
     return stored.item() == 1
+
+
+ACCUMULATION = Fix(
+    id="deepspeed.zero-accumulation",
+    kinds=("repairs",),
+    added_in="0.3.0",
+    changes_results=True,
+    symptom="ZeRO-2 with gradient accumulation trains on the last micro-batch of each step, and no other.",
+    cause="It adds to the running sum only if another list, which is filled after the last micro-batch, is not empty.",
+    remedy="Make that list say whether there is a running sum, while ZeRO asks it.",
+    links=("https://github.com/huggingface/accelerate/issues/3877",),
+    only_where_targets_exist=True,
+)
+
+
+def _add_to_the_sum(
+    on_repair: Callable[[], None], original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    sums, asked, has_sum = optimizer.all_grad_tensors, optimizer.averaged_gradients, [None]
+    if optimizer.cpu_offload:
+        return original(optimizer, *args, **kwargs)
+    before = {group: asked.get(group) for group in sums}
+    asked.update({group: None if sums[group] is None else has_sum for group in sums})
+    if any(sums[group] is not None and before[group] is None for group in sums):
+        on_repair()
+    try:
+        return original(optimizer, *args, **kwargs)
+    finally:
+        asked.update({group: each for group, each in before.items() if asked[group] is has_sum or asked[group] is None})
+
+
+a_micro_batch_would_be_lost = Moment(
+    (
+        Hook(
+            STAGE_1_AND_2,
+            "DeepSpeedZeroOptimizer.independent_gradient_partition_epilogue",
+            _add_to_the_sum,
+            new_in="0.17.6",
+            gone_in="0.18.3",
+            only_in_range=True,
+        ),
+    ),
+    (
+        Names(
+            STAGE_1_AND_2, "DeepSpeedZeroOptimizer", "all_grad_tensors averaged_gradients cpu_offload", new_in="0.17.6"
+        ),
+    ),
+)
+"""`listener()`. The moment itself keeps it, for any fix that needs a second pass to add to the first."""
+
+
+@ACCUMULATION.on(a_micro_batch_would_be_lost)
+def _report() -> None:
+    ACCUMULATION.repaired("kept the gradients of a step's earlier micro-batches, which this release of ZeRO-2 drops")

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard
 
-from safe_modules.nn._tp.splits import chunks
+from safe_modules.nn._tp.splits import chunks, cuts_of
 
 
 class Chunk(NamedTuple):
@@ -24,13 +23,10 @@ def planned_chunks(model: nn.Module) -> dict[str, Chunk]:
     """This rank's part of each linear layer. Ask before the load, which leaves no DTensor where it quantizes."""
     planned = {}
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and isinstance(weight := layer.weight, DTensor):
-            (placement, *others), mesh = weight.placements, weight.device_mesh
-            if type(placement) is Shard and not others:
-                dim = placement.dim % 2
-                planned[name] = Chunk(
-                    dim, chunks(weight.shape[dim], mesh.size())[mesh.get_local_rank()], weight.shape[dim]
-                )
+        cuts = cuts_of(model, layer, layer.weight) if isinstance(layer, nn.Linear) else []
+        if len(cuts) == 1 and cuts[0].parts == 1:
+            dim, width = cuts[0].dim % 2, layer.weight.shape[cuts[0].dim]
+            planned[name] = Chunk(dim, chunks(width, cuts[0].ranks)[cuts[0].rank], width)
     return planned
 
 

@@ -42,17 +42,17 @@ def from_local_features(local: Tensor, width: int, mesh: DeviceMesh) -> DTensor:
 
 
 def keep_bias(module: nn.Module) -> None:
-    """Add the bias after the sum ourselves. If transformers 4's style sees it, it takes it off the module for good."""
+    """The style adds `_bias` after its sum. If it sees a `bias`, it moves that there for good."""
     module.register_forward_pre_hook(_hide_bias, prepend=True)
-    module.register_forward_hook(_restore_and_add_bias, always_call=True)
+    module.register_forward_hook(_restore_bias, always_call=True)
 
 
 def _hide_bias(module: nn.Module, args: tuple[Any, ...]) -> None:
-    _hidden_biases[id(module)] = module._parameters["bias"]
+    bias = _hidden_biases[id(module)] = module._parameters["bias"]
     module._parameters["bias"] = None
+    module.__dict__["_bias"] = bias.to_local() if isinstance(bias, DTensor) else bias
 
 
-def _restore_and_add_bias(module: nn.Module, args: tuple[Any, ...], output: Tensor | None) -> Tensor | None:
-    bias: Any = _hidden_biases.pop(id(module), None)
-    module._parameters["bias"] = bias
-    return None if output is None else (output + bias.to_local()).to(output.dtype)
+def _restore_bias(module: nn.Module, args: tuple[Any, ...], output: Tensor | None) -> None:
+    module._parameters["bias"] = _hidden_biases.pop(id(module), None)
+    module.__dict__.pop("_bias", None)

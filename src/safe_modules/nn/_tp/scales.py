@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 
-from safe_modules.nn._tp.splits import chunks
+from safe_modules.nn._tp.splits import chunks, cuts_of
 
 
 def scales_follow(width: int, block: int, ranks: int) -> bool:
@@ -27,15 +26,13 @@ def misplaced_scales(model: nn.Module) -> Iterator[str]:
         blocks: Any = getattr(module, "block_size", None)
         for name, weight in module._parameters.items() if isinstance(blocks, list | tuple) else ():
             scales = module._parameters.get(f"{name}_scale_inv")
-            if not (isinstance(weight, DTensor) and isinstance(scales, DTensor)) or weight.element_size() > 1:
+            if weight is None or scales is None or weight.element_size() > 1:
                 continue
-            for ranks, placement in zip(weight.device_mesh.shape, weight.placements, strict=True):
-                dim = getattr(placement, "dim", None)
-                dim = dim if dim is None or dim < 0 else dim - weight.dim()
+            for dim, ranks, _, parts in cuts_of(model, module, weight) if cuts_of(model, module, scales) else ():
                 # Otherwise it is split by experts, or is not laid out as the blocks say, as with two values to a byte.
                 if dim not in (-2, -1) or scales.shape[dim] != -(-weight.shape[dim] // blocks[dim]):
                     continue
-                width, block = weight.shape[dim] // getattr(placement, "split_factor", 1), blocks[dim]
+                width, block = weight.shape[dim] // parts, blocks[dim]
                 if not scales_follow(width, block, ranks):
                     fit = ", ".join(str(n) for n in range(1, 2 * ranks + 1) if scales_follow(width, block, n))
                     yield (

@@ -112,3 +112,15 @@ def gloo_strided(device: str) -> Outcome:
     """Collectives on one column of a matrix change that column, and nothing else."""
     wrong = sum(on_ranks(_wrong_elements, 2, device))
     return Outcome(not wrong, f"{wrong} of 48 elements are wrong")
+
+
+def _means(device: str) -> list[float]:
+    group, mean = dist.new_group(backend="gloo"), torch.zeros(2, device=device)
+    dist.reduce_scatter_tensor(mean, torch.arange(4.0, device=device) + 2 * dist.get_rank(), dist.ReduceOp.AVG, group)
+    return mean.tolist()
+
+
+def gloo_reduce_scatter_op(device: str) -> Outcome:
+    """A reduce-scatter with `ReduceOp.AVG`, which FSDP2 makes, gives each rank its chunk of the mean."""
+    first, second = on_ranks(_means, 2, device)
+    return Outcome(first + second == [1, 2, 3, 4], f"the mean of 0 to 3 and 2 to 5 is {first + second}")

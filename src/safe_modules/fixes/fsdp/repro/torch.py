@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 
-from safe_modules.fixes._repro import Outcome, Warnings, fault_if_raises
+from safe_modules.fixes._repro import Ground, Outcome, Warnings, fault_if_raises, stands_on
 from safe_modules.fixes._repro.branching import Towers
 from safe_modules.fixes._repro.ranks import on_ranks, random_tensor, whole
 
@@ -83,11 +83,16 @@ def compare(device: str, job: Job) -> Outcome:
     return Outcome(error < (2e-2 if job.bf16 else 1e-5), f"updates differ from one process by {error:.1e}")
 
 
+FSDP2 = Ground("FSDP2", lambda device: compare(device, Job([("abc", "abc")] * 2)), ("torch.gloo-reduce-scatter-op",))
+
+
+@stands_on(FSDP2)
 def fsdp2_branches(device: str) -> Outcome:
     """FSDP2 equals one process when ranks run different layers of one unit, and one that none runs stays as it is."""
     return compare(device, Job([("a", "a"), ("a", "b"), ("b", "b"), ("b", "a")]))
 
 
+@stands_on(FSDP2)
 @fault_if_raises("expects uniform gradient dtype")
 def fsdp2_mixed_dtypes(device: str) -> Outcome:
     """With bf16 weights and float32 reduction, a layer that only a step's last micro-batch uses is trained."""

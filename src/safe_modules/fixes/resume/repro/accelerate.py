@@ -14,8 +14,9 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin, utils
 from accelerate.utils import load_fsdp_model, save_fsdp_model
 from torch import nn
 
-from safe_modules.fixes._repro import Outcome, fault_if_raises
+from safe_modules.fixes._repro import Outcome, fault_if_raises, stands_on
 from safe_modules.fixes._repro.ranks import on_ranks, random_tensor, whole
+from safe_modules.fixes.fsdp.repro.torch import FSDP2
 from safe_modules.testing import enable_cpu_fsdp
 
 utils.extract_model_from_parallel(nn.Identity())  # Its first call imports DeepSpeed, which each rank would repeat.
@@ -98,6 +99,7 @@ def _sums(device: str) -> torch.Tensor:
     return torch.cat([whole(state["sum"]).flatten() for state in optimizer.state_dict()["state"].values()])
 
 
+@stands_on(FSDP2)
 @fault_if_raises("KeyError")
 def fsdp2_early_state(device: str) -> Outcome:
     """After two steps under FSDP2, Adagrad's state dict has the sums of one process."""

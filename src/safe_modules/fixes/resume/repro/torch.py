@@ -99,7 +99,7 @@ def _gap(job: Job, device: str) -> float:
     return float((restored - unbroken).abs().max())
 
 
-@fault_if_raises("Missing optimizer state for parameter")
+@fault_if_raises("Missing optimizer state for parameter|KeyError: '1.weight'")
 def set_optimizer_state(device: str) -> Outcome:
     """Optimizer state survives `get_optimizer_state_dict` and `set_optimizer_state_dict`, idle parameters and all."""
     frozen, idle = (_gap(Job(second_layer=kind), device) for kind in ("frozen", "idle"))

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from safe_modules.fixes._repro import Outcome
+from safe_modules.fixes._repro import Outcome, stands_on
 from safe_modules.fixes._repro.ranks import on_ranks, random_tensor
 from safe_modules.fixes.saves.repro import die, run_until_killed
 from safe_modules.fixes.zero.repro.jobs import start_deepspeed
+from safe_modules.fixes.zero.repro.towers import ZERO_2
 
 _CONFIG = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 2, "reduce_bucket_size": 10_000}}
 
@@ -32,6 +33,7 @@ def _train(device: str, folder: str, is_killed: bool) -> Tensor:
     return nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
 
 
+@stands_on(ZERO_2)
 def torn_tag(device: str) -> Outcome:
     """A ZeRO job that is killed while it saves over its tag, and restarted, ends on the weights of an unbroken one."""
     with tempfile.TemporaryDirectory() as folder:

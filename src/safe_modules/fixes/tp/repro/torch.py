@@ -16,6 +16,7 @@ from safe_modules.fixes._repro import Outcome, Warnings, fault_named
 from safe_modules.fixes._repro.ranks import on_ranks, random_tensor, whole
 from safe_modules.testing import RankFailure
 
+UNEVEN_WIDTH = "same reduction dim|Sharding propagation failed"
 TOKENS = torch.randint(32, (2, 2, 5), generator=torch.Generator().manual_seed(0))
 
 
@@ -32,8 +33,15 @@ def compare(run: Callable[..., dict[str, Tensor]], device: str, known_error: str
         return fault_named(known_error, failure)
     if missing := sorted(expected.keys() - results[0].keys()):
         return Outcome(False, f"{missing[0]} is missing")
-    gap, name = max((float((got[n] - expected[n]).abs().max().nan_to_num(1e9)), n) for got in results for n in expected)
+    gap, name = max((_gap([got[name] for got in results], tensor), name) for name, tensor in expected.items())
     return Outcome(gap < 1e-4, f"largest gap to one process: {gap:.1e}, in {name}")
+
+
+def _gap(by_rank: list[Tensor], expected: Tensor) -> float:
+    """Some releases of transformers and peft keep each rank's chunk as a plain tensor."""
+    for dim in (dim for dim, width in enumerate(expected.shape) if by_rank[0].shape[dim] != width):
+        by_rank = [torch.cat(by_rank, dim)]
+    return max(float((got - expected).abs().max().nan_to_num(1e9)) for got in by_rank)
 
 
 WIDTH = 12
@@ -97,7 +105,7 @@ def parallelize_norm_gradients(device: str) -> Outcome:
 
 def rowwise_uneven_width(device: str) -> Outcome:
     """An MLP of odd width on two ranks computes what one process does."""
-    return compare(functools.partial(run_block, mlp_width=11), device, "same reduction dim")
+    return compare(functools.partial(run_block, mlp_width=11), device, UNEVEN_WIDTH)
 
 
 def clip_mixed_gradients(device: str) -> Outcome:

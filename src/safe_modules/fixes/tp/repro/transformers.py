@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import inspect
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from safe_modules.fixes._repro import CannotRun, Outcome
 from safe_modules.fixes._repro.ranks import on_ranks, whole
 from safe_modules.fixes._repro.trainer import SIZES
-from safe_modules.fixes.tp.repro.torch import TOKENS, compare, gradients
+from safe_modules.fixes.tp._sharding import HOOKED, WRAPPED
+from safe_modules.fixes.tp.repro.torch import TOKENS, UNEVEN_WIDTH, compare, gradients
 
 Observe = Callable[[Any, str], dict[str, Tensor]]
 
@@ -68,7 +70,7 @@ def tp_head_split(device: str) -> Outcome:
 def tp_unit_heads(device: str) -> Outcome:
     """The unit styles give the logits of one process for six query and three key heads on two ranks."""
     try:
-        styles = importlib.import_module("transformers.distributed.tensor_parallel").ALL_PARALLEL_STYLES
+        styles = importlib.import_module(WRAPPED).ALL_PARALLEL_STYLES
     except ModuleNotFoundError:
         styles = ()
     if "unit_colwise" not in styles:
@@ -102,7 +104,7 @@ def tp_gather_gradients(device: str) -> Outcome:
 
 def tp_uneven_width(device: str) -> Outcome:
     """An MLP of odd width trains on two ranks as one process does."""
-    return compare_loaded(device, accumulated_gradients, "same reduction dim", intermediate_size=21)
+    return compare_loaded(device, accumulated_gradients, UNEVEN_WIDTH, intermediate_size=21)
 
 
 def _weights_after_forward(model: Any, device: str) -> dict[str, Tensor]:
@@ -123,23 +125,39 @@ def _scale_of_each(scales: Tensor, shape: torch.Size) -> Tensor:
 
 def shard(device: str, width: int, style: str) -> bool | str:
     """Whether this rank has its weights' scales, or the refusal. Without a GPU, `from_pretrained` would dequantize."""
-    from transformers.distributed import tensor_parallel
     from transformers.integrations.finegrained_fp8 import FP8Linear
 
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
-    model.lm_head, model._mesh_manager = FP8Linear(width, width, (BLOCK, BLOCK)), None
+    model.lm_head, model._mesh_manager = FP8Linear(width, width, block_size=(BLOCK, BLOCK)), None
     scales = model.lm_head.weight_scale_inv.detach()
     scales.copy_(torch.arange(scales.numel()).view_as(scales))
     expected = _scale_of_each(scales, model.lm_head.weight.shape).chunk(dist.get_world_size(), int(style == "rowwise"))
-    plan = dict.fromkeys(("lm_head", "lm_head.weight", "lm_head.weight_scale_inv"), style)
     try:
-        tensor_parallel.apply_tensor_parallelism(model, init_device_mesh(device, (dist.get_world_size(),)), plan)
+        weight, scales = _shard_the_head(model, init_device_mesh(device, (dist.get_world_size(),)), style)
     except ValueError as error:
         if "lm_head.weight" not in str(error):
             raise
         return str(error)
-    held = _scale_of_each(model.lm_head.weight_scale_inv.to_local().cpu(), model.lm_head.weight.to_local().shape)
-    return held.equal(expected[dist.get_rank()])
+    return _scale_of_each(scales.cpu(), weight.shape).equal(expected[dist.get_rank()])
+
+
+def _shard_the_head(model: Any, mesh: Any, style: str) -> list[Tensor]:
+    """This rank's weight and scales, as `from_pretrained` would cut them."""
+    names = ("weight", "weight_scale_inv")
+    if importlib.util.find_spec(WRAPPED):
+        model._tp_plan = dict.fromkeys(("lm_head", *(f"lm_head.{name}" for name in names)), style)
+        apply = importlib.import_module(WRAPPED).apply_tensor_parallelism
+        apply(model, mesh, *[model._tp_plan] * ("tp_plan" in inspect.signature(apply).parameters))
+        return [model.lm_head.get_parameter(name).to_local() for name in names]
+    hooked, plan = importlib.import_module(HOOKED), {"lm_head": style}
+    if hasattr(hooked, "distribute_model"):
+        hooked.distribute_model(model, plan, None, mesh, mesh.size())
+    else:
+        hooked.apply_tensor_parallelism(model, plan, hooked.DistributedConfig(tp_size=mesh.size()), mesh)
+    cutter, wholes = type(hooked.ALL_PARALLEL_STYLES[style]), map(model.lm_head.get_parameter, names)
+    return [
+        cutter(device_mesh=mesh, rank=mesh.get_local_rank(), empty_param=each).shard_tensor(each) for each in wholes
+    ]
 
 
 def tp_block_scales(device: str) -> Outcome:
@@ -191,5 +209,5 @@ def _decay_after_a_step(model: Any, device: str) -> dict[str, Tensor]:
 
 def tp_trained_buffers(device: str) -> Outcome:
     """After a step, the buffers of a model with linear attention are those of one process."""
-    sizes: dict[str, Any] = {"num_hidden_layers": 2, "num_local_experts": 2, "block_size": 4}
+    sizes: dict[str, Any] = {"num_hidden_layers": 2, "num_local_experts": 2, "block_size": 4, "intermediate_size": 16}
     return compare_loaded(device, _decay_after_a_step, family="minimax", **sizes)

@@ -2,9 +2,10 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import nn
 
-from safe_modules.fixes._repro import Outcome, Warnings
+from safe_modules.fixes._repro import Outcome, Warnings, stands_on
 from safe_modules.fixes._repro.ranks import on_ranks, random_tensor
 from safe_modules.fixes.zero.repro.jobs import start_deepspeed
+from safe_modules.fixes.zero.repro.towers import ZERO_2
 from safe_modules.testing import enable_cpu_fsdp
 
 
@@ -24,6 +25,7 @@ def step(device: str, configured: float, max_norm: float) -> tuple[float, str]:
     return float((layer.weight.detach() - before).norm()), warnings.text
 
 
+@stands_on(ZERO_2)
 def deepspeed_clip(device: str) -> Outcome:
     """Under DeepSpeed, `accelerator.clip_grad_norm_` limits the update, or a warning names the setting that does."""
     norm, warnings = on_ranks(step, 2, device, 0.0, 0.05)[0]

@@ -8,16 +8,18 @@ import deepspeed
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from deepspeed.runtime.zero import linear
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from safe_modules.fixes._repro import Outcome, Warnings, fault_if_raises, fault_named
+from safe_modules.fixes._repro import Outcome, Warnings, fault_if_raises, fault_named, stands_on
 from safe_modules.fixes._repro.branching import Towers
 from safe_modules.fixes._repro.ranks import on_ranks, random_tensor
 from safe_modules.fixes.zero.repro.jobs import CONFIG, Job, compare, start_deepspeed
 from safe_modules.fixes.zero.repro.towers import (
     OFFLOAD,
+    ZERO_2,
     TowersJob,
     compare_towers,
     gathered_weights,
@@ -40,9 +42,22 @@ def config_keys(device: str) -> Outcome:
     return Outcome(is_named, f"gradient_cliping is ignored {'with a warning' if is_named else 'silently'}")
 
 
+def _unbatched_gap(device: str) -> float:
+    operands = _operands([(4,), (3, 4), (3,)], device)
+    got, expected = (
+        torch.autograd.grad(each(*operands).square().sum(), operands) for each in (linear.zero3_linear_wrap, F.linear)
+    )
+    return max(float((one - other).abs().max()) for one, other in zip(got, expected, strict=True))
+
+
+@fault_if_raises("inconsistent tensor size")
 def zero_linear_dim(device: str) -> Outcome:
-    """Training only the biases under ZeRO-3 moves them as one process does."""
-    return compare(Job(trains=("bias",)), device, known_error="UnboundLocalError")
+    """ZeRO-3's linear has torch's gradients when only the biases are trained, and for an input with no batch."""
+    biases = compare(Job(trains=("bias",)), device, known_error="UnboundLocalError")
+    if not biases.right:
+        return biases
+    gap = on_ranks(_unbatched_gap, 1, device)[0]
+    return Outcome(gap < 1e-5, f"{biases.figure}, and the gradients for an unbatched input by {gap:.1e}")
 
 
 MATRIX = [(2, 4), (3, 4), (3,)]
@@ -94,17 +109,26 @@ def zero_linear_replacement(device: str) -> Outcome:
     return Outcome(not changed, "; ".join([f"{len(CALLS) - len(changed)} of {len(CALLS)} calls unchanged", *changed]))
 
 
+@stands_on(ZERO_2)
 def zero_stale_gradient(device: str) -> Outcome:
     """A tower that a step skips is not updated."""
     routes = [("ab", "ab"), ("a", "a"), ("b", "b")]
     return compare_towers(device, TowersJob({"stage": 3}, routes), TowersJob({"stage": 2, **OFFLOAD}, routes))
 
 
+@stands_on(ZERO_2)
 def zero_offload_accumulation(device: str) -> Outcome:
     """All four micro-batches of a step count, under ZeRO-2 with an offloaded optimizer."""
     return compare_towers(device, TowersJob({"stage": 2, **OFFLOAD}, [("abc", "abc")] * 4, accumulation=4))
 
 
+@stands_on(ZERO_2)
+def zero_accumulation(device: str) -> Outcome:
+    """All three micro-batches of each step count, under ZeRO-2."""
+    return compare_towers(device, TowersJob({"stage": 2}, [("abc", "abc")] * 6, accumulation=3))
+
+
+@stands_on(ZERO_2)
 def zero_branches(device: str) -> Outcome:
     """Ranks that run different towers under ZeRO-2 end on the weights of one process."""
     return compare_towers(device, TowersJob({"stage": 2}, [("a", "a"), ("a", "b"), ("b", "b"), ("b", "a")]))
@@ -119,6 +143,7 @@ def train(device: str, job: TowersJob) -> Tensor:
     return run(initialize(Checkpointed(), job), job)
 
 
+@stands_on(ZERO_2)
 @fault_if_raises("has already been reduced")
 def zero_reused_block(device: str) -> Outcome:
     """Under ZeRO-2, a layer that runs twice, each time in a reentrant checkpoint, is trained as in one process."""
@@ -127,19 +152,20 @@ def zero_reused_block(device: str) -> Outcome:
     return Outcome(gap < 1e-6, f"weights differ from one process by {gap:.1e}")
 
 
-JOB = TowersJob({"stage": 2}, [("abc", "abc")] * 2)
-
-
-def _train_and_discard(device: str) -> Tensor:
-    engine = initialize(Towers(), JOB)
+def _train_and_discard(device: str, job: TowersJob) -> Tensor:
+    engine = initialize(Towers(), job)
     engine.backward(engine(99, dist.get_rank(), "abc"))
     engine.zero_grad()
-    return run(engine, JOB)
+    return run(engine, job)
 
 
+@stands_on(ZERO_2)
+@fault_if_raises("'NoneType' object is not iterable")
 def zero_discarded_batch(device: str) -> Outcome:
-    """Under ZeRO, a batch whose gradient `zero_grad()` discards leaves no trace in the weights."""
-    gap = float((on_ranks(_train_and_discard, 2, device)[0] - on_ranks(train_plain, 1, device, JOB)[0]).abs().max())
+    """Under ZeRO-2 and ZeRO-3, a batch whose gradient `zero_grad()` discards leaves no trace in the weights."""
+    jobs = [TowersJob({"stage": stage}, [("abc", "abc")] * 2) for stage in (2, 3)]
+    expected = on_ranks(train_plain, 1, device, jobs[0])[0]
+    gap = max(float((on_ranks(_train_and_discard, 2, device, job)[0] - expected).abs().max()) for job in jobs)
     return Outcome(gap < 1e-6, f"weights differ from one process that never saw the batch by {gap:.1e}")
 
 
@@ -216,6 +242,7 @@ def _train_unfrozen(device: str) -> tuple[bool, bool]:
     return not weight.equal(before), "stem.weight" in warnings.text
 
 
+@stands_on(ZERO_2)
 def unfrozen_parameter(device: str) -> Outcome:
     """A parameter that is unfrozen after `initialize` is either trained, or named in a warning."""
     is_trained, is_named = on_ranks(_train_unfrozen, 2, device)[0]
@@ -264,6 +291,7 @@ def _train_after_a_load(device: str, load_first: bool) -> Tensor:
     return run(engine, job)
 
 
+@stands_on(ZERO_2)
 def zero_loaded_weights(device: str) -> Outcome:
     """Under ZeRO-2, weights that are loaded after `initialize` are trained from, like those that are loaded before."""
     gap = float(

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from safe_modules.fixes._repro import Outcome
+from safe_modules.fixes._repro import Ground, Outcome
 from safe_modules.fixes._repro.branching import Towers
 from safe_modules.fixes._repro.ranks import on_ranks
 from safe_modules.fixes.zero.repro.jobs import start_deepspeed
@@ -76,3 +76,6 @@ def compare_towers(device: str, *jobs: TowersJob) -> Outcome:
         expected = on_ranks(train_plain, 1, device, job)[0]
         gaps += [float((got - expected).abs().max()) for got in on_ranks(train_zero, len(job.routes[0]), device, job)]
     return Outcome(all(gap < 1e-6 for gap in gaps), f"weights differ from one process by {max(gaps):.1e}")
+
+
+ZERO_2 = Ground("ZeRO-2", lambda device: compare_towers(device, TowersJob({"stage": 2}, [("abc", "abc")] * 2)))

@@ -1,0 +1,2 @@
+TESTED_RELEASES = dict.fromkeys(["accelerate", "datasets", "deepspeed", "peft", "torch", "transformers"], ())
+AFFECTED = {}
