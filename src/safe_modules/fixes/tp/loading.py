@@ -1,4 +1,4 @@
-"""Tensors that transformers 4 loads wrongly under a tensor-parallel plan."""
+"""Tensors that some releases of transformers load wrongly under a tensor-parallel plan."""
 
 from __future__ import annotations
 
@@ -12,25 +12,34 @@ TIED = Fix(
     id="transformers.tp-tied-embeddings",
     kinds=("repairs",),
     added_in="0.1.0",
-    symptom="A model with tied embeddings and tp_plan=\"auto\" raises 'got mixed torch.Tensor and DTensor'.",
+    changes_results=True,
+    symptom=(
+        "A model with tied embeddings and tp_plan=\"auto\" raises 'got mixed torch.Tensor and DTensor', or gives each "
+        "logit once for every rank."
+    ),
     cause="The output layer gets the hooks of a sharded layer, and then the embeddings' unsharded weight.",
     remedy="Leave a tied output layer unsharded.",
-    log_lines=("mm.default... got mixed torch.Tensor and DTensor",),
+    log_lines=("mm.default... got mixed torch.Tensor and DTensor", "loss_utils.py\nExpected input batch_size"),
+    relies_on=(Names("transformers.modeling_utils", "PreTrainedModel", "_tp_plan"),),
     only_where_targets_exist=True,
 )
 
 
-@TIED.on(transformers_shards(until="4.56"))
+@TIED.on(transformers_shards(until="4.56").or_(transformers_shards("5.14", until="5.15")))
 def _keep_tied_head_whole(sharded: Sharded) -> None:
     head = sharded.model.get_output_embeddings()
     if head not in sharded.styles:
         return
     embeddings = sharded.model.get_input_embeddings()
-    if head.weight is embeddings.weight and embeddings not in sharded.styles:
+    # transformers 5 ties them only once they are loaded.
+    is_tied = head.weight is embeddings.weight or getattr(sharded.model.config, "tie_word_embeddings", False)
+    if is_tied and embeddings not in sharded.styles:
         # The model was built a moment ago, so the style's hooks are the only ones.
         head._forward_pre_hooks.clear()
         head._forward_hooks.clear()
         del head._hf_tp_plan
+        for name in (name for name, module in sharded.model.named_modules() if module is head):
+            sharded.model._tp_plan.pop(name, None)  # Or a save would gather it.
         TIED.repaired("kept the output layer whole on every rank, as are the embeddings that it is tied to")
 
 

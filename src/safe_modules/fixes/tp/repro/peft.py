@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from safe_modules.fixes._repro import Outcome
 from safe_modules.fixes.tp.repro.torch import compare
-from safe_modules.fixes.tp.repro.transformers import accumulated_gradients, save_tiny_model
+from safe_modules.fixes.tp.repro.transformers import accumulated_gradients, by_its_own_plan, save_tiny_model
 
 _ERRORS = "must match the size of tensor|is invalid for input of size"
 
@@ -37,7 +37,7 @@ def lora_gradients(model: Any, device: str) -> dict[str, Tensor]:
 
 def _train(device: str, sharded: bool, folder: str, library: str) -> dict[str, Tensor]:
     if sharded and library == "transformers":
-        return lora_gradients(AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto"), device)
+        return lora_gradients(AutoModelForCausalLM.from_pretrained(folder, **by_its_own_plan(2)), device)
     model = AutoModelForCausalLM.from_pretrained(folder).to(device)
     if sharded:
         plan = {"gate_proj": parallel.ColwiseParallel(), "up_proj": parallel.ColwiseParallel()}

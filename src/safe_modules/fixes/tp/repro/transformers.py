@@ -11,6 +11,7 @@ import torch
 import torch._dynamo  # Each rank would import it anew.
 import torch.distributed as dist
 import transformers
+from safetensors.torch import safe_open, save_file
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -33,6 +34,13 @@ def accumulated_gradients(model: Any, device: str) -> dict[str, Tensor]:
     for batch in TOKENS.to(device):
         model(batch, labels=batch).loss.backward()
     return gradients(model)
+
+
+def by_its_own_plan(ranks: int) -> dict[str, Any]:
+    """What makes `from_pretrained` shard the model. transformers 5.15 takes no `tp_plan`."""
+    if transformers.__version__.startswith("5.15."):
+        return {"distributed_config": transformers.distributed.DistributedConfig(tp_size=ranks)}
+    return {"tp_plan": "auto"}
 
 
 def _load_and_observe(device: str, sharded: bool, folder: str, observe: Observe, options: dict[str, Any]) -> Any:
@@ -58,7 +66,7 @@ def compare_loaded(
 ) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(folder, family, **settings)
-        return compare(_load_and_observe, device, known_error, folder, observe, options or {"tp_plan": "auto"})
+        return compare(_load_and_observe, device, known_error, folder, observe, options or by_its_own_plan(2))
 
 
 def tp_head_split(device: str) -> Outcome:
@@ -154,10 +162,12 @@ def _shard_the_head(model: Any, mesh: Any, style: str) -> list[Tensor]:
         hooked.distribute_model(model, plan, None, mesh, mesh.size())
     else:
         hooked.apply_tensor_parallelism(model, plan, hooked.DistributedConfig(tp_size=mesh.size()), mesh)
-    cutter, wholes = type(hooked.ALL_PARALLEL_STYLES[style]), map(model.lm_head.get_parameter, names)
-    return [
-        cutter(device_mesh=mesh, rank=mesh.get_local_rank(), empty_param=each).shard_tensor(each) for each in wholes
-    ]
+    wholes, cutter = dict(model.lm_head.named_parameters()), type(hooked.ALL_PARALLEL_STYLES[style])
+    place = {"device_mesh": mesh, "rank": mesh.get_local_rank()}
+    with tempfile.NamedTemporaryFile() as file:
+        save_file(wholes, file.name)
+        with safe_open(file.name, "pt") as saved:
+            return [cutter(**place, empty_param=wholes[n]).shard_tensor(saved.get_slice(n)).clone() for n in names]
 
 
 def tp_block_scales(device: str) -> Outcome:
@@ -174,7 +184,7 @@ def load_quantized(device: str, folder: str, scheme: Any = None) -> Any:
     from torchao.quantization import Int8WeightOnlyConfig
 
     scheme = scheme or Int8WeightOnlyConfig()
-    where = {"tp_plan": "auto"} if torch.distributed.get_world_size() > 1 else {"device_map": device}
+    where = by_its_own_plan(ranks) if (ranks := dist.get_world_size()) > 1 else {"device_map": device}
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=transformers.TorchAoConfig(scheme), **where)
 
 
@@ -195,9 +205,12 @@ def tp_torchao(device: str) -> Outcome:
     return Outcome(gap < 1e-4, f"logits differ from one process by {gap:.1e}")
 
 
+_TIED_ERRORS = "mixed torch.Tensor and DTensor|Expected input batch_size"
+
+
 def tp_tied_embeddings(device: str) -> Outcome:
     """A model with tied embeddings trains on an even split as one process does."""
-    return compare_loaded(device, accumulated_gradients, "mixed torch.Tensor and DTensor", tie_word_embeddings=True)
+    return compare_loaded(device, accumulated_gradients, _TIED_ERRORS, tie_word_embeddings=True)
 
 
 def _decay_after_a_step(model: Any, device: str) -> dict[str, Tensor]:
