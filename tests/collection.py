@@ -27,14 +27,14 @@ class _Scenario(pytest.Module):
         try:
             return importlib.import_module(f"scenarios.{self.name.replace('/', '.')}")
         except ModuleNotFoundError as error:
-            if self.path.parent.name != "gpu" or not (library := missing_library(str(error))):
+            if self.path.parent.name != "gpu" or not (library := missing_library(f"ModuleNotFoundError: {error}")):
                 raise
             pytest.skip(f"{self.name} needs {library}, which is not installed", allow_module_level=True)
 
 
 def missing_library(error):
     """The library whose absence this error's text tells of. Our own modules and torch are never optional."""
-    found = re.search(r"No module named \W*(\w+)", error)
+    found = re.search(r"(?:No module named|ModuleNotFoundError: import of) \W*(\w+)", error)
     is_optional = found and found[1] not in ("torch", "safe_modules", "scenarios", "check", "gpu")
     return found[1] if is_optional and importlib.util.find_spec(found[1]) is None else None
 

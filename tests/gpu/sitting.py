@@ -58,14 +58,13 @@ def _commit():
 
 def run(arguments, for_pytest, end):
     """Returns whether pytest itself came to no harm."""
-    command = [sys.executable, "-m", "pytest", "tests/gpu", "-p", "gpu.results", "-q", "-rfE", "--tb=line"]
-    command += ["--continue-on-collection-errors", "-p", "no:cacheprovider", f"--results={arguments.results.resolve()}"]
+    command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "-rfE", "--tb=line", "-pxdist", "-pgpu.results"]
+    command += ["--continue-on-collection-errors", "-pno:cacheprovider", f"--results={arguments.results.resolve()}"]
     # Handing the tests out one by one keeps their order.
     command += [f"--deadline={end - _SECONDS_TO_FINISH}", f"-n{arguments.workers}", "--dist=load", "--maxschedchunk=1"]
     command += ["--rehearse"] * arguments.rehearse + for_pytest
-    with subprocess.Popen(
-        command, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"}, start_new_session=True
-    ) as pytest:
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # The host's may be any.
+    with subprocess.Popen(command, cwd=ROOT, env=variables, start_new_session=True) as pytest:
         try:
             return pytest.wait(end - time.time()) in (0, 1, 5)  # All passed, some failed, or none was left.
         except subprocess.TimeoutExpired:

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 import safe_modules
@@ -45,6 +46,11 @@ def _call_patched(device, function, *args):
 
 def _incompatible(status):
     return {entry for entry in status if entry.state == "incompatible"}
+
+
+def require_hybrid_fsdp2(device):
+    if device == "cpu" and torch.__version__.startswith("2.7."):
+        pytest.skip("this torch's gloo has no AVG, without which FSDP2 cannot all-reduce between replicas")
 
 
 def nvme_is_possible(device):

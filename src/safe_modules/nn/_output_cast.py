@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from safe_modules._runtime.functions import layers
+from safe_modules.engine.upstream import release_numbers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -108,6 +109,8 @@ def run_prepared_forward(
     cast: Any, stock_call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, bool]:
     """Run accelerate's `ConvertOutputsToFp32` object. Returns the outputs, and whether any stayed in half precision."""
+    if torch.compiler.is_compiling() and not _traced_code_may_mark():
+        return stock_call(cast, *args, **kwargs), False
     in_callers_region = _in_callers_region(cast)
     outer_mark = _library.depth
     _library.depth = _depth() + 1  # accelerate's region around the forward, in which other prepared models may run.
@@ -118,6 +121,17 @@ def run_prepared_forward(
     finally:
         _library.depth = outer_mark
     return _upcast_unless_autocast(outputs)
+
+
+def _traced_code_may_mark() -> bool:
+    """Before torch 2.13, dynamo lets nothing be changed inside a checkpoint, even if it is changed back."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if release_numbers(torch.__version__) >= (2, 13):
+        return True
+    with contextlib.suppress(AttributeError):  # Something other than dynamo is tracing.
+        return InstructionTranslator.current_tx().output.current_tracer.parent is None
+    return True
 
 
 def note_region(region: torch.autocast) -> None:
@@ -163,6 +177,7 @@ def _note_answer(key: tuple[int, bool], nodes: int, answer: bool) -> None:
 
 # `torch.compiler.assume_constant_result`, without the second that importing dynamo takes.
 _same_when_recomputed._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_traced_code_may_mark._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _upcast_unless_autocast(outputs: Any) -> tuple[Any, bool]:

@@ -24,6 +24,7 @@ from safe_modules._check.trace import give_orders
 from safe_modules.cli.check_command import as_text
 from safe_modules.testing import run_ranks
 from safe_modules.testing._ranks import _free_port
+from scenarios.check.programs import RECORDS_GLOO
 
 CHECK = [sys.executable, "-m", "safe_modules", "check"]
 KIT = Path(__file__).parents[2] / "check" / "programs" / "kit.py"
@@ -69,6 +70,8 @@ def test_a_real_launcher_from_end_to_end(job):
     report = json.loads(done.stdout)
     verdicts = {row["name"]: (row["verdict"], row["patched"]) for row in report["checks"]}
     expected = dict.fromkeys(NAMES, "verified") | {"data": "wrong", "resume": "not checked"}
+    if not RECORDS_GLOO:
+        del expected["hang"], verdicts["hang"]
     assert verdicts == {name: (verdict, verdict) for name, verdict in expected.items()}, report
     assert (done.returncode, report["steps"], report["patching"]["changes_run"]) == (1, 2, False)
     assert "as it is: starting" in done.stderr and "its own output" not in done.stderr

@@ -59,6 +59,17 @@ def test_a_rank_without_the_fix_neither_hangs_nor_spoils_the_others():
     assert run_ranks(_with_the_fix_on_one_rank, 2)[0] == 1
 
 
+def _with_a_factor():
+    safe_modules.patch_all()
+    dist.reduce_scatter_tensor(own := torch.empty(1), torch.tensor([1.0, 3.0]), dist._make_nccl_premul_sum(0.25))
+    return own.item()
+
+
+@pytest.mark.skipif(not GLOO_ALWAYS_SUMS, reason="this gloo refuses the op")
+def test_a_sum_with_a_factor_as_fsdp2_makes_it_for_a_divisor_of_ones_own():
+    assert run_ranks(_with_a_factor, 2) == [0.5, 1.5]
+
+
 def _compiled_sum():
     safe_modules.patch_all()
 

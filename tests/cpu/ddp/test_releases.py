@@ -42,7 +42,7 @@ def _with_every_all_reduce_delayed(device):
     delayed = {"delay_all_reduce_named_params": list(layer.named_parameters()), "param_to_hook_all_reduce": layer.bias}
     try:
         DistributedDataParallel(layer, **delayed)(torch.ones(1, 2)).sum().backward()
-    except AttributeError as error:  # Some releases cannot run it themselves.
+    except (AttributeError, ValueError) as error:  # Some releases cannot run it themselves.
         return str(error)
     return layer.weight.grad.tolist()
 

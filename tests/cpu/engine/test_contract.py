@@ -55,6 +55,8 @@ def in_a_fork(function, *args):
 
 
 def exists(wanted):
+    if getattr(wanted, "only_in_range", False) and upstream.may_be_missing(wanted):
+        return False
     try:
         upstream.check_target(wanted) if isinstance(wanted, Hook) else upstream.check_names(wanted)
     except (upstream.Missing, KeyError):

@@ -24,14 +24,22 @@ def always_set(kind):
     return _set_by_method(kind.__mro__, "__init__", ()) | _set_by_method(kind.__mro__, "__post_init__", ())
 
 
+@functools.cache
+def _methods_of(kind):
+    """From the class's source, since dynamo and DeepSpeed replace constructors."""
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
+    except (TypeError, OSError):
+        return {}
+    return {node.name: node for node in definition.body if isinstance(node, ast.FunctionDef)}
+
+
 def _set_by_method(classes, method, callers, start=0):
     """`classes` are the instance's, and `start` is the place among them from which the method is looked up."""
     place = next((n for n, each in enumerate(classes) if n >= start and method in vars(each)), None)
     if place is None or (place, method) in callers:
         return frozenset()
-    try:
-        (function,) = ast.parse(textwrap.dedent(inspect.getsource(vars(classes[place])[method]))).body
-    except (TypeError, OSError):  # Written in C++, or made by `dataclass`.
+    if (function := _methods_of(classes[place]).get(method)) is None:  # Written in C++, or made by `dataclass`.
         return frozenset(getattr(classes[place], "__dataclass_fields__", ()))
 
     def set_at(node):

@@ -36,7 +36,7 @@ def test_a_release_stands_for_the_fixes_that_it_had():
     first = set((ROOT / "tests" / "fixtures" / "fixes-0.1.0.txt").read_text().split())
     assert turned_on(only="0.1.0") == first and len(first) == 53
     assert turned_on(only="0.1.0, torch.torn-file") == first | {"torch.torn-file"}
-    assert turned_on(only=safe_modules.__version__) == IDS
+    assert turned_on(only="0.2.0") == {fix.id for fix in CATALOGUE if fix.added_in in ("0.1.0", "0.2.0")}
     with pytest.raises(ValueError, match=r"unknown release '9\.0\.0' in only; this safe_modules knows 0\.1\.0, "):
         safe_modules.patch_all(only="9.0.0")
 

@@ -25,6 +25,8 @@ NOT_IN_THE_LOG = {
     "torch.torn-file",
     "transformers.renamed-weights",
 }
+# These raise on some releases, and are silent on others.
+SOMETIMES_SILENT = {"deepspeed.empty-group-schedule", "deepspeed.zero-discarded-batch", "peft.tp-lora"}
 
 
 @pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
@@ -39,6 +41,6 @@ def test_fails_on_stock_and_passes_patched(fix, capfdbinary, record_property):
     assert patched.verdict == "right", patched
     if RUN is not None:
         assert stock.verdict == ("right" if fix.id in RUN.spared() else "fault"), stock
-    is_loud = fix.log_lines or stock.figure.startswith("raises")
+    is_loud = (fix.log_lines and fix.id not in SOMETIMES_SILENT) or stock.figure.startswith("raises")
     if stock.verdict == "fault" and is_loud and fix.id not in NOT_IN_THE_LOG:
         assert search(log, [fix]).symptoms, "explain does not know this fault's error"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch.distributed as dist
 
 from safe_modules import cli
 from safe_modules.testing._ranks import _free_port
@@ -32,6 +33,7 @@ def node(folder, port, fate):
             agent.terminate()  # On which it ends its worker.
 
 
+@pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="the job cannot clear gloo's old addresses")
 def test_a_job_ends_as_an_unbroken_one_after_a_node_restarts(tmp_path):
     folders, port = [tmp_path / "survivor", tmp_path / "victim"], _free_port()
     with node(folders[0], port, "hang") as survivor, node(folders[1], port, "die") as victim:

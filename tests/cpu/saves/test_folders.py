@@ -275,6 +275,7 @@ def _huggingface_writer(device, folder):
     return state["weight"].tolist()
 
 
+@pytest.mark.skipif(not hasattr(dcp, "HuggingFaceStorageWriter"), reason="this torch has no such writer")
 def test_a_writer_that_leaves_no_metadata(tmp_path):
     assert patched(_huggingface_writer, 2, "cpu", tmp_path) == [[2.0] * 4] * 2
 

@@ -279,6 +279,7 @@ def _then_without_collectives(device, folder):
     return state["weight"].tolist()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch has no such save")
 def test_a_save_with_no_collectives_replaces_an_ordinary_one(tmp_path):
     assert patched(_then_without_collectives, 2, "cpu", tmp_path) == [[7.0] * 3] * 2
 

@@ -181,7 +181,7 @@ def _compiled(device):
     assert opens_its_own_region(x).dtype == torch.bfloat16
     checkpointed = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), backend="eager", fullgraph=True)
     with torch.autocast(device, torch.bfloat16):
-        assert checkpointed(x).dtype == torch.bfloat16
+        assert checkpointed(x).dtype == (torch.bfloat16 if torch.__version__ >= "2.13" else torch.float32)
 
 
 def _compiled_step(device):
@@ -272,6 +272,7 @@ class TestOutputCast:
     def test_only_the_callers_own_region_keeps_half_precision(self, device, precision, how):
         stock(_regions, 1, device, precision, how)
 
+    @pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 cannot compile it unpatched either")
     def test_compiled_code_may_enter_a_subclass_of_autocast(self, device):
         assert patched(_compiled_subclass_of_autocast, 1, device) == stock(_compiled_subclass_of_autocast, 1, device)
 

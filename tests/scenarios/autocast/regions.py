@@ -123,6 +123,7 @@ class TestAutocast:
     def test_nor_is_a_step_on_an_input(self, device):
         assert patched(_train_on_perturbed_inputs, 1, device) == stock(_train_on_perturbed_inputs, 1, device)
 
+    @pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 cannot compile it unpatched either")
     def test_a_region_and_a_clip_compile_as_before_and_once(self, device):
         (graphs,) = patched(_compile_a_step, 1, device)
         assert len(graphs) == 2 and [graphs] == stock(_compile_a_step, 1, device)

@@ -9,8 +9,11 @@ import pytest
 import torch
 
 from check.forked import check
+from safe_modules.fixes.ddp.gloo import SCATTER_OP
+from scenarios import require_hybrid_fsdp2
 
 PROGRAMS = Path(__file__).parents[2] / "check" / "programs"
+RECORDS_GLOO = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
 
 
 def programs():
@@ -21,16 +24,23 @@ def programs():
 
 
 def assert_finds_what_is_expected(file, name, expected, device, folder):
+    if device == "cpu" and expected.verdicts.get("hang", "").startswith("wrong") and not RECORDS_GLOO:
+        pytest.skip("this torch has no Flight Recorder for gloo")
+    if name == "replicas_of_fsdp2_have_seeds_of_their_own":
+        require_hybrid_fsdp2(device)
     script = shutil.copy(PROGRAMS / f"{file}.py", folder)
     report = check(script, name, device, **expected.options)
     assert not report.error, report.output
 
     for check_name, finding in report.as_it_is.items():
         verdict, _, words = expected.verdicts.get(check_name, "").partition(": ")
+        if check_name == "hang" and device == "cpu" and not RECORDS_GLOO:
+            verdict, words = "", ""  # A short job may end before anyone has looked for the recorder.
         allowed = verdict.split(" or ") if verdict else ("verified", "not checked")
         assert finding.verdict in allowed and words in finding.detail, (check_name, finding)
         assert bool(finding.cause) == (finding.verdict in ("wrong", "note"))
-    assert report.patching.changes_run is (expected.cured_by is not None), report.patching
+    meets_gloos_sum = SCATTER_OP.id in report.patching.fired  # Any FSDP2 does, on torch 2.7 and 2.8.
+    assert report.patching.changes_run is (expected.cured_by is not None or meets_gloos_sum), report.patching
     if expected.cured_by is not None:
         assert set(expected.cured_by.split()) <= set(report.patching.fired)
         assert all(finding.verdict != "wrong" for finding in report.patched.values()), report.patched

@@ -179,7 +179,9 @@ def _steady_state(device):
         before = model.process_group._get_sequence_number_for_group()
         loss.backward()
     sys.setprofile(None)
-    assert any("ddp/_steps.py" in call for call in calls) == any(e.state == "active" for e in safe_modules.status())
+    assert any("ddp/_steps.py" in call for call in calls) == any(
+        ".ddp-" in e.id and e.state == "active" for e in safe_modules.status()
+    )
     assert store.num_keys() == keys
     for name in ("unused.py _key", "_set_own_flag", "_runtime/ranks.py", "mark_ready"):
         assert not any(name in call for call in calls)

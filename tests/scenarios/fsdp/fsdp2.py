@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import Replicate, distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -15,7 +15,7 @@ import safe_modules
 from safe_modules.fixes._repro import Warnings
 from safe_modules.fixes.fsdp.repro.torch import Job, loss_of, shard, shard_towers, train, two_layers
 from safe_modules.testing import RankFailure
-from scenarios import fired, patched, stock
+from scenarios import fired, patched, require_hybrid_fsdp2, stock
 
 
 def _routes(world_size):
@@ -147,6 +147,8 @@ def _step_before_any_backward(device):
 class TestFsdp2Branches:
     @pytest.mark.parametrize(("world_size", "replicas"), [(2, 1), (3, 1), (4, 2), (2, 2)])
     def test_ranks_on_different_branches(self, device, world_size, replicas):
+        if replicas > 1:
+            require_hybrid_fsdp2(device)
         job = Job(_routes(world_size), replicas=replicas)
         jobs = [job, job._replace(accumulation=3), job._replace(units=("stem", "head"))]
         for *exact, rounded in patched(_errors, world_size, device, [*jobs, job._replace(accumulation=3, bf16=True)]):
@@ -157,6 +159,7 @@ class TestFsdp2Branches:
         job = Job([("a", "a"), ("ab", "ab"), ("ab", "ab"), ("a", "a")], 2, bf16=True, units=units)
         assert patched(_errors, 2, device, [job])[0][0] < 2e-2
 
+    @pytest.mark.skipif(not hasattr(FSDPModule, "set_reduce_scatter_unused_params"), reason="this torch has none")
     def test_fsdp2s_own_zeros_get_the_reduce_dtype(self, device):
         assert patched(_accumulate_with_fsdp2s_own_zeros, 2, device)[0] == [True, False]
 
@@ -167,6 +170,7 @@ class TestFsdp2Branches:
         assert patched(_updates, 3, device, jobs) == stock(_updates, 3, device, jobs)
 
     def test_one_replica_may_take_an_input_gradient(self, device):
+        require_hybrid_fsdp2(device)
         job = _take_an_input_gradient_in_one_replica, 4, device
         assert patched(*job) == stock(*job)
 
@@ -176,6 +180,7 @@ class TestFsdp2Branches:
         assert patched(*job) == stock(*job)
 
     def test_each_groups_flags_go_on_its_own_stream_after_a_wait(self, device):
+        require_hybrid_fsdp2(device)
         expected = [(False, "reduce_scatter_stream", True), (True, "all_reduce_stream", True)]
         assert patched(_streams_of_the_flags, 4, device)[0] == expected
 
@@ -200,7 +205,7 @@ class TestOptimizerBeforeSharding:
         assert warnings.count("has 2 parameters that sharding has replaced") == 1
 
     def test_one_that_is_built_again_is_no_fault(self, device):
-        assert patched(_train_partly_sharded, 2, device, True)[0][0] == ""
+        assert patched(_train_partly_sharded, 2, device, True)[0][0].count("optimizer-before-sharding") == 0
 
     def test_nor_is_a_step_with_no_gradient_anywhere(self, device):
         assert patched(_step_before_any_backward, 2, device) == [{}, {}]

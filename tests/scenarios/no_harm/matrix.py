@@ -26,7 +26,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, TrainerCallback
 
 from safe_modules.fixes._repro.trainer import SIZES, fsdp_settings, quiet_trainer, token_data
 from safe_modules.testing import enable_cpu_fsdp
-from scenarios import fired, patched, recorded_collectives, stock
+from scenarios import GLOO_ALWAYS_SUMS, fired, patched, recorded_collectives, stock
 
 SAVED_STEP, STEPS = 1, 3
 
@@ -219,6 +219,8 @@ def _train(device, run, pretrained, folder, start):
     if is_sharded_by_accelerate:
         assert AcceleratorState().num_processes == dist.get_world_size()
         assert AcceleratorState().distributed_type.name == ("FSDP" if "fsdp" in run.strategy else "DEEPSPEED")
+    if run.strategy == "fsdp2" and device == "cpu" and GLOO_ALWAYS_SUMS:  # Its reduce-scatters are all-reduces then.
+        names[0] = [name for name in names[0] if name != "c10d::allreduce_"]
     return Result(weights, names[0], set(fired()))
 
 

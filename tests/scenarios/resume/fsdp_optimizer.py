@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 
 from safe_modules.checkpoint import load_optimizer
 from safe_modules.testing import RankFailure, enable_cpu_fsdp
-from scenarios import fired, patched, stock
+from scenarios import fired, patched, require_hybrid_fsdp2, stock
 from scenarios.resume.fsdp_job import (
     END,
     STOP,
@@ -165,6 +165,8 @@ class TestFsdpOptimizerResume:
 
     @pytest.mark.parametrize("version", [1, 2])
     def test_hybrid_sharding(self, device, version, tmp_path):
+        if version == 2:
+            require_hybrid_fsdp2(device)
         stock(_hybrid, 4, device, version, str(tmp_path))
 
     @pytest.mark.parametrize("version", [1, 2])

@@ -19,7 +19,7 @@ from safe_modules.fixes.resume.repro import torch as dcp_repros
 from safe_modules.fixes.resume.repro.accelerate import ADAGRAD
 from safe_modules.fixes.resume.repro.torch import Job
 from safe_modules.testing import enable_cpu_fsdp
-from scenarios import fired, patched, stock
+from scenarios import fired, patched, require_hybrid_fsdp2, stock
 from scenarios.resume import fsdp_job
 
 BARE = {
@@ -196,6 +196,8 @@ class TestResumeOptimizer:
 
     @pytest.mark.parametrize("job", BARE.values(), ids=BARE)
     def test_bare_dcp(self, device, tmp_path, job):
+        if job is BARE["hsdp"]:
+            require_hybrid_fsdp2(device)
         ranks = torch.Size(job.mesh).numel()
         unbroken = stock(dcp_repros.train, ranks, device, job)[0]
         for resume in (False, True):

@@ -167,9 +167,10 @@ def _clipping(device):
 
     for sharded in ([], [0, 1, 2]):
         torch.nn.utils.clip_grad_norm_(parameters(sharded), 1.0)
-    with pytest.warns(UserWarning, match="empty generator"):
-        torch.nn.utils.clip_grad_norm_((p for p in ()), 1.0)
-    torch.compile(lambda p: torch.nn.utils.clip_grad_norm_(p, 1.0), backend="eager", fullgraph=True)(parameters([]))
+    if torch.__version__ >= "2.8":  # 2.7 neither warns of it nor compiles a clip.
+        with pytest.warns(UserWarning, match="empty generator"):
+            torch.nn.utils.clip_grad_norm_((p for p in ()), 1.0)
+        torch.compile(lambda p: torch.nn.utils.clip_grad_norm_(p, 1.0), backend="eager", fullgraph=True)(parameters([]))
     assert not fired()
     for norm_type in (1, 2, "inf"):
         mixed, plain = parameters([1]), parameters([])

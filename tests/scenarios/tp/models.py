@@ -303,6 +303,7 @@ class TestTensorParallelModels:
     def test_decoding_calls_a_hook_from_before_the_sharding(self, device, model_folder):
         assert_equals_one_process(_steered, 2, device, model_folder(4, 1))
 
+    @pytest.mark.skipif(torch.__version__ < "2.13", reason="this dynamo cannot trace the exchange of heads")
     def test_compiles_whole(self, device, model_folder):
         assert_equals_one_process(_compiled, 2, device, model_folder(9, 3, num_hidden_layers=1))
 

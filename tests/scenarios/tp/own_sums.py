@@ -149,7 +149,8 @@ def _not_summed(device, habit):
         optimizer.step()
         if habit != "never zeroes":
             optimizer.zero_grad(set_to_none=habit != "keeps zeros")
-    model.to(device)  # It swaps a DTensor's contents, which a weak reference to that would forbid.
+    if habit != "compiled whole" or torch.__version__ >= "2.8":  # 2.7's dynamo keeps weak references of its own.
+        model.to(device)  # It swaps a DTensor's contents, which a weak reference to that would forbid.
     return whole(weight)
 
 

@@ -21,7 +21,7 @@ FIX = Fix(
         "https://github.com/huggingface/datasets/issues/8408",
     ),
     relies_on=(
-        Names(_MODULE, _SHUFFLE, "ex_iterable buffer_size generator _state_dict _original_state_dict"),
+        Names(_MODULE, _SHUFFLE, "ex_iterable buffer_size generator _state_dict _original_state_dict?"),
         Names(_MODULE, "IterableDataset", "_ex_iterable _starting_state_dict"),
     ),
 )

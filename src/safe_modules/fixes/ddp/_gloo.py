@@ -99,14 +99,16 @@ def is_wrongly_summed(group: Any, outputs: list[Tensor], inputs: list[Any], op: 
 
 
 def reduce_scatter(group: Any, outputs: list[Tensor], inputs: list[Any], op: Any) -> Any:
-    """gloo makes the same all-reduces itself, so a rank that lacks the fix does not hang. 2.7's has no AVG."""
+    """gloo makes the same all-reduces itself, so a rank that lacks the fix does not hang. It has not every op."""
     is_mean = op == dist.ReduceOp.AVG
+    factor = op.__getstate__()[1] if op == dist.ReduceOp.PREMUL_SUM else None  # FSDP2's own divisor comes as one.
     options: Any = dist.AllreduceOptions()
-    options.reduceOp = dist.ReduceOp.SUM if is_mean else op
+    options.reduceOp = dist.ReduceOp.SUM if is_mean or factor is not None else op
     works, own_chunks = [], []
     for output, input in zip(outputs, inputs, strict=True):
         pieces = input if isinstance(input, list) else [input]
         copies = [each.detach().clone(memory_format=torch.contiguous_format) for each in pieces]
+        copies = copies if factor is None else [each.mul_(factor) for each in copies]
         works += [group.allreduce([each], options) for each in copies]
         by_rank = copies if isinstance(input, list) else copies[0].view(group.size(), *output.shape)
         own_chunks.append(by_rank[group.rank()])

@@ -31,7 +31,7 @@ def fill_gaps(fix_id: str, unit: Any, is_restricted: bool) -> list[Any]:
     members = [each for each in unit.fsdp_params if hasattr(each, "_unsharded_param")]
     if not any(each.sharded_param.requires_grad for each in members):
         return []
-    is_here = [each.unsharded_param.grad is not None or each.unsharded_accumulated_grad is not None for each in members]
+    is_here = [_has_gradient(unit, each) for each in members]
     is_missing = [each.unsharded_param.requires_grad and not here for each, here in zip(members, is_here, strict=True)]
     if not any(is_here) and (is_restricted or not any(is_missing)):
         return []
@@ -52,6 +52,13 @@ def fill_gaps(fix_id: str, unit: Any, is_restricted: bool) -> list[Any]:
         if has_accumulated and hasattr(each, "to_accumulated_grad_if_needed"):
             each.to_accumulated_grad_if_needed()
     return gaps
+
+
+def _has_gradient(unit: Any, parameter: Any) -> bool:
+    """From torch 2.15, FSDP2 also reduces one that an earlier micro-batch has left waiting for the all-reduce."""
+    if parameter.unsharded_param.grad is not None or parameter.unsharded_accumulated_grad is not None:
+        return True
+    return hasattr(unit, "_get_partial_reduce_grad") and unit._get_partial_reduce_grad(parameter) is not None
 
 
 def _any_rank(unit: Any, flags: list[bool] | None, count: int, group: Any, stream: Any) -> list[bool] | None:

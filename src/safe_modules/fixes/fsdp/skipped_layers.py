@@ -31,6 +31,7 @@ BRANCHES = Fix(
             "fsdp_params mesh_info device device_handle comm_ctx reduce_grads all_reduce_grads "
             "_reduce_scatter_process_group",
         ),
+        Names(FSDP2_UNIT, "FSDPParamGroup", "_get_partial_reduce_grad", new_in="2.15"),
         Names(FSDP2_UNIT, "FSDPCommContext", "reduce_scatter_stream? all_reduce_stream?"),
         Names(
             FSDP2_PARAMETER,

@@ -20,7 +20,7 @@ from safe_modules.fixes.tp._sharding import (
 
 FIX = Fix(
     id="peft.tp-lora",
-    kinds=("repairs", "refuses"),
+    kinds=("repairs", "refuses", "warns"),
     added_in="0.1.0",
     symptom="LoRA on a tensor-parallel model raises a size mismatch in its first forward, or trains to wrong weights.",
     changes_results=True,
@@ -47,6 +47,13 @@ class _Sliced(NamedTuple):
 
 
 _by_transformers: Slot[_Sliced] = Slot("sliced")
+_takes_whole_adapter: Slot[bool] = Slot("takes_whole_adapter")
+"""For the layer that is being given an adapter."""
+
+
+def _is_plain_lora(config: Any) -> bool:
+    """DoRA, and initialisations such as PiSSA, compute with the layer's own weight, of which a rank has a chunk."""
+    return not getattr(config, "use_dora", False) and config.init_lora_weights in (True, False, "gaussian")
 
 
 def _left_to_us(base: Any) -> _Sliced | None:
@@ -64,8 +71,13 @@ def _left_to_us(base: Any) -> _Sliced | None:
 
 @FIX.wraps(_MODEL, "LoraModel._create_and_replace", *PARAMETERS)
 def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    original(*args, **kwargs)
     call = dict(zip(PARAMETERS, args, strict=False)) | kwargs
+    target = call["target"].get_base_layer() if hasattr(call["target"], "get_base_layer") else call["target"]
+    _takes_whole_adapter.set(target, _is_plain_lora(call["lora_config"]))
+    try:
+        original(*args, **kwargs)
+    finally:
+        _takes_whole_adapter.pop(target)
     layer, name = getattr(call["parent"], call["target_name"]), call["adapter_name"]
     if name not in getattr(layer, "lora_A", ()):
         return
@@ -73,8 +85,14 @@ def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: 
     if (sliced := _left_to_us(layer.get_base_layer())) is None:
         return _declare_whole_width(down)
     is_sharded = any(hasattr(getattr(each, "weight", None), "device_mesh") for each in (down, up))
-    if is_sharded or (down.in_features, up.out_features) != (sliced.in_features, sliced.out_features):
+    if is_sharded or not isinstance(down, sys.modules["torch"].nn.Linear):
         return
+    if (down.weight.shape[1], up.weight.shape[0]) != (sliced.in_features, sliced.out_features):
+        return FIX.warn(
+            "this adapter is made from one rank's chunk of a tensor-parallel layer, and nothing sums the ranks' parts, "
+            "so it will train wrongly. Use plain LoRA, or shard the model in another way.",
+            topic="chunk",
+        )
 
     from safe_modules.nn._tp.adapters import fit_adapter
 
@@ -96,7 +114,7 @@ def _declare_whole_width(down: Any) -> None:
 def _give_whole_widths(original: Callable[..., None], layer: Any, /, *args: Any, **kwargs: Any) -> None:
     """From 0.18, peft sizes an adapter by this rank's chunk. It then runs, but nothing sums the ranks' parts."""
     original(layer, *args, **kwargs)
-    if _MODEL in sys.modules and (sliced := _left_to_us(layer.get_base_layer())):
+    if _takes_whole_adapter.get(layer.get_base_layer()) and (sliced := _left_to_us(layer.get_base_layer())):
         layer.in_features, layer.out_features = sliced.in_features, sliced.out_features
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -78,7 +79,7 @@ LOST_BIAS = Fix(
     changes_results=True,
     symptom='After one forward with tp_plan="auto", the biases of row-wise layers are missing from saved models.',
     cause="The row-wise style takes the bias off its module, to add it after the all-reduce, and never puts it back.",
-    remedy="Take the bias off for the length of each forward only.",
+    remedy="Hide the bias from the style during the forward, and add it after the all-reduce ourselves.",
     only_where_targets_exist=True,
 )
 
@@ -90,5 +91,5 @@ def _keep_biases(sharded: Sharded) -> None:
     for module, style in sharded.styles.items():
         is_rowwise = type(style).__name__.startswith("RowwiseParallel") and getattr(style, "use_dtensor", True)
         if is_rowwise and module._parameters.get("bias") is not None:
-            keep_bias(module)
+            keep_bias(module, may_widen=not sys.modules["transformers"].__version__.startswith("4.55."))
             LOST_BIAS.repaired("kept the biases of row-wise layers among the model's parameters")

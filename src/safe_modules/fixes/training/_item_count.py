@@ -6,6 +6,7 @@ Whatever passes them by, as `torch.tensor(count)`, TorchScript and C++ extension
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -85,6 +86,8 @@ def _watching(count: Tensor, usage: Usage) -> WatchedCount:
 
 
 def watch(count: Tensor) -> WatchedCount:
+    if torch.__version__.startswith("2.7.") and "torch._dynamo" in sys.modules:
+        torch._dynamo.config.traceable_tensor_subclasses.add(WatchedCount)  # Later releases trace any such class.
     return count if isinstance(count, WatchedCount) else _watching(count, Usage())
 
 

@@ -60,7 +60,8 @@ def _compute_loss(
     fall_back_on(original, result)
     steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
     factor = (1 if return_outputs else steps) * rank_factor(trainer)  # Only evaluation asks for the outputs.
-    if count.usage.happened or factor == 1:
+    gradient_factor = factor if return_outputs else factor / _divisor_in_backward(trainer)
+    if count.usage.happened or factor == gradient_factor == 1:
         return result
     scaling = _own_scalings.ensure(trainer.callback_handler, lambda: OwnScaling(trainer.model))
     divisors = _likely_divisors(trainer, steps)
@@ -76,7 +77,6 @@ def _compute_loss(
             history_of(trainer).evaluation_is_not_divided()
         return result
     allow = "Allow for that when you compare with earlier runs, or reuse their learning rate or clipping."
-    gradient_factor = factor if return_outputs else factor / _divisor_in_backward(trainer)
     what = ", and so the gradient," if gradient_factor == factor else f" by {factor}, and the gradient"
     FIX.repaired(f"divided the loss{what} by {gradient_factor:g}: this model ignores num_items_in_batch. {allow}")
     if return_outputs:

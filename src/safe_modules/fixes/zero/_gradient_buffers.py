@@ -109,4 +109,6 @@ def _discard_in_stages_1_and_2(optimizer: Any) -> bool:
             getattr(optimizer, name, set()).clear()
     for buffer in buffers:
         buffer.zero_()
+    if hasattr(optimizer, "all_grad_tensors") and not hasattr(optimizer, "setup_buckets"):
+        optimizer.averaged_gradients.clear()  # From 0.17.6 to 0.18.2, a backward raises if it finds a finished sum.
     return bool(buffers)

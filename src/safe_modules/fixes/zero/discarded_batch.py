@@ -7,7 +7,6 @@ from safe_modules._runtime.events import is_being_traced, no_way_back
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.fixes.zero import BF16, ENGINE, STAGE_1_AND_2, STAGE_3
-from safe_modules.fixes.zero.skipped_layers import a_micro_batch_would_be_lost
 
 FIX = Fix(
     id="deepspeed.zero-discarded-batch",
@@ -98,9 +97,6 @@ def _step(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
             topic="step",
         )
     return result
-
-
-FIX.on(a_micro_batch_would_be_lost)(lambda: None)  # Those releases also raise at a backward after a step's last.
 
 
 @FIX.wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.independent_gradient_partition_epilogue")

@@ -173,7 +173,7 @@ ACCUMULATION = Fix(
     changes_results=True,
     symptom="ZeRO-2 with gradient accumulation trains on the last micro-batch of each step, and no other.",
     cause="It adds to the running sum only if another list, which is filled after the last micro-batch, is not empty.",
-    remedy="Make that list say whether there is a running sum, while ZeRO asks it.",
+    remedy="Make that list look filled while ZeRO asks it, if there is a running sum.",
     links=("https://github.com/huggingface/accelerate/issues/3877",),
     only_where_targets_exist=True,
 )
@@ -183,16 +183,15 @@ def _add_to_the_sum(
     on_repair: Callable[[], None], original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     sums, asked, has_sum = optimizer.all_grad_tensors, optimizer.averaged_gradients, [None]
-    if optimizer.cpu_offload:
+    groups = [group for group in sums if sums[group] is not None and asked.get(group) is None]
+    if optimizer.cpu_offload or not groups:
         return original(optimizer, *args, **kwargs)
-    before = {group: asked.get(group) for group in sums}
-    asked.update({group: None if sums[group] is None else has_sum for group in sums})
-    if any(sums[group] is not None and before[group] is None for group in sums):
-        on_repair()
+    asked.update(dict.fromkeys(groups, has_sum))
+    on_repair()
     try:
         return original(optimizer, *args, **kwargs)
     finally:
-        asked.update({group: each for group, each in before.items() if asked[group] is has_sum or asked[group] is None})
+        asked.update({group: None for group in groups if asked[group] is has_sum})
 
 
 a_micro_batch_would_be_lost = Moment(
