@@ -64,3 +64,16 @@ def _skip(function: Function, callees_too: bool) -> Function:
     callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
     return function
+
+
+def is_in_a_subgraph() -> bool:
+    """Whether dynamo is tracing a checkpoint or an autograd function, where it may let nothing be changed.
+
+    Call it from a function that dynamo takes for a constant, and so runs while it traces.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+    except AttributeError:  # Something other than dynamo is tracing.
+        return False

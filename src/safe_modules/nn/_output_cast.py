@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from safe_modules._runtime.functions import layers
+from safe_modules._runtime.functions import is_in_a_subgraph, layers
 from safe_modules.engine.upstream import release_numbers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -125,13 +125,7 @@ def run_prepared_forward(
 
 def _traced_code_may_mark() -> bool:
     """Before torch 2.13, dynamo lets nothing be changed inside a checkpoint, even if it is changed back."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    if release_numbers(torch.__version__) >= (2, 13):
-        return True
-    with contextlib.suppress(AttributeError):  # Something other than dynamo is tracing.
-        return InstructionTranslator.current_tx().output.current_tracer.parent is None
-    return True
+    return release_numbers(torch.__version__) >= (2, 13) or not is_in_a_subgraph()
 
 
 def note_region(region: torch.autocast) -> None:

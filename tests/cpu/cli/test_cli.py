@@ -37,7 +37,7 @@ def test_list_gives_clean_json_with_every_fix_resolved():
 
 def test_list_filters_and_leaves_no_report(tmp_path):
     settings = {"SAFE_MODULES_DISABLE": "torch.torn-file peft", "SAFE_MODULES_REPORT": str(tmp_path)}
-    done = cli("list", "--json", "--library", "Torch", "--state", "disabled,not-needed", **settings)
+    done = cli("list", "--json", "--library", "Torch", "--state", "disabled,Incompatible", **settings)
     assert [row["id"] for row in json.loads(done.stdout)] == ["torch.torn-file"] and not os.listdir(tmp_path)
     assert cli("list", "--state", "on").returncode == cli("list", "--library", "jax").returncode == 2
 

@@ -28,6 +28,8 @@ def assert_finds_what_is_expected(file, name, expected, device, folder):
         pytest.skip("this torch has no Flight Recorder for gloo")
     if name == "replicas_of_fsdp2_have_seeds_of_their_own":
         require_hybrid_fsdp2(device)
+    if name == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     script = shutil.copy(PROGRAMS / f"{file}.py", folder)
     report = check(script, name, device, **expected.options)
     assert not report.error, report.output

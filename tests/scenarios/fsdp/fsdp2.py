@@ -86,11 +86,11 @@ def _streams_of_the_flags(device):
     context.reduce_scatter_stream, context.all_reduce_stream = Stream(), Stream()
     handle.stream = lambda stream: entered.append(stream) or set_stream(stream)
 
-    def watched(tensor, op=dist.ReduceOp.SUM, group=None):
+    def watched(tensor, op=dist.ReduceOp.SUM, group=None, **options):
         if tensor.dtype == torch.uint8:
             name = next(name for name, each in vars(context).items() if each is entered[-1])
             seen.append((group is mesh.get_group("copy"), name, waits[-1:] == [(entered[-1], current)]))
-        return all_reduce(tensor, op, group)
+        return all_reduce(tensor, op, group, **options)
 
     dist.all_reduce = watched
     loss.backward()

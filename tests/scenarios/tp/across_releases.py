@@ -36,6 +36,17 @@ def _under_autocast(device, folder):
         return logits(_load(folder), device)["logits"].tolist()
 
 
+class _Doubling(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+def _with_another_class(device, folder):
+    model = _load(folder)
+    model.model.layers[0].self_attn.o_proj.__class__ = _Doubling
+    return logits(model, device)["logits"].tolist()
+
+
 def _adapted(device, folder, name):
     torch.manual_seed(0)
     with torch.no_grad():
@@ -50,7 +61,7 @@ def _outcome(launch, *job):
 
 
 class TestAcrossReleases:
-    @pytest.mark.parametrize("job", [_compiled, _under_autocast])
+    @pytest.mark.parametrize("job", [_compiled, _under_autocast, _with_another_class])
     def test_row_wise_biases_give_the_same_logits_from_as_many_graphs(self, device, tmp_path, job):
         stock(_save, 1, "cpu", tmp_path, {"attention_bias": True, "num_hidden_layers": 2})
         assert patched(job, 2, device, tmp_path) == stock(job, 2, device, tmp_path)

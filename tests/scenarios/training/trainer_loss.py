@@ -276,6 +276,20 @@ def _compiled(device, divides):
     return gradient.tolist(), losses, len(graphs)
 
 
+class _DividesInACheckpoint(Own):
+    def forward(self, input_ids, labels, **kwargs):
+        total = sum(each.square().sum() for each in self.parameters()) * input_ids.sum()
+        count = kwargs.get("num_items_in_batch", 1)  # Older releases give an evaluation none.
+        return {"loss": torch.utils.checkpoint.checkpoint(lambda x: x / count, total, use_reentrant=False)}
+
+
+def _compiled_checkpoint(device):
+    model = _DividesInACheckpoint(True)
+    model.compile(backend="aot_eager", fullgraph=True)
+    gradient, *losses = one_step(device, model, token_data()[:16], ddp_find_unused_parameters=False)
+    return gradient.tolist(), losses[0]
+
+
 class _OwnLoss(hf.Trainer):
     def compute_loss(self, *args, **kwargs):
         return super().compute_loss(*args, **kwargs)
@@ -443,6 +457,9 @@ class TestTrainerLoss:
 
     def test_a_count_that_is_used_past_pythons_overrides_is_used(self, device):
         assert patched(_converted, 1, device) == stock(_converted, 1, device)
+
+    def test_a_compiled_loss_may_use_the_count_inside_a_checkpoint(self, device):
+        assert patched(_compiled_checkpoint, 1, device) == stock(_compiled_checkpoint, 1, device)
 
     def test_compiled_models(self, device):
         right = stock(_compiled, 2, device, True)[0]

@@ -103,7 +103,8 @@ def _ordinary_layer(device, patch_first):
     safe_modules.patch_all()
     assert torch.equal(layer(x), expected)
     assert torch.equal(F.linear(input=x, weight=layer.weight, bias=layer.bias), expected)
-    assert torch.jit.script(layer)(x).shape == expected.shape
+    if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+        assert torch.jit.script(layer)(x).shape == expected.shape
     compiled = torch.compile(lambda x: layer(x), backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(x), expected)
     assert "Zero" not in type(compiled(x).grad_fn).__name__

@@ -73,6 +73,7 @@ def _left_to_us(base: Any) -> _Sliced | None:
 def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     call = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     target = call["target"].get_base_layer() if hasattr(call["target"], "get_base_layer") else call["target"]
+    _correct_widths(target)
     _takes_whole_adapter.set(target, _is_plain_lora(call["lora_config"]))
     try:
         original(*args, **kwargs)
@@ -100,6 +101,15 @@ def _create_and_replace(original: Callable[..., None], /, *args: Any, **kwargs: 
     with no_way_back():
         fit_adapter(down, up, mesh, sliced.is_rowwise, announce(FIX, mesh.get_group(mesh.ndim - 1)))
     FIX.repaired("fitted LoRA adapters to tensor-parallel layers")
+
+
+def _correct_widths(base: Any) -> None:
+    """transformers 5.4 to 5.15 divides a layer's width by the ranks for its weight, and again for its bias."""
+    if _by_transformers.get(base) and type(base) is sys.modules["torch"].nn.Linear:
+        outputs, inputs = base.weight.shape
+        if base.out_features < outputs or base.in_features < inputs:
+            base.out_features, base.in_features = outputs, inputs
+            FIX.repaired("corrected the widths of a layer with a bias, by which its adapter is sized")
 
 
 def _declare_whole_width(down: Any) -> None:

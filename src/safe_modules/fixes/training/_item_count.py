@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safe_modules._runtime.functions import home_of, layers
+from safe_modules._runtime.functions import home_of, is_in_a_subgraph, layers
 
 # What wrappers do to every input on its way in. Anything else counts as a use, which leaves the loss as it is.
 _MOVES = ("to", "cpu", "cuda", "contiguous", "clone", "detach", "float", "half", "bfloat16", "requires_grad_")
@@ -40,9 +40,18 @@ class WatchedCount(Tensor):
         if name in _MOVES and isinstance(args[0], cls):
             return args[0] if result is args[0].plain else _watching(result, args[0].usage)
         if isinstance(result, Tensor) or name not in _QUESTIONS:
-            for usage in usages:
+            for usage in () if torch.compiler.is_dynamo_compiling() and _note_in_a_subgraph() else usages:
                 usage.happened = True
         return result
+
+
+def _note_in_a_subgraph() -> bool:
+    """No use can be noted from there. So every later count is taken as used: any model may run this compiled code."""
+    Usage.happened |= (is_inside := is_in_a_subgraph())
+    return is_inside
+
+
+_note_in_a_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _unwrap(value: Any, usages: list[Usage]) -> Any:

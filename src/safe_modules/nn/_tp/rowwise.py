@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from safe_modules._runtime.state import shadowed
 from safe_modules.nn._tp.splits import Split
 
+_LINEAR_FORWARD = nn.Linear.forward
 _hidden_biases: dict[int, Any] = {}
 """By the id of their module, for the length of its forward."""
 
@@ -49,7 +51,7 @@ def keep_bias(module: nn.Module, may_widen: bool) -> None:
 
     `may_widen`: the style's own addition is not in place, so under autocast its result has the bias's dtype.
     """
-    if type(module).forward is not nn.Linear.forward or "forward" in vars(module):
+    if type(module).forward is not _LINEAR_FORWARD or "forward" in vars(module):
         module.register_forward_pre_hook(_hide_bias, prepend=True)
         module.register_forward_hook(_restore_and_add if may_widen else _restore_and_add_bias, always_call=True)
         return
@@ -73,7 +75,10 @@ def _shown_no_bias(hook: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _without_bias(module: Any, input: Tensor) -> Tensor:
-    return F.linear(input, module.weight)
+    if type(module).forward is _LINEAR_FORWARD:
+        return F.linear(input, module.weight)
+    with shadowed(module, "bias", None):  # The script has since given the layer another class, or the class a forward.
+        return type(module).forward(module, input)
 
 
 def _add_bias(module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def _train(device: str, sharded: bool, folder: str, library: str) -> dict[str, T
 def tp_lora(device: str) -> Outcome:
     """LoRA's gradients on an even split equal those of one process, whether transformers or torch shards the model."""
     with tempfile.TemporaryDirectory() as folder:
-        save_tiny_model(folder)
+        save_tiny_model(folder, "qwen2")  # Its queries, keys and values have biases.
         for library in ("transformers", "torch"):
             right, figure = compare(_train, device, _ERRORS, folder, library)
             if not right:
