@@ -54,11 +54,11 @@ class _Module:
                 self.definitions |= {target.id: node for target in targets}
 
     def text(self, node):
-        """With its decorators, and the comments above it."""
+        """With its decorators, and the comments above it. The healthy job that `doctor` runs first is left out."""
         first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())]) - 1
         while self.lines[first - 1].startswith("#"):
             first -= 1
-        return "".join(self.lines[first : node.end_lineno])
+        return "".join(line for line in self.lines[first : node.end_lineno] if not line.startswith("@stands_on("))
 
 
 _module = functools.cache(_Module)

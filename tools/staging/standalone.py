@@ -38,7 +38,8 @@ def on_ranks(function, world_size, *args):
 
 def fault_named(known_error, failure):
     lines = "".join(failure.errors.values()).splitlines()
-    if not (matches := [line for line in lines if known_error and known_error in line]):
+    choices = known_error.split("|") if known_error else ()
+    if not (matches := [line for line in lines if any(words in line for words in choices)]):
         raise failure
     return False, textwrap.shorten(matches[-1], 110)
 

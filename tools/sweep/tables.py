@@ -20,9 +20,9 @@ release. Those are labelled "untested", and get every fix whose targets they hav
 
 A cell counts the fixes for that library and subject:
 
-- **A plain number** is the faults that the release has. The fix works for each.
-- ***Not needed:*** the repro finds no fault, and the fix stays off.
-- ***Not judged:*** the fix is compatible, but its repro [could not run](#not-judged) or was not tried. The NVMe repros
+- *Fixed:* the release has the fault, and the fix works.
+- *Not needed:* the repro finds no fault, and the fix stays off.
+- *Not judged:* the fix is compatible, but its repro [could not run](#not-judged) or was not tried. The NVMe repros
   are tried on few releases, since each has to compile first.
 """
 
@@ -66,8 +66,7 @@ def _table(heads, rows):
 
 def _cell(outcomes):
     counts = collections.Counter(outcomes)
-    fixed = [str(counts.pop(FIXED))] if FIXED in counts else []
-    return ", ".join(fixed + [f"{count} {outcome}" for outcome, count in sorted(counts.items(), reverse=True)])
+    return ", ".join(f"{counts[each]} {each}" for each in (FIXED, NOT_NEEDED, NOT_JUDGED, *PROBLEMS) if counts[each])
 
 
 def _library_table(library, runs):

@@ -13,7 +13,10 @@ import torch
 import torch.distributed as dist
 
 from safe_modules._runtime.ranks import Ranks
+from safe_modules._runtime.state import Slot
 from safe_modules.fixes.fsdp import _peers
+
+_last_task: Slot[int] = Slot("last_task")
 
 
 def announce(fix_id: str, unit: Any) -> None:
@@ -31,9 +34,13 @@ def fill_gaps(fix_id: str, unit: Any, is_restricted: bool) -> list[Any]:
     members = [each for each in unit.fsdp_params if hasattr(each, "_unsharded_param")]
     if not any(each.sharded_param.requires_grad for each in members):
         return []
+    # At the end of backward, torch 2.11 comes once more to a unit of several modules, after it has made that idle.
+    task = torch._C._current_graph_task_id()
+    is_repeated = _last_task.get(unit) == task and unit._training_state.name == "IDLE"
+    _last_task.set(unit, task)
     is_here = [_has_gradient(unit, each) for each in members]
     is_missing = [each.unsharded_param.requires_grad and not here for each, here in zip(members, is_here, strict=True)]
-    if not any(is_here) and (is_restricted or not any(is_missing)):
+    if not any(is_here) and (is_repeated or is_restricted or not any(is_missing)):
         return []
     is_anywhere = is_here if any(is_missing) else None
     if (shards := _shard_group(fix_id, unit)) is not None:

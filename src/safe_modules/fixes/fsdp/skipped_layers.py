@@ -29,9 +29,10 @@ BRANCHES = Fix(
             FSDP2_UNIT,
             "FSDPParamGroup",
             "fsdp_params mesh_info device device_handle comm_ctx reduce_grads all_reduce_grads "
-            "_reduce_scatter_process_group",
+            "_reduce_scatter_process_group _training_state",
         ),
         Names(FSDP2_UNIT, "FSDPParamGroup", "_get_partial_reduce_grad", new_in="2.15"),
+        Names("torch", "_C", "_current_graph_task_id"),
         Names(FSDP2_UNIT, "FSDPCommContext", "reduce_scatter_stream? all_reduce_stream?"),
         Names(
             FSDP2_PARAMETER,
