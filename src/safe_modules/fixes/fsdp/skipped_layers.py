@@ -9,7 +9,6 @@ from typing import Any
 from safe_modules._runtime.events import is_being_traced, listing
 from safe_modules._runtime.functions import untraced, untraced_itself
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.engine.upstream import Missing
 from safe_modules.fixes._shared import RANKS, UNTRACED
 from safe_modules.fixes.fsdp import FSDP2_PARAMETER, FSDP2_UNIT
 
@@ -98,6 +97,7 @@ DTYPES = Fix(
         UNTRACED,
         Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params reduce_grads"),
         Names(FSDP2_PARAMETER, "FSDPParam", "_unsharded_param? unsharded_accumulated_grad reduce_dtype?"),
+        Names(FSDP2_PARAMETER, "FSDPParam", "to_accumulated_grad_if_needed|unsharded_grad_dtype"),
     ),
 )
 
@@ -127,9 +127,4 @@ def _to_accumulated(original: Callable[..., None], parameter: Any, /, *args: Any
 @DTYPES.probe
 def _puts_gradients_aside() -> bool:
     """From torch 2.15, `.grad` itself accumulates in the reduce dtype, and the copy for the reduction casts."""
-    parameter = sys.modules[FSDP2_PARAMETER].FSDPParam
-    if hasattr(parameter, "to_accumulated_grad_if_needed"):
-        return True
-    if not hasattr(parameter, "unsharded_grad_dtype"):
-        raise Missing("FSDPParam has neither to_accumulated_grad_if_needed nor unsharded_grad_dtype")
-    return False
+    return hasattr(sys.modules[FSDP2_PARAMETER].FSDPParam, "to_accumulated_grad_if_needed")
