@@ -17,7 +17,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", os.path.join(sys.prefix, "torch_extensions"))  # One for each stack.
 os.environ.pop("COLUMNS", None)
-for name in ("DISABLE", "ONLY", "STRICT", "REPORT"):
+for name in ("DISABLE", "ONLY", "STRICT", "REPORT", "STOP_ON_FAULT"):
     os.environ.pop(f"SAFE_MODULES_{name}", None)
 
 with contextlib.suppress(ModuleNotFoundError):  # tests/gpu skips what needs it.

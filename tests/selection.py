@@ -24,6 +24,7 @@ _SUBJECTS_OF_FILES = {
     r"src/safe_modules/nn/": "tp",
     r"src/safe_modules/checkpoint/": "resume",
     r"src/safe_modules/_check/|tests/check/": "check",
+    r"src/safe_modules/_probes/": "watch check",
     r"src/": "engine no_harm",
     r"patches/|tools/": "upstream",
     r"examples/": "docs",

@@ -21,7 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from safe_modules._check.tensors import Store, is_dtensor, local
+from safe_modules._check.tensors import Store, local
+from safe_modules._probes.models import is_dtensor
 from safe_modules._runtime.functions import home_of, layers
 
 _PARALLEL_LIBRARIES = (

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from safe_modules._probes.deadlock import Collective, Wait
+
 Digest = int
 Ranks = tuple[int, ...]
 Sketch = tuple[float, ...]
@@ -284,22 +286,16 @@ class Fact:
     name: str
 
 
-class Collective(NamedTuple):
-    group: str
-    number: int
-    name: str
-    size: int = 0
-    """In elements, where all ranks must give the same."""
-
-
 @dataclass
 class Waiting:
     """The rank's unfinished collectives have not changed for a while. With none, it has moved on."""
 
-    collectives: tuple[Collective, ...]
+    wait: Wait = field(default_factory=Wait)
     line: str = ""
-    is_blocked: bool = False
-    """Its main thread is waiting, rather than busy beside an asynchronous collective."""
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        return self.wait.collectives
 
 
 @dataclass

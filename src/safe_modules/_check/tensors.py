@@ -19,15 +19,11 @@ import xxhash
 from torch import Tensor
 
 from safe_modules._check.records import NOTHING, SKETCH_SIDE, Box, Digest, Sketch, Span
+from safe_modules._probes.models import is_dtensor
 from safe_modules.fixes.training._item_count import WatchedCount
 
 LOW_PRECISION = (torch.bfloat16, torch.float16)
 _TALLY_UNIT = 4096
-
-
-def is_dtensor(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:

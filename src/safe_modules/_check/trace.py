@@ -71,7 +71,7 @@ class Trace:
     facts: set[str] = field(default_factory=set)
     fired: frozenset[str] = frozenset()
     troubles: dict[str, str] = field(default_factory=dict)
-    waiting: r.Waiting = field(default_factory=lambda: r.Waiting(()))
+    waiting: r.Waiting = field(default_factory=r.Waiting)
     waiting_since: float = 0.0
     paused_at: int = -1
     parked_at: int = -1

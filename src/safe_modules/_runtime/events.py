@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Iterable
@@ -36,6 +37,15 @@ class Reporter:
         """Count one warning, and log it if it is the first on its topic. By default each wording is a topic."""
         _count(self._id, "warns", 1, message)
         _log(self._id, message, None if every_time else topic or message, is_routine=False)
+
+    def report_finding(self, message: str, fields: dict[str, Any]) -> str:
+        """A warning that this rank gives for all. The log record has the fields as `finding`. Returns the line."""
+        import logging
+
+        finding, line = {"id": self._id, **fields}, labelled(self._id, message, with_line=False)
+        _count(self._id, "warns", 1, message, finding)
+        logging.getLogger("safe_modules").warning("%s", line, extra={"finding": finding})
+        return line
 
     def refusal(self, message: str, kind: type[Exception] = RuntimeError) -> Exception:
         """The error to raise for a run that is certainly wrong."""
@@ -76,11 +86,11 @@ def _repaired(fix_id: str | None, message: str) -> None:
 _repaired._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _count(fix_id: str | None, kind: Kind, times: int, message: str) -> None:
+def _count(fix_id: str | None, kind: Kind, times: int, message: str, finding: dict[str, Any] | None = None) -> None:
     _counts[fix_id] = _counts.get(fix_id, 0) + times
     _kinds.setdefault(fix_id, set()).add(kind)
     if job_report is not None:
-        job_report.note(fix_id, kind, times, message)
+        job_report.note(fix_id, kind, times, message, finding)
 
 
 def _log(fix_id: str | None, message: str, topic: str | None, *, is_routine: bool = True) -> None:
@@ -97,9 +107,9 @@ def _log(fix_id: str | None, message: str, topic: str | None, *, is_routine: boo
     )
 
 
-def labelled(fix_id: str | None, message: str) -> str:
+def labelled(fix_id: str | None, message: str, *, with_line: bool = True) -> str:
     """`explain` reads this form back from logs."""
-    where = ", ".join(filter(None, [f"rank {job.place().rank or 0}", users_line()]))
+    where = ", ".join(filter(None, [f"rank {job.place().rank or 0}", users_line() if with_line else ""]))
     return f"safe_modules: [{fix_id}] {where}: {message}" if fix_id else f"safe_modules: {where}: {message}"
 
 
@@ -144,6 +154,15 @@ def kinds_made(fix_id: str) -> set[Kind]:
 def listing(names: Iterable[str], limit: int = 20) -> str:
     names = list(names)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def spell_ranks(ranks: Iterable[int], limit: int = 8) -> str:
+    """Such as "ranks 0-3, 7"."""
+    ordered = sorted(set(ranks))
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:limit]]
+    rest = f" and {sum(map(len, runs[limit:]))} more" if len(runs) > limit else ""
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}{rest}"
 
 
 def deliberate(error: Error) -> Error:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 FEW_RANKS = 8
 """A line that many ranks have to say is printed by about this many of them."""
 
+STOP_VARIABLE = "SAFE_MODULES_STOP_ON_FAULT"
+
 _PATIENCE_SECONDS = 5
 _LAUNCHERS_VARIABLES = (
     ("RANK", "WORLD_SIZE"),

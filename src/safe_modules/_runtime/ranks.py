@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from safe_modules._runtime.events import Reporter, deliberate, labelled, listing
-from safe_modules._runtime.store import RANKS_NAMED, Agreement, backend_names, has_peers, store_of
+from safe_modules._runtime.store import RANKS_NAMED, Agreement, backend_names, has_peers, store_of, timeout_of
 
 Result = TypeVar("Result")
 
@@ -119,9 +119,7 @@ class Ranks:
 
     def _patience(self) -> datetime.timedelta:
         if not (text := os.environ.get(TIMEOUT_VARIABLE, "").strip()):
-            options = (getattr(self.group._get_backend(device), "options", None) for device in self.group._device_types)
-            timeouts = filter(None, (getattr(each, "_timeout", None) for each in options))
-            return max(timeouts, default=dist.default_pg_timeout)
+            return timeout_of(self.group)
         with contextlib.suppress(ValueError, OverflowError):
             if 0 < float(text) < math.inf:
                 return datetime.timedelta(seconds=float(text))

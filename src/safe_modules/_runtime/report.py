@@ -22,7 +22,7 @@ from typing import Any
 from safe_modules._runtime import events, job
 
 FORMAT = 1
-_LONGEST_DELAY_SECONDS, _LONGEST_MESSAGE = 60, 1000
+_LONGEST_DELAY_SECONDS, _LONGEST_MESSAGE = 60, 4000
 _PARENTS_RANK = "_SAFE_MODULES_REPORTED_RANK"
 _LAUNCHERS = re.compile(
     r"(.*/)?(torchrun|accelerate|accelerate-launch|deepspeed|ds|safe-modules)"
@@ -52,12 +52,14 @@ class JobReport:
         self._timer: threading.Timer | None = None
         self._delay = 1
 
-    def note(self, fix_id: str | None, kind: str, times: int, message: str) -> None:
+    def note(self, fix_id: str | None, kind: str, times: int, message: str, finding: object = None) -> None:
         if (entry := self._fired.get((fix_id, kind))) is None:
             first = {"first": _now(), "where": events.users_line(), "message": ""}
             entry = self._fired[fix_id, kind] = {"id": fix_id, "kind": kind, "count": 0, **first}
         entry["count"] += times
         is_described_now = bool(message) and not entry["message"]
+        if finding is not None:  # The latest, since a stall that ended the job may follow one that passed.
+            entry["finding"], entry["where"], is_described_now = finding, "", True
         if is_described_now:
             entry["message"] = message[:_LONGEST_MESSAGE]
         if is_described_now or entry["count"] > 2 * self._counts_written.get((fix_id, kind), 0):

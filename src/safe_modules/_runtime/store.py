@@ -27,6 +27,11 @@ def backend_names(group: Any) -> set[str]:
         return set()
 
 
+def timeout_of(group: Any) -> datetime.timedelta:
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return max(filter(None, (getattr(each, "_timeout", None) for each in options)), default=dist.default_pg_timeout)
+
+
 def store_of(group: Any) -> Any:
     """For a group that has peers. `None` if it has no store, as on MPI."""
     if group not in _stores:

@@ -13,9 +13,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from safe_modules._runtime.events import spell_ranks
 from safe_modules.cli import UsageError, report_summary
 from safe_modules.cli.log_search import Findings, search
-from safe_modules.cli.output import fit, print_block, spell_ranks
+from safe_modules.cli.output import fit, print_block
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes import CATALOGUE, REPAIRED
 
@@ -166,7 +167,7 @@ def _print_attempt(number: int, attempt: dict[str, Any]) -> None:
         count = f"{'' if row['count_is_exact'] else 'at least '}{row['count']} {_NOUNS.get(row['kind'], 'event')}"
         heading = f"{row['id'] or 'safe_modules'}: {count}{'s' * (row['count'] != 1)} on {spell_ranks(row['ranks'])}"
         first = ", ".join(filter(None, [f"First at {_time(row['first'])}", row["where"]]))
-        print_block(heading, [": ".join(filter(None, [first, row["message"]]))], indent=2)
+        print_block(heading, ": ".join(filter(None, [first, row["message"]])).split("\n"), indent=2)
     if attempt["fired"]:
         print("\nResults that changed" if attempt["changed_results"] else "\nNo result changed.")
     for fix_id in attempt["changed_results"]:

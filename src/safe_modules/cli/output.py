@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import shutil
 import sys
@@ -36,15 +35,6 @@ def fit(text: str, indent: int = 0) -> str:
 
 def print_block(heading: str, lines: Iterable[str] = (), indent: int = 0) -> None:
     print(fit(heading, indent), *(fit(line, indent + 2) for line in lines), sep="\n")
-
-
-def spell_ranks(ranks: Iterable[int], limit: int = 8) -> str:
-    """Such as "ranks 0-3, 7"."""
-    ordered = sorted(set(ranks))
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda at: at[1] - at[0])]
-    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:limit]]
-    rest = f" and {sum(map(len, runs[limit:]))} more" if len(runs) > limit else ""
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}{rest}"
 
 
 @contextlib.contextmanager

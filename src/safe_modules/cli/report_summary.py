@@ -122,7 +122,7 @@ def _fired(records: list[Record]) -> list[dict[str, Any]]:
     for found in by_kind.values():
         first = min((entry for entry, _ in found), key=lambda entry: (not entry["message"], entry["first"]))
         rows.append(
-            {name: first[name] for name in _FIRED_FIELDS}
+            {name: first[name] for name in (*_FIRED_FIELDS, "finding") if name in first}
             | {
                 "first": min(entry["first"] for entry, _ in found),
                 "count": sum(entry["count"] for entry, _ in found),

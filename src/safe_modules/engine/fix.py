@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from safe_modules._runtime.events import Kind, Reporter
+from safe_modules._runtime import signals
+from safe_modules._runtime.events import Kind, Reporter, is_being_traced
+from safe_modules._runtime.functions import untraced, untraced_itself
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -63,6 +65,9 @@ class Hook(NamedTuple):
     prepare: Callable[[Callable[..., Any]], object] | None = None
     """Called with `wrapper`, and with the function that takes the target's place, before they are installed."""
 
+    is_guarded: bool = True
+    """Off for a wrapper that does all its own work through `Fix.attempt`, which spares each call two frames."""
+
     @property
     def path(self) -> str:
         return f"{self.module}.{self.target}"
@@ -108,6 +113,7 @@ class Fix(Reporter):
         changes_results: bool = False,
         acts_together: bool = False,
         only_where_targets_exist: bool = False,
+        serves: tuple[Fix, ...] = (),
     ) -> None:
         """
         Args:
@@ -123,6 +129,7 @@ class Fix(Reporter):
                 their errors end the job. An unexpected error in any other fix turns that fix off, with a warning.
             only_where_targets_exist: The fault came or went with its first target, so a release that may lack the
                 target is sound.
+            serves: For a companion: it is on whenever one of these is, rather than any fix of its library.
         """
         super().__init__(id)
         self.id, self.kinds, self.added_in = id, kinds, added_in
@@ -130,7 +137,10 @@ class Fix(Reporter):
         self.symptom, self.cause, self.remedy = symptom, cause, remedy
         self.affected, self.links, self.log_lines = affected, links, log_lines
         self.relies_on, self.changes_results, self.acts_together = relies_on, changes_results, acts_together
-        self.only_where_targets_exist = only_where_targets_exist
+        self.only_where_targets_exist, self.serves = only_where_targets_exist, serves
+
+        self.stand_down: Callable[[Exception], None] | None = None
+        """The engine sets it for as long as the fix is on."""
 
         self.hooks: tuple[Hook, ...] = ()
         self.entry: tuple[Hook, ...] = ()
@@ -148,6 +158,32 @@ class Fix(Reporter):
             return wrapper
 
         return attach
+
+    def precedes(self, module: str, target: str, *parameters: str, **options: Any) -> Callable[[Function], Function]:
+        """Decorates a listener that only looks. It gets the arguments of each call of the target, before the call."""
+
+        def attach(listener: Function) -> Function:
+            def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+                self.attempt(listener, *args, **kwargs)
+                return original(*args, **kwargs)
+
+            self.looks_at(module, target, *parameters, **options)(wrapper)
+            return listener
+
+        return attach
+
+    def looks_at(self, module: str, target: str, *parameters: str, **options: Any) -> Callable[[Function], Function]:
+        """Decorates a wrapper that only looks, through `attempt`. The record must rely on `UNTRACED`."""
+        return self.wraps(module, target, *parameters, prepare=_keep_out_of_graphs, is_guarded=False, **options)
+
+    def attempt(self, step: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        """Run a step of this fix, on any thread, unless it is off or dynamo is tracing. An error turns the fix off."""
+        if not is_being_traced() and (stand_down := self.stand_down) is not None:
+            try:
+                step(*args, **kwargs)
+            except Exception as error:
+                signals.pass_on(error)
+                stand_down(error)
 
     def on(self, moment: Moment) -> Callable[[Function], Function]:
         """Decorates a listener."""
@@ -180,6 +216,11 @@ class Fix(Reporter):
     def _attach(self, *hooks: Hook) -> None:
         self.entry = self.entry or hooks
         self.hooks += hooks
+
+
+def _keep_out_of_graphs(wrapper: Callable[..., Any]) -> None:
+    untraced_itself(wrapper)
+    untraced(Fix.attempt)
 
 
 def arguments_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:

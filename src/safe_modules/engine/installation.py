@@ -46,6 +46,7 @@ class Installation:
 
     def register_callbacks(self, stand_down: Callable[[Exception], None]) -> None:
         """A fix that stands down only falls silent: the library may be in the middle of calling its listeners."""
+        self.fix.stand_down = stand_down if self._is_on() else None
         while self._handles and not self.is_selected:
             self._handles.popitem()[1].remove()
         for callback in self.fix.callbacks if self._is_on() else ():

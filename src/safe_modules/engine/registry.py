@@ -84,6 +84,7 @@ class Registry:
         selected = self.select(only, "only") & self.allowed()
         selected -= self.select(exclude, "exclude")
         strict = job.is_on("SAFE_MODULES_STRICT") or strict
+        job.is_on(job.STOP_VARIABLE)  # A wrong value is refused now, and not when a watcher finds a fault.
         if folder := os.environ.get("SAFE_MODULES_REPORT", "").strip():
             self._keep_report(folder)
         self.take_over(selected, strict)
@@ -114,7 +115,8 @@ class Registry:
             for each in self._listed:
                 each.select(each.fix.id in selected)
             for each in self._companions:
-                each.select(not selected.isdisjoint(self._ids_by_name[each.fix.library]))
+                served = {fix.id for fix in each.fix.serves} or self._ids_by_name[each.fix.library]
+                each.select(not selected.isdisjoint(served))
             chosen = [each for each in self._installations if each.is_selected]
             self._watcher.watch({module for each in chosen for module in each.modules})
             self._leave_sites({path for path, site in self._sites.items() if not site.is_live()})
@@ -169,7 +171,8 @@ class Registry:
         for each in self._installations:
             each.register_callbacks(self._stand_down[each])
             for hook in each.hooks():
-                links[hook.path].append(Link(hook, None if each.fix.acts_together else self._stand_down[each]))
+                is_guarded = hook.is_guarded and not each.fix.acts_together
+                links[hook.path].append(Link(hook, self._stand_down[each] if is_guarded else None))
         replacements: Replacements = {}
         sites = dict(self._sites)  # Keeps the replaced functions alive, whose ids the sweep goes by.
         for path, site in sites.items():

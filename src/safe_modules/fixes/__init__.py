@@ -10,6 +10,7 @@ from safe_modules.fixes._releases import AFFECTED
 from safe_modules.fixes._releases import TESTED_RELEASES as TESTED_RELEASES
 from safe_modules.fixes.same_fixes import SAME_FIXES
 from safe_modules.fixes.training.loss_history import LOSS_HISTORY
+from safe_modules.fixes.watch.following import FOLLOWING
 
 # The files that hold records. They are named rather than listed from the disk, since the package may be in a zip, or
 # frozen into a program.
@@ -29,6 +30,7 @@ _FILES = {
         data_order epochs gathering resumed_draws sharded_twice shared_shuffle shuffle_buffer trainer_position
     """,
     "training": "adapters eval_loss loss_history loss_scale schedules short_accumulation",
+    "watch": "following non_finite parted_replicas stalled_ranks unit_order",
 }
 
 # Where two fixes wrap one target, the later in the catalogue is outermost. It goes by id, except that each of these
@@ -50,7 +52,7 @@ _records = {
     for record in vars(importlib.import_module(f"{__name__}.{subject}.{file}")).values()
     if isinstance(record, Fix)
 }
-COMPANIONS = (LOSS_HISTORY, SAME_FIXES)
+COMPANIONS = (LOSS_HISTORY, SAME_FIXES, FOLLOWING)
 CATALOGUE = tuple(sorted(_records.keys() - set(COMPANIONS), key=lambda fix: _FOLLOWS.get(fix.id, "") + fix.id))
 SUBJECT_OF = {record.id: subject for record, subject in _records.items()}
 for _record in CATALOGUE:

@@ -81,10 +81,10 @@ def layers_over(stock):
 def wanted_places():
     """Those of the fixes that are active now, each wrapped once."""
     on = [RECORDS[entry.id] for entry in sys.modules["safe_modules"].status() if entry.state == "active"]
-    selected = {
-        entry.id.partition(".")[0] for entry in sys.modules["safe_modules"].status() if entry.state != "disabled"
-    }
-    return dict.fromkeys(targets([*on, *(fix for fix in COMPANIONS if fix.library in {"all", *selected})]), 1)
+    selected = {entry.id for entry in sys.modules["safe_modules"].status() if entry.state != "disabled"}
+    selected |= {"all", *(fix_id.partition(".")[0] for fix_id in selected)}
+    companions = [fix for fix in COMPANIONS if selected & ({each.id for each in fix.serves} or {fix.library})]
+    return dict.fromkeys(targets([*on, *companions]), 1)
 
 
 def _undo_in_any_order(seed):

@@ -22,7 +22,7 @@ TREES = {
 
 # A part may import only those before it.
 ORDER = [
-    *("_lazy", "_moved", "_runtime", "engine", "testing", "checkpoint", "ddp", "nn", "fixes", ""),
+    *("_lazy", "_moved", "_runtime", "engine", "_probes", "testing", "checkpoint", "ddp", "nn", "fixes", ""),
     *("patch_all", "_bootstrap", "repro", "_check", "cli", "__main__"),
 ]
 
@@ -46,7 +46,8 @@ IMPORTS = {module: set(ours(ast.walk(tree))) - {module} for module, tree in TREE
 PATCHING = [
     module
     for module in TREES
-    if module.partition(".")[0] in ("_runtime", "engine", "checkpoint", "ddp", "nn", "fixes") and "repro" not in module
+    if module.partition(".")[0] in ("_runtime", "engine", "_probes", "checkpoint", "ddp", "nn", "fixes")
+    and "repro" not in module
 ]
 
 

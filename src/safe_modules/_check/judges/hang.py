@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 from safe_modules._check.judges import Finding, count, not_checked, verified, wrong
 from safe_modules._check.trace import Run, Trace
+from safe_modules._probes.deadlock import PEER_HAS_GONE, Wait, find_deadlock
 
 _MISMATCH_SECONDS, _CYCLE_SECONDS = 2, 10
-_PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
 _CURE = "Make each collective on every rank, in the same order."
 _UNEVEN_CURE = "Give all ranks the same number of batches, or use DDP's join(), and make each collective on all."
 
@@ -18,21 +16,17 @@ def is_deadlocked(ranks: list[Trace], now: float) -> bool:
     live = [trace for trace in ranks if not trace.has_ended]
     if not live or len(ranks) < live[0].hello.world_size or not all(trace.waiting.collectives for trace in live):
         return False
+    ended = {trace.rank: Wait(has_left=True) for trace in ranks if trace.has_ended}
+    deadlock = find_deadlock({trace.rank: trace.waiting.wait for trace in live} | ended)
     seconds = now - max(trace.waiting_since for trace in live)
-    names: dict[tuple[str, int], list[str]] = {}
-    for collective in (collective for trace in live for collective in trace.waiting.collectives):
-        names.setdefault((collective.group, collective.number), []).append(f"{collective.name} {collective.size}")
-    if any(number >= 0 and len(set(each)) > 1 for (_, number), each in names.items()):
-        return seconds > _MISMATCH_SECONDS
-    may_be_paired = any(len(set(each) if number < 0 else each) > 1 for (_, number), each in names.items())
-    return not may_be_paired and all(trace.waiting.is_blocked for trace in live) and seconds > _CYCLE_SECONDS
+    return deadlock is not None and seconds > (_MISMATCH_SECONDS if deadlock.is_a_mismatch else _CYCLE_SECONDS)
 
 
 def was_left_waiting(run: Run) -> bool:
     """gloo raises once the peer's process has gone, where NCCL would wait."""
     failures = [trace.failure for trace in run.ranks if trace.failure]
     has_finisher = any(trace.has_ended and trace.steps and not trace.failure for trace in run.ranks)
-    lost_a_peer = bool(failures) and all(_PEER_GONE.search(failure.traceback) for failure in failures)
+    lost_a_peer = bool(failures) and all(PEER_HAS_GONE.search(failure.traceback) for failure in failures)
     return has_finisher and lost_a_peer and len({len(trace.calls) for trace in run.ranks}) > 1
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from safe_modules._check.judges import Finding, count, gravest, not_checked, note, some, verified, wrong
 from safe_modules._check.judges.comparison import Moment, moments, number
 from safe_modules._check.trace import Run
+from safe_modules._probes.parting import cause_in_the_setup
 
 Pair = tuple[str, int, int]
 """A parameter, and two ranks that hold the same part of it."""
@@ -68,17 +69,17 @@ def _judge_declared(run: Run, history: dict[Pair, list[tuple[int, bool]]], all_m
     unsynced = {moment[rank].calls[-1].unsynced for moment in all_moments if moment[rank].calls}
     if "local SGD" in run.facts or _meet_again(history, parted):
         return note(evidence, "The script averages them now and then, as in local SGD.", "None, if that is meant.")
-    if step == 1:
-        cause = f"Each rank builds, loads or changes its own weights, and {library} does not then make them equal."
-        return wrong(evidence, cause, "Seed all ranks alike before the model is built, and load it on all of them.")
+    if step == 1 and (found := cause_in_the_setup(library, True, ())):
+        return wrong(evidence, *found)
     if "bypassed" in unsynced:
         cause = "The script calls the model inside DDP, so the gradients are never averaged."
         return wrong(evidence, cause, "Call the DDP wrapper, not its .module.")
     if "no_sync" in unsynced:  # A later step may yet average the weights.
         cause = "The last backward pass of a step is under no_sync(), so the gradients are not averaged."
         return (wrong if run.ran_to_its_end else note)(evidence, cause, "Leave no_sync() for the last micro-batch.")
-    if any(len({each.update.rates for each in moment.values()}) > 1 for moment in all_moments):
-        return wrong(evidence, "The ranks use different learning rates.", "Step the schedule alike on every rank.")
+    rates_differ = any(len({each.update.rates for each in moment.values()}) > 1 for moment in all_moments)
+    if found := cause_in_the_setup(library, False, ["lr"] * rates_differ):
+        return wrong(evidence, *found)
     cause = f"They are copies under {library}, but a rank changes them or their gradient, or they were unfrozen late."
     return wrong(evidence, cause, "Treat them alike on every rank, and set requires_grad before wrapping the model.")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safe_modules._check.observer import models
 from safe_modules._check.observer.models import Parameter
 from safe_modules._check.records import Call
 from safe_modules._check.tensors import digest, digest_of, leaves, local, tensors_in
+from safe_modules._probes.models import DDP, is_a, unwrapped
 
 
 def read_inputs(call: Call, inputs: Any) -> None:
@@ -21,13 +21,13 @@ def read_inputs(call: Call, inputs: Any) -> None:
 
 
 def read_model(call: Call, module: nn.Module, parameters: list[Parameter]) -> None:
-    for wrapper in {each.wrapper for each in parameters if models.is_a(each.wrapper, models.DDP)}:
+    for wrapper in {each.wrapper for each in parameters if is_a(each.wrapper, DDP)}:
         if not wrapper.require_backward_grad_sync:
             call.unsynced = "no_sync"
         elif wrapper not in module.modules() and wrapper._get_active_ddp_module() is not wrapper:
             call.unsynced = "bypassed"
-    inner: Any = models.unwrapped(module)
-    if models.is_a(inner, "peft.peft_model.PeftModel"):
+    inner: Any = unwrapped(module)
+    if is_a(inner, "peft.peft_model.PeftModel"):
         inner = inner.get_base_model()
     # A scripted module's class refuses a plain lookup, and the forward that fx generates has no module.
     home = inspect.getattr_static(type(inner), "forward").__module__ or ""

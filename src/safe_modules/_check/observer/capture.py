@@ -17,6 +17,7 @@ from safe_modules._check.observer.channel import Channel
 from safe_modules._check.observer.graph import Region, Tap
 from safe_modules._check.observer.models import Parameter, Slot
 from safe_modules._check.tensors import LOW_PRECISION, Store, local, sketch, tensors_in
+from safe_modules._probes.models import DDP, ENGINE, is_a, unwrapped
 
 _SMALLEST_BUDGET = 1 << 28
 _BUDGET_OVER_WEIGHTS = 2.95
@@ -37,7 +38,7 @@ class Capture:
         self._require_room(parameters, invocation.device)
         self._store.limit = self._budget()
         weights = {each.name: r.Stored(self._store.put(each.weights), each.layout) for each in parameters}
-        key = self._store.put_bytes(copying.dumps(invocation, self._store, own, models.unwrapped), "call")
+        key = self._store.put_bytes(copying.dumps(invocation, self._store, own, unwrapped), "call")
         doubts = {each.name: doubt for each in parameters if (doubt := _doubt(each, ignored))}
         casts = any(each.compute_dtype in LOW_PRECISION for each in parameters)
         return r.Recording(key, weights, casts, invocation.kwargs.get(r.COUNT) is not None, doubts)
@@ -73,7 +74,7 @@ class Capture:
         if tap.low_precision:
             self._channel.note("half precision")
         record.low_precision, record.has_own_backward, self.doubt = tap.low_precision, tap.has_own_backward, ""
-        outside_engines = (each for each in parameters if not models.is_a(each.wrapper, models.ENGINE))
+        outside_engines = (each for each in parameters if not is_a(each.wrapper, ENGINE))
         record.gradients = steps.shares(outside_engines)
 
     def _require_room(self, parameters: list[Parameter], device: torch.device) -> None:
@@ -102,7 +103,7 @@ def _doubt(parameter: Parameter, ignored: set[int]) -> str:
         return "it has a gradient hook"
     if id(holder) in ignored:
         return "FSDP is told to ignore it"
-    if models.is_a(parameter.wrapper, models.DDP) and parameter.wrapper._comm_hooks:
+    if is_a(parameter.wrapper, DDP) and parameter.wrapper._comm_hooks:
         return "DDP has a communication hook"
     return ""
 

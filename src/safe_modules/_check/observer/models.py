@@ -6,45 +6,21 @@ import collections
 import functools
 import itertools
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from safe_modules._check.records import Box, Layout, Ranks, Span
-from safe_modules._check.tensors import is_dtensor, local
-from safe_modules._runtime import job
-
-DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
-FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel"
-FSDP2 = "torch.distributed.fsdp._fully_shard._fully_shard.FSDPModule"
-ENGINE = "deepspeed.runtime.engine.DeepSpeedEngine"
-_WRAPPERS = {
-    DDP: "module",
-    ENGINE: "module",
-    FSDP1: "_fsdp_wrapped_module",
-    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
-    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": "_checkpoint_wrapped_module",
-}
+from safe_modules._check.records import Box, Layout, Span
+from safe_modules._check.tensors import local
+from safe_modules._probes import models as probes
+from safe_modules._probes.models import DDP, ENGINE, FSDP1, FSDP2, alone, is_a, is_dtensor, ranks_of, unwrapped
 
 Slot = tuple[int, str]
 """A module's id, and an attribute of it."""
-
-
-def is_a(value: object, path: str) -> bool:
-    """Without importing the class."""
-    module, _, name = path.rpartition(".")
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    inner = next((module._modules[name] for path, name in _WRAPPERS.items() if is_a(module, path)), None)
-    return module if inner is None else unwrapped(inner)
 
 
 @dataclass(eq=False)
@@ -82,7 +58,7 @@ class Models:
 
     def add(self, root: nn.Module) -> None:
         """Parallel models are named apart from the rest, which one rank may call alone, so that the ranks agree."""
-        modules = list(_named(root, ""))
+        modules = list(probes.prefixed_modules(root))
         is_parallel = any(_is_parallel(module) for _, module in modules)
         known = self._parallel if is_parallel else self._prefixes
         if not (new := [(prefix, module) for prefix, module in modules if module not in known]):
@@ -139,21 +115,6 @@ def _is_parallel(module: nn.Module) -> bool:
     return is_wrapper or any(map(is_dtensor, module.parameters(recurse=False)))
 
 
-def _named(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    yield prefix, module
-    is_wrapper = unwrapped(module) is not module
-    for name, child in module.named_children():
-        yield from _named(child, prefix if is_wrapper else f"{prefix}{name}.")
-
-
-def ranks_of(group: Any) -> Ranks:
-    return tuple(sorted(dist.get_process_group_ranks(group or dist.group.WORLD)))
-
-
-def alone() -> Ranks:
-    return (job.place().rank or 0,)
-
-
 def _parameter(tensor: Any) -> Parameter:
     if is_dtensor(tensor):
         return Parameter(dtensor_layout(tensor), local(tensor), tensor)
@@ -165,8 +126,8 @@ def _parameter(tensor: Any) -> Parameter:
 
 
 def zero3_span(tensor: Any) -> Span:
-    start = dist.get_rank(tensor.ds_process_group) * tensor.ds_tensor.ds_numel
-    return Span(min(start, tensor.ds_numel), min(start + tensor.ds_tensor.ds_numel, tensor.ds_numel))
+    share = probes.zero3_share(tensor)
+    return Span(share.start, share.stop)
 
 
 def dtensor_layout(tensor: Any, data_parallel_dimensions: int = 0) -> Layout:
@@ -184,12 +145,8 @@ def _dtensor_layout(shape: tuple[int, ...], placements: Any, mesh: Any, data_par
             parts, _ = placement._split_tensor(line, mesh.size(position), with_padding=False)
             held[placement.dim] = parts[place[position]].flatten()
 
-    def along(dimensions: list[int]) -> Ranks:
-        index = tuple(slice(None) if each in dimensions else at for each, at in enumerate(place))
-        return tuple(sorted(mesh.mesh[index].flatten().tolist()))
-
-    everything = list(range(mesh.ndim))
-    copies = [position for position in everything if placements[position].is_replicate()]
+    along = functools.partial(probes.along, mesh)
+    everything, copies = list(range(mesh.ndim)), probes.replicated_dimensions(placements)
     return Layout(
         shape,
         Box(tuple(_runs(each.tolist()) for each in held)),
@@ -226,42 +183,29 @@ def _sharded_by_fsdp1(unit: Any) -> Iterator[tuple[Slot, Parameter]]:
     flat, group = unit._handle.flat_param, ranks_of(unit.process_group)
     if any(extension is not None for extension in flat._param_extensions):
         raise NotImplementedError("FSDP1 over tensor parallelism cannot be followed")
-    across = getattr(unit, "_inter_node_pg", None)
-    team, replicas = (group, alone()) if unit._handle.uses_sharded_strategy else (alone(), group)
-    replicas = replicas if across is None else ranks_of(across)
-    peers = group if across is None else ranks_of(None)
-    shard, members = getattr(flat, "_local_shard", flat).detach(), {}
-    for position, (owner, shape, at) in enumerate(
-        zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
-    ):
-        span, window = Span(0, 0), slice(0, 0)
-        if at.in_shard:
-            span = Span(at.intra_param_start_idx, at.intra_param_end_idx + 1)
-            window = slice(at.offset_in_shard, at.offset_in_shard + at.numel_in_shard)
-        layout = Layout(tuple(shape), span, team, "FSDP1", replicas, peers)
-        holder, place = (flat, window) if flat._params is None else (flat._params[position], None)
-        parameter = Parameter(layout, shard[window], holder, place, compute_dtype=unit.mixed_precision.param_dtype)
-        parameter.stand_in = flat
-        members[id(owner.module), owner.param_name] = parameter
+    copies = probes.replica_group(unit)
+    team = group if unit._handle.uses_sharded_strategy else alone()
+    replicas = alone() if copies is None else ranks_of(copies)
+    peers = group if copies is None or copies is unit.process_group else ranks_of(None)
+    shard, members = probes.fsdp1_shard(flat), {}
+    for position, (share, shape) in enumerate(zip(probes.fsdp1_shares(flat), flat._shapes, strict=True)):
+        layout = Layout(tuple(shape), Span(share.elements.start, share.elements.stop), team, "FSDP1", replicas, peers)
+        holder, place = (flat, share.window) if flat._params is None else (flat._params[position], None)
+        dtype = unit.mixed_precision.param_dtype
+        parameter = Parameter(layout, shard[share.window], holder, place, compute_dtype=dtype, stand_in=flat)
+        members[id(share.module), share.name] = parameter
     for tied in flat._shared_param_infos:
         members[id(tied.module), tied.param_name] = members[id(tied.prim_module), tied.prim_param_name]
     yield from members.items()
 
 
 def _declare_replicas(wrapper: Any, found: dict[Slot, Parameter]) -> None:
-    is_ddp = is_a(wrapper, DDP)
-    group = ranks_of(wrapper.process_group if is_ddp else wrapper.seq_data_parallel_group)
-    ignored = wrapper.parameters_to_ignore if is_ddp else ()
-    for prefix, module in wrapper.module.named_modules():
-        for name, tensor in module._parameters.items():
-            parameter = found.get((id(module), name))
-            is_an_experts = not getattr(tensor, "allreduce", True)
-            if parameter is None or is_an_experts or f"{prefix}.{name}".lstrip(".") in ignored or f".{name}" in ignored:
-                continue
+    group, library = ranks_of(probes.replica_group(wrapper)), "DDP" if is_a(wrapper, DDP) else "DeepSpeed"
+    for module, name in probes.averaged_by(wrapper):
+        if (parameter := found.get((id(module), name))) is not None:
             parameter.wrapper, layout = wrapper, parameter.layout
             if layout.library != "ZeRO-3":
                 peers = group if len(layout.peers) < 2 else ranks_of(None)
-                library = "DDP" if is_ddp else "DeepSpeed"
                 parameter.layout = layout._replace(library=library, replicas=group, peers=peers)
 
 

@@ -26,6 +26,7 @@ from safe_modules._check.observer.models import Parameter, Slot
 from safe_modules._check.observer.saves import Saves
 from safe_modules._check.observer.steps import StepReader
 from safe_modules._check.tensors import digest, digest_of, drawn, local, random_states, tensors_in
+from safe_modules._probes.models import ENGINE, is_a, unwrapped
 from safe_modules._runtime import events
 from safe_modules._runtime.functions import untraced, untraced_itself
 from safe_modules.engine.site import wrap_for_good
@@ -158,7 +159,7 @@ class Recorder:
         if self._epoch is not None:
             self._channel.write(self._epoch)
             self._epoch = None
-        call, own, states = r.Call(type(models.unwrapped(module)).__name__, None), {}, {}
+        call, own, states = r.Call(type(unwrapped(module)).__name__, None), {}, {}
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
         device = next((each.device for each in inputs if each.device.type != "cpu"), trained.device)
         with self._looking("calls"):
@@ -324,7 +325,7 @@ class Recorder:
 
 def _followed(parameters: list[Parameter]) -> list[Tensor]:
     """DeepSpeed keeps the gradients elsewhere, and clears them itself."""
-    outside_engines = (each for each in parameters if not models.is_a(each.wrapper, models.ENGINE))
+    outside_engines = (each for each in parameters if not is_a(each.wrapper, ENGINE))
     return list({id(each.holder): each.holder for each in outside_engines if each.holder.requires_grad}.values())
 
 

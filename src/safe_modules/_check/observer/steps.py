@@ -12,8 +12,9 @@ from torch import Tensor
 from safe_modules._check import records as r
 from safe_modules._check.observer import zero
 from safe_modules._check.observer.ledger import Ledger, sample
-from safe_modules._check.observer.models import ENGINE, Parameter, gradient_of, is_a
+from safe_modules._check.observer.models import Parameter, gradient_of
 from safe_modules._check.tensors import LOW_PRECISION, digest, digest_of, leaves, local, sketch
+from safe_modules._probes.models import ENGINE, is_a
 
 
 def holders_of(optimizer: Any) -> list[Tensor]:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safe_modules._check.observer.models import alone, ranks_of, zero3_span
+from safe_modules._check.observer.models import zero3_span
 from safe_modules._check.records import Ranks, Span
 from safe_modules._check.tensors import local
+from safe_modules._probes.models import alone, ranks_of
 
 
 class Fragment(NamedTuple):

@@ -1,0 +1,80 @@
+"""Reads tensors where they lie, with no copy of them, and brings the results to the host without waiting."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safe_modules._probes.models import is_dtensor
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NOT_EAGER = ("meta", "xla", "lazy", "hpu", "mps")
+"""An operation of ours would enter their graphs, or has no event to follow it."""
+
+
+def may_look() -> bool:
+    """Not while anything records or replaces operations: a graph's capture, a tracer, fake tensors, `vmap`."""
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+@contextlib.contextmanager
+def looking() -> Iterator[None]:
+    """None of the script's modes or subclasses sees our operations, or changes them."""
+    with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+def plain_values(tensor: Any) -> Tensor | None:
+    """This rank's floating-point values. `None` if it has none that can be read as they lie, as when they are freed."""
+    tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    if not isinstance(tensor, Tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.device.type in _NOT_EAGER or not tensor.numel():
+        return None
+    values = tensor.detach()
+    values = torch.view_as_real(values) if values.is_complex() and not values.is_conj() else values
+    return values if values.dtype in _FLOATS and values.untyped_storage().nbytes() else None
+
+
+def fingerprint(values: Tensor) -> Tensor:
+    """The sum of the bits as integers, which wraps around. It is exact in any order, so one flipped bit shows."""
+    integers = _INTEGERS[values.element_size()]
+    return values.view(integers).sum(dtype=integers)  # A wider type would make torch copy the tensor.
+
+
+def largest(values: Tensor) -> Tensor:
+    """NaN if any value is."""
+    return values.amax()
+
+
+class Download:
+    """Scalars on their way to the host. Only the thread that launches work on the device may ask for them."""
+
+    def __init__(self, scalars: Sequence[Tensor]) -> None:
+        positions = collections.defaultdict(list)
+        for position, scalar in enumerate(scalars):
+            positions[scalar.device].append(position)
+        self._parts, self._events = [], []
+        for device, own in positions.items():
+            self._parts.append((own, torch.stack([scalars[each] for each in own]).to("cpu", non_blocking=True)))
+            if device.type != "cpu":
+                devices = torch.get_device_module(device)
+                self._events.append(devices.current_stream(device).record_event())
+
+    def result(self) -> list[Any] | None:
+        """`None` until all have arrived."""
+        if not all(event.query() for event in self._events):
+            return None
+        pairs = (pair for positions, values in self._parts for pair in zip(positions, values.tolist(), strict=True))
+        return [value for _, value in sorted(pairs, key=lambda pair: pair[0])]

@@ -1,0 +1,292 @@
+"""What a thread of this rank is waiting in, as seen from another thread.
+
+torch's Flight Recorder has the unfinished collectives, those of C++ code too. Where it is off, or does not record the
+call, the thread's stack must do. On NCCL that thread does not wait in the collective, but wherever it next needs the
+device.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import gc
+import linecache
+import math
+import os
+import pickle
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from safe_modules._probes.deadlock import POINT_TO_POINT, Collective, Wait
+from safe_modules._probes.models import collective_count, compact
+from safe_modules._runtime import events
+from safe_modules._runtime.store import backend_names, timeout_of
+
+_TORCH = torch.__path__[0] + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_C10D = dist.distributed_c10d.__file__
+_CALLS = re.compile(
+    r"all_reduce|broadcast|barrier|reduce|gather|scatter|send|recv"
+    r"|(all_gather|reduce_scatter|all_to_all)(_into_tensor|_tensor|_single)?"
+)
+_NEEDS_THE_DEVICE = re.compile(r"\.(item|cpu|cuda|to|tolist|synchronize)\(|\b(float|isnan|isinf|isfinite)\(")
+_PLUMBING = re.compile(r"\bcomm\b|wrap|decorat")
+_PHASES = {
+    "_engine_run_backward": "backward",
+    "_next_data": "a DataLoader",
+    "_call_impl": "forward",
+    "_new_process_group_helper": "new_group",
+}
+_LONGEST_GAP_SECONDS = 5
+"""A longer one between two looks means that the process was suspended, and its peers too."""
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def is_in(self, *parts_of_torch: str) -> bool:
+        return self.file.startswith(tuple(_TORCH + part.replace("/", os.sep) for part in parts_of_torch))
+
+
+class Stack(NamedTuple):
+    frames: tuple[Frame, ...] = ()
+    """The innermost first."""
+
+    group: str | None = None
+    timeout: datetime.timedelta | None = None
+    """The arguments of the call into `torch.distributed`, if it is in one."""
+
+    @property
+    def users_line(self) -> str:
+        return next((each.place for each in self.frames if events.is_users(each.file)), "")
+
+    @property
+    def library_line(self) -> str:
+        """Where a framework runs the loop, the script's line is the same on every rank, and this tells them apart."""
+        for each in self.frames:
+            if events.is_users(each.file):
+                break
+            is_plumbing = each.file.startswith((_TORCH, _OURS)) or _PLUMBING.search(f"{each.file} {each.function}")
+            if f"-packages{os.sep}" in each.file and not is_plumbing:
+                return each.place
+        return ""
+
+    @property
+    def phase(self) -> str:
+        inside_torch = [each.function for each in self.frames if each.is_in("")]
+        return next((phase for function, phase in _PHASES.items() if function in inside_torch), "")
+
+    @property
+    def is_in_a_debugger(self) -> bool:
+        return any(re.search(r"\b(bdb\.py|pydevd|debugpy)\b", each.file) for each in self.frames)
+
+
+class WaitProbe:
+    """Call `look` every second or so. A wait is seen from the second look on."""
+
+    def __init__(self) -> None:
+        self.wait, self.stack = Wait(), Stack()
+        self.seconds = 0.0
+        """For how long it has been waiting."""
+
+        self.seconds_in_place = 0.0
+        """For how long it has also been at the same line."""
+
+        self.timeout = math.inf
+        self._began_ns, self._looked_at = time.time_ns(), (time.monotonic(), time.process_time())
+        self._traffic: object = None
+        self._recorded: tuple[Wait, float] | None = None
+        self._seconds_without_traffic = self._seconds_idle = 0.0
+
+    def has_a_recorder(self) -> bool:
+        return bool(_recorders({"": dist.group.WORLD}))
+
+    def note_progress(self) -> None:
+        """In place of a look, for a caller who knows that the thread has gone on."""
+        self.wait, self.stack, self._traffic, self._recorded = Wait(), Stack(), None, None
+        self.seconds = self.seconds_in_place = self._seconds_without_traffic = self._seconds_idle = 0
+        self._looked_at = time.monotonic(), time.process_time()
+
+    def look(self, thread: threading.Thread) -> None:
+        groups: dict[str, Any] = {name: group for group, name in dist.distributed_c10d._world.pg_names.copy().items()}
+        recorders = _recorders(groups)
+        # This part of a dump makes no call to the device, which could break another thread's capture of a graph.
+        statuses = [pickle.loads(dump(False, False, False)).get("pg_status", {}) for dump in recorders]
+        traffic = statuses, {name: collective_count(group) for name, group in groups.items()}
+        if traffic != self._traffic:
+            self.note_progress()
+            self._traffic = traffic
+            return
+        self._let_time_pass(stack_of(thread))
+        if self._recorded is None:
+            unfinished = [dump for dump, each in zip(recorders, statuses, strict=True) if _has_unfinished(each)]
+            self._recorded = _read_recorders(unfinished, groups, self._began_ns)
+        if self._recorded[0].collectives:
+            (wait, self.timeout), self.seconds = self._recorded, self._seconds_without_traffic
+            is_blocked = _is_blocked(self.stack, any(each.backend != "gloo" for each in wait.collectives))
+        else:
+            wait, self.timeout = self._read_stack(groups, is_recorded=any(statuses))
+            is_blocked, self.seconds = wait.is_blocked, self.seconds_in_place if wait.collectives else 0
+        self.wait = wait._replace(is_blocked=is_blocked and not _others_may_communicate(thread))
+
+    def _let_time_pass(self, stack: Stack) -> None:
+        before, self._looked_at = self._looked_at, (time.monotonic(), time.process_time())
+        elapsed, computed = (now - then for now, then in zip(self._looked_at, before, strict=True))
+        elapsed = min(elapsed, _LONGEST_GAP_SECONDS)
+        self._seconds_without_traffic += elapsed
+        self.seconds_in_place = self.seconds_in_place + elapsed if stack == self.stack else 0
+        self._seconds_idle = self._seconds_idle + elapsed if computed < elapsed / 4 else 0
+        self.stack = stack
+
+    def _read_stack(self, groups: dict[str, Any], is_recorded: bool) -> tuple[Wait, float]:
+        """Only for groups that count their collectives. In others, a loop that waits often looks like one wait."""
+        stack, world = self.stack, dist.group.WORLD
+        top = next((each for each in stack.frames if not each.file.startswith(_OURS)), None)
+        if top is None or world is None or collective_count(world) is None:
+            return Wait(), math.inf
+        is_idle, is_on_host = self._seconds_idle >= self.seconds_in_place / 2, backend_names(world) == {"gloo"}
+        group, name, is_blocked = world, "", False
+        if stack.group in groups and collective_count(groups[stack.group or ""]) is not None:
+            group, is_blocked = groups[stack.group or ""], True
+            name = next(each.function for each in stack.frames if _is_a_call(each))
+        elif stack.phase == "new_group":
+            name = "new_group"
+        elif is_on_host and not is_recorded and is_idle and top.is_in("autograd", "nn/parallel", "distributed/utils"):
+            name, is_blocked = "a collective", True
+        elif (is_on_host and is_idle and ".wait()" in _text_of(top)) or (
+            not is_on_host and not is_recorded and _is_blocked(stack, on_a_device=True)
+        ):
+            name = "wait"
+        if not name:
+            return Wait(), math.inf
+        # Where the group is a guess, so is its time-out, and the longest gives no early warning.
+        timeout = timeout_of(group) if stack.group in groups else max(map(timeout_of, groups.values()))
+        collective = Collective(group.group_name, compact(dist.get_process_group_ranks(group)), name)
+        return Wait((collective,), {}, is_blocked), (stack.timeout or timeout).total_seconds()
+
+
+def _recorders(groups: dict[str, Any]) -> list[Callable[[bool, bool, bool], bytes]]:
+    """Each takes `includeCollectives`, `includeStackTraces` and `onlyActive`."""
+    bindings: Any = torch._C._distributed_c10d
+    backends = sorted(set().union(*map(backend_names, groups.values())))
+    found: list[Any]
+    if hasattr(bindings, "FlightRecorderHook"):  # Each back end then has one of its own.
+        found = [partial(bindings._dump_fr_trace, backend=name) for name in backends]
+    else:
+        found = [bindings._dump_fr_trace] if "gloo" in backends and hasattr(bindings, "_dump_fr_trace") else []
+    uses_nccl = any(name.startswith("nccl") for name in backends) and hasattr(bindings, "_dump_nccl_trace")
+    return [*found, bindings._dump_nccl_trace] if uses_nccl else found
+
+
+def _has_unfinished(statuses: dict[str, dict[str, int]]) -> bool:
+    return any(each["last_enqueued_collective"] != each["last_completed_collective"] for each in statuses.values())
+
+
+def _read_recorders(dumps: list[Any], groups: dict[str, Any], began_ns: int) -> tuple[Wait, float]:
+    entries = (entry for dump in dumps for entry in pickle.loads(dump(True, False, False)).get("entries", ()))
+    # A group that was destroyed leaves its entries, and its name is used again.
+    current = (each for each in entries if each["time_created_ns"] >= began_ns and each["process_group"][0] in groups)
+    return wait_in(current, lambda name: dist.get_process_group_ranks(groups[name]))
+
+
+def wait_in(entries: Iterator[dict[str, Any]], members_of: Callable[[str], list[int]]) -> tuple[Wait, float]:
+    """From the Flight Recorder's entries, oldest first. With it comes the shortest time-out, in seconds."""
+    oldest: dict[str, dict[str, Any]] = {}
+    reached: dict[str, int] = {}
+    for entry in entries:
+        backend = entry["profiling_name"].partition(":")[0]
+        key = f"{backend}:{entry['process_group'][0]}"
+        if not entry["is_p2p"]:
+            reached[key] = entry["collective_seq_id"]
+        if not entry["retired"] and entry["state"] != "completed":
+            oldest.setdefault(key, entry)
+            if oldest[key]["is_p2p"] and entry["profiling_name"].endswith(":coalesced"):
+                oldest[key] = oldest[key] | {"profiling_name": entry["profiling_name"]}  # It may both send and receive.
+        elif backend != "gloo":  # NCCL never retires the parts of a coalesced call, but only the entry that ends it.
+            oldest.pop(key, None)
+    on_a_device = [key for key in oldest if not key.startswith("gloo:")]
+    for key in on_a_device[1:]:  # The host has enqueued them, but their stream may be waiting for the first.
+        reached[key] = oldest[key]["collective_seq_id"] - (not oldest[key]["is_p2p"])
+
+    def collective(entry: dict[str, Any]) -> Collective:
+        group, (backend, _, name) = entry["process_group"][0], entry["profiling_name"].partition(":")
+        name = name.partition(" ")[0]  # NCCL adds the peers, as in "send 0->1".
+        size = sum(map(math.prod, entry["input_sizes"])) if name in ("all_reduce", "broadcast") else 0
+        number = None if entry["is_p2p"] or name in POINT_TO_POINT else entry["collective_seq_id"]
+        return Collective(group, compact(members_of(group)), name, backend, number, size)
+
+    timeouts = (each["timeout_ms"] / 1000 for each in oldest.values() if each["timeout_ms"] > 0)
+    return Wait(tuple(map(collective, oldest.values())), reached), min(timeouts, default=math.inf)
+
+
+def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
+    top = next((each for each in stack.frames if not each.file.startswith(_OURS)), None)
+    if top is None or any(each.is_in("_dynamo/convert_frame") for each in stack.frames):
+        return False
+    if ".wait(" in _text_of(top) or top.is_in("autograd", "nn/parallel", "_ops.py"):
+        return True
+    if top.is_in("distributed"):
+        return not top.is_in("distributed/checkpoint")
+    # A launch waits too, once the device's queue is full.
+    is_launching = top.is_in("nn", "optim", "cuda", "_tensor.py")
+    return on_a_device and (is_launching or _NEEDS_THE_DEVICE.search(_text_of(top)) is not None)
+
+
+def _text_of(frame: Frame) -> str:
+    return linecache.getline(frame.file, frame.line)
+
+
+def _others_may_communicate(thread: threading.Thread) -> bool:
+    """A thread of the script, or one that saves a checkpoint, may yet make the call that its peers wait for."""
+    others = (each for each in threading.enumerate() if each not in (thread, threading.current_thread()))
+    # A device's backward thread is the training thread's stand-in, and Python knows it only as a dummy.
+    frames = (frame for each in others if not each.name.startswith("Dummy") for frame in stack_of(each).frames)
+    return any(events.is_users(each.file) or each.is_in("distributed/checkpoint") for each in frames)
+
+
+def _is_a_call(frame: Frame) -> bool:
+    return frame.file == _C10D and _CALLS.fullmatch(frame.function) is not None
+
+
+def stack_of(thread: threading.Thread) -> Stack:
+    """It keeps no frame, which would keep that frame's tensors alive."""
+    with _without_collection():
+        frame = sys._current_frames().get(thread.ident or 0)
+    arguments: dict[str, Any] = {}
+    frames, is_in_torch = [], True
+    while frame is not None:
+        frames.append(each := Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        is_in_torch &= each.file.startswith((_TORCH, _OURS))
+        if is_in_torch and not arguments and (_is_a_call(each) or each.function == "_new_process_group_helper"):
+            arguments = {"timeout": frame.f_locals.get("timeout")}
+            if _is_a_call(each):
+                arguments["group"] = getattr(frame.f_locals.get("group") or dist.group.WORLD, "group_name", None)
+        frame = frame.f_back
+    return Stack(tuple(frames), **arguments)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python 3.11 may collect garbage inside `sys._current_frames`, and deadlock (cpython#106883)."""
+    is_needed = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if is_needed:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if is_needed:
+            gc.enable()

@@ -1,0 +1,173 @@
+"""Keeps the order in which this rank gathers and reduces its modules, in each process group.
+
+Collectives are paired by their position in the group, so samples go by that position too, and need no steps.
+"""
+
+from __future__ import annotations
+
+import base64
+import collections
+import functools
+import itertools
+import json
+import sys
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from safe_modules._probes import models
+from safe_modules._runtime.events import spell_ranks
+from safe_modules._runtime.state import Slot
+from safe_modules._runtime.store import has_peers
+from safe_modules.engine.fix import Fix
+from safe_modules.fixes.watch import _progress, _samples, _weights
+from safe_modules.fixes.watch._findings import Finding
+
+_LONGEST_INTERVAL = 4096
+_TICKS_AT_REST = 3
+_ROOT = "the root module"
+
+Entry = tuple[str, int]
+"""A module, and the step."""
+
+
+class _Order:
+    def __init__(self, watcher: Fix, group: Any) -> None:
+        self.watcher, self.members = watcher, models.compact(models.ranks_of(group))
+        self.series = f"order.{_samples.digest_of([group.group_name, self.members]):x}"
+        self.position = self.digest = 0
+        self._entries: collections.deque[tuple[int, Entry]] = collections.deque(maxlen=3 * _LONGEST_INTERVAL)
+        self._schedule = _progress.Schedule(_LONGEST_INTERVAL)
+        self._seen = self._ticks_at_rest = 0
+
+    def add(self, name: str) -> None:
+        self.position, self.digest = self.position + 1, zlib.crc32(name.encode(), self.digest)
+        self._entries.append((self.position, (name, _progress.current_step())))
+        if self._schedule.is_due(self.position):
+            self._offer(self.position, self.digest)
+
+    def tick(self) -> None:
+        """When the ranks come to rest, as to save or to wait, they need not be at a position of the schedule."""
+        position, digest = self.position, self.digest
+        self._ticks_at_rest, self._seen = self._ticks_at_rest + 1 if position == self._seen else 0, position
+        if self._ticks_at_rest == _TICKS_AT_REST and position == self.position:
+            self._offer(position, digest)
+
+    def _offer(self, position: int, digest: int) -> None:
+        step = _progress.current_step()
+        _samples.offered.append(
+            _samples.Sample(
+                self.watcher, self.series, str(position), self.members, step, digest, self.history, _explain
+            )
+        )
+
+    def history(self) -> str:
+        """Packed, since it repeats itself."""
+        entries = self._entries.copy()
+        text = json.dumps([entries[0][0], [entry for _, entry in entries]])
+        return base64.b64encode(zlib.compress(text.encode())).decode()
+
+
+_orders: Slot[_Order] = Slot("order")
+_names: Slot[str] = Slot("unit names")
+_zero3_modules: Slot[tuple[str, bool]] = Slot("ZeRO-3 modules")
+
+
+def note(watcher: Fix, group: Any, name: str, is_backward: bool = False) -> None:
+    if (order := _orders.get(group)) is None and has_peers(group):
+        order = _orders.set(group, _Order(watcher, group))
+    if order is not None:
+        order.add(sys.intern(f"the backward of {name}") if is_backward else name)
+
+
+def fsdp2_name(parameters: list[Any]) -> str:
+    """The innermost module that holds them all. FSDP2 has no names before the first forward."""
+    if (name := _names.get(parameters[0])) is None:
+        if any(each._param_fqn is None for each in parameters):
+            return "a unit"
+        levels = zip(*(each._param_fqn.split(".")[:-1] for each in parameters), strict=False)
+        name = ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)) or _ROOT
+        for each in parameters:
+            _names.set(each, name)
+    return name
+
+
+def fsdp1_name(unit: Any) -> str:
+    if _names.get(unit) is None:
+        for root in _weights.fsdp1_roots():
+            for prefix, module in models.prefixed_modules(root):
+                if models.is_a(module, models.FSDP1):
+                    _names.set(module, prefix[:-1] or _ROOT)
+    return _names.ensure(unit, lambda: "a unit")
+
+
+def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
+    """One that holds nothing may be run on any ranks, and so may one whose parameters stay whole, outside training."""
+    zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
+    parameters = zero.iter_params(module, recurse=zero.z3_leaf_module(module))
+    if _zero3_modules.get(module) is None:
+        for prefix, each in models.prefixed_modules(model):
+            _zero3_modules.set(each, (prefix[:-1] or _ROOT, True))
+    name, may_hold = _zero3_modules.ensure(module, lambda: (type(module).__name__, True))
+    if not may_hold:
+        return
+    if (first := next(parameters, None)) is None:
+        _zero3_modules.set(module, (name, False))
+    elif module.training or not all(getattr(each, "ds_persist", True) for each in itertools.chain([first], parameters)):
+        note(watcher, getattr(first, "ds_process_group", None) or torch.distributed.group.WORLD, name)
+
+
+def tick() -> None:
+    for _, order in _orders.items():
+        order.tick()
+
+
+def positions() -> dict[str, list[int]]:
+    return {order.series: [order.position, order.digest] for _, order in _orders.items()}
+
+
+def history(series: str) -> str | None:
+    return next((order.history() for _, order in _orders.items() if order.series == series), None)
+
+
+def first_difference(histories: dict[int, str]) -> dict[int, Entry] | None:
+    """What each of two ranks ran at the first position where they differ, as far as both have got."""
+    (one, mine), (other, theirs) = ((rank, _unpacked(text)) for rank, text in histories.items())
+    differing = (position for position in mine if position in theirs and mine[position][0] != theirs[position][0])
+    position = next(differing, None)
+    return None if position is None else dict(sorted({one: mine[position], other: theirs[position]}.items()))
+
+
+def _unpacked(text: str) -> dict[int, Entry]:
+    first, entries = json.loads(zlib.decompress(base64.b64decode(text)))
+    return {position: (name, step) for position, (name, step) in enumerate(entries, first)}
+
+
+def describe(ran: dict[int, Entry], side_of: Any = lambda rank: [rank]) -> str:
+    step = min(step for _, step in ran.values())
+    return f"in step {step}, " + " where ".join(f"{spell_ranks(side_of(rank))} ran {ran[rank][0]}" for rank in ran)
+
+
+CURE = "Run every module on all ranks, in one order. A rank that has no input for one can give it a dummy, times zero."
+
+
+def _explain(difference: _samples.Difference) -> Finding:
+    side_of = functools.partial(_side_of, difference.sides)
+    ran = first_difference(difference.details) if len(difference.details) == 2 else None
+    what = describe(ran, side_of) if ran else " differ from ".join(map(spell_ranks, difference.sides[:2]))
+    fields = {
+        "ranks": sorted(rank for side in difference.sides[1:] for rank in side),
+        "step": ran and min(step for _, step in ran.values()),
+        "modules": [{"ranks": side_of(rank), "module": name} for rank, (name, _) in (ran or {}).items()],
+    }
+    lines = [
+        f"the ranks ran different modules: {what}.",
+        "Their shards were mixed up, so results are wrong from there.",
+    ]
+    return Finding("\n  ".join([*lines, CURE]), fields)
+
+
+def _side_of(sides: Iterable[list[int]], rank: int) -> list[int]:
+    return next((side for side in sides if rank in side), [rank])

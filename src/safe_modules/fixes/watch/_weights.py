@@ -1,0 +1,128 @@
+"""The weights that a step updates on this rank, with their names and the groups that hold copies of them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from safe_modules._probes import models
+from safe_modules._probes.fingerprints import plain_values
+from safe_modules._runtime.state import Slot
+
+_models: Slot[bool] = Slot("models")
+_fsdp1_units: Slot[bool] = Slot("FSDP1 units")
+generation = 0
+"""Changes when a model is added."""
+
+
+class Weight(NamedTuple):
+    name: str
+    values: Tensor
+
+
+def note_model(module: nn.Module) -> None:
+    """An optimizer knows no names."""
+    global generation
+    _models.set(module, True)
+    if models.is_a(module, models.FSDP1):
+        _fsdp1_units.set(module, True)
+    generation += 1
+
+
+def fsdp1_roots() -> list[Any]:
+    return [each for each, _ in _fsdp1_units.items() if vars(each).get("_is_root")]
+
+
+def fsdp1_units(root: nn.Module) -> list[Any]:
+    return [each for each in root.modules() if models.is_a(each, models.FSDP1) and each._handle is not None]
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def named_parameters(stepper: Any) -> Iterator[tuple[str, Any]]:
+    """Those that an optimizer, a DeepSpeed engine or a module trains."""
+    if isinstance(stepper, nn.Module):
+        named = {id(each): (name, each) for name, each in reversed(list(_own_parameters(stepper)))}
+        yield from ((name, each) for name, each in reversed(named.values()) if each.requires_grad)
+        return
+    names: dict[int, str] = {}
+    # A model's parts are noted too, and give shorter names. A wrapper whose constructor failed has no members.
+    for model in (model for model, _ in _models.items() if "_modules" in vars(model)):
+        for name, each in _own_parameters(model):
+            names[id(each)] = max(name, names.get(id(each), ""), key=len)
+    for position, each in enumerate(parameters_of(stepper)):
+        if each.requires_grad:
+            yield names.get(id(each), f"parameter {position} of the optimizer, of shape {list(each.shape)}"), each
+
+
+def _own_parameters(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for prefix, module in models.prefixed_modules(model):
+        yield from ((prefix + name, each) for name, each in module._parameters.items() if each is not None)
+
+
+def weights_of(stepper: Any) -> list[Weight]:
+    pairs = ((name, plain_values(_held(each))) for name, each in named_parameters(stepper))
+    return [Weight(name, values) for name, values in pairs if values is not None]
+
+
+def _held(parameter: Any) -> Any:
+    if (partition := getattr(parameter, "ds_tensor", None)) is None:
+        return parameter
+    if getattr(partition, "final_location", None) == "nvme":
+        return None
+    share = models.zero3_share(parameter)
+    return partition.detach()[: share.stop - share.start]
+
+
+class Copies(NamedTuple):
+    """Weights that are the same on all these ranks."""
+
+    library: str
+    members: models.Ranks
+    groups: list[Any]
+    weights: list[Weight]
+
+
+def copies_in_wrapper(wrapper: Any, reduced: set[int] | None) -> Iterator[Copies]:
+    """Of DDP or a DeepSpeed engine. `reduced` has the ids of those that DDP's reducer knows."""
+    averaged = {id(module._parameters[name]) for module, name in models.averaged_by(wrapper)}
+    averaged &= averaged if reduced is None else reduced
+    named = (each for each in named_parameters(wrapper) if id(each[1]) in averaged)
+    pairs = ((name, plain_values(each)) for name, each in named if not hasattr(each, "ds_tensor"))
+    weights = [Weight(name, values) for name, values in pairs if values is not None]
+    group = models.replica_group(wrapper)
+    yield Copies("DeepSpeed" if reduced is None else "DDP", models.ranks_of(group), [group], weights)
+
+
+def copies_in_fsdp1(root: Any) -> Iterator[Copies]:
+    prefixes = {id(module): prefix for prefix, module in models.prefixed_modules(root)}
+    for group, units in itertools.groupby(fsdp1_units(root), models.replica_group):
+        weights = []
+        for flat in (unit._handle.flat_param for unit in units) if group is not None else ():
+            shard = models.fsdp1_shard(flat)
+            for share in models.fsdp1_shares(flat) if flat.requires_grad else ():
+                if (values := plain_values(shard[share.window])) is not None:
+                    weights.append(Weight(prefixes.get(id(share.module), "") + share.name, values))
+        if weights:
+            yield Copies("FSDP1", models.ranks_of(group), [group], weights)
+
+
+def is_replicated(parameter: Any) -> bool:
+    return models.is_dtensor(parameter) and bool(models.replicated_dimensions(parameter.placements))
+
+
+def copies_in_dtensors(optimizer: Any) -> Iterator[Copies]:
+    found: dict[tuple[int, ...], Copies] = {}
+    for name, parameter in named_parameters(optimizer):
+        if is_replicated(parameter) and (values := plain_values(parameter)) is not None:
+            mesh, dimensions = parameter.device_mesh, models.replicated_dimensions(parameter.placements)
+            if (key := (hash(mesh), *dimensions)) not in found:
+                groups = [mesh.get_group(each) for each in dimensions]
+                found[key] = Copies("DTensor", models.along(mesh, dimensions), groups, [])
+            found[key].weights.append(Weight(name, values))
+    yield from found.values()

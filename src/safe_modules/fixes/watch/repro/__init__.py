@@ -1,0 +1,1 @@
+"""The repros of the faults that the watchers name."""

@@ -1,0 +1,257 @@
+"""Planted faults that no fix knows, and what must be said of each. `benchmarks/watch_faults.py` runs them too."""
+
+import functools
+import inspect
+import math
+import re
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from scenarios import require_hybrid_fsdp2
+from scenarios.watch.jobs import Job, Model, finding_of
+
+STALLED, ORDER = "torch.stalled-ranks", "torch.unit-order"
+PARTED, NOT_FINITE = "torch.parted-replicas", "torch.non-finite-weights"
+
+
+class Fault(NamedTuple):
+    name: str
+    program: Callable
+    size: int
+    watcher: str
+    patterns: tuple[str, ...]
+    """All must be in the message. `@words` stands for the program's last line that has those words."""
+
+    fields: dict = {}  # noqa: RUF012
+
+    def is_named_in(self, text):
+        return all(re.search(self._expanded(each), text) for each in self.patterns)
+
+    def _expanded(self, pattern):
+        lines, first = inspect.getsourcelines(getattr(self.program, "func", self.program))
+
+        def place(match):
+            return rf"faults\.py:{first + max(n for n, line in enumerate(lines) if match[1] in line)}\b"
+
+        return re.sub(r"@([\w.(]+)", place, pattern)
+
+
+FAULTS = []
+
+
+def planted(name, watcher, *patterns, size=2, under=(None,), **fields):
+    def add(program):
+        for strategy in under:
+            label = f"{name}, under {strategy}" if strategy else name
+            job = functools.partial(program, strategy=strategy) if strategy else program
+            FAULTS.append(Fault(label, job, 4 if "hsdp" in label else size, watcher, patterns, fields))
+        return program
+
+    return add
+
+
+@planted("an all-reduce on rank 0 alone", STALLED, r"rank 0 +@dist.all_reduce", r"ranks 1-2 .*in step 4", size=3)
+def _collective_on_one_rank(device):
+    job, for_logs = Job(device), dist.new_group()
+    dist.barrier(for_logs)
+    job.steps(1, 3)
+    if job.rank == 0:
+        dist.all_reduce(total := torch.ones(1, device=device), group=for_logs)
+        total.item()
+    job.step(4)
+
+
+@planted("a barrier against a broadcast", STALLED, r"rank 0 +@dist.barrier", r"rank 1 +@dist.broadcast")
+def _different_collectives(device):
+    Job(device).steps(1, 2)
+    dist.barrier() if dist.get_rank() == 0 else None
+    dist.broadcast(value := torch.ones(1, device=device), 0), value.item()
+
+
+@planted("two ranks that each receive first", STALLED, r"ranks 0-1 +@dist.recv +recv", "cannot end")
+def _both_receive(device):
+    dist.recv(torch.ones(1), 1 - dist.get_rank(), dist.new_group(backend="gloo"))
+
+
+@planted("a group that one rank does not make", STALLED, r"rank 0 +@new_group +new_group", "wait for rank 1")
+def _group_on_one_rank(device):
+    if dist.get_rank() == 0:
+        dist.new_group(backend="gloo")
+
+
+@planted("a rank that never gets its batch", STALLED, r"rank 2 +@.wait( +in no", "wait for rank 2", size=3, ranks=[2])
+def _stuck_in_the_data(device):
+    job = Job(device)
+    job.steps(1, 3)
+    if job.rank == 2:
+        threading.Event().wait()
+    job.step(4)
+
+
+@planted("loaders of unequal length", STALLED, "rank 0 ran out of batches after 3", under=("ddp", "fsdp2"))
+def _uneven_data(device, strategy):
+    job, for_logs = Job(device, strategy), dist.new_group(backend="gloo")
+    for step in DataLoader(range(3 + 2 * job.rank), batch_size=None):
+        job.step(step)
+    dist.barrier(for_logs)
+
+
+@planted("a rank that ends its group early", STALLED, r"rank 1 +@destroy +has destroyed", "cannot end", ranks=[1])
+def _a_rank_leaves(device):
+    job = Job(device)
+    job.steps(1, 2)
+    threading.Event().wait(1)  # The watchers connect in the job's first moments.
+    if job.rank == 1:
+        dist.destroy_process_group()
+        threading.Event().wait()
+    job.step(3)
+
+
+@planted(
+    "a module that one rank skips",
+    f"{STALLED} {ORDER}",
+    "step 3, rank 0 ran image where rank 1 ran audio",
+    under=("zero3",),
+)
+def _skipped_module(device, strategy):
+    job = Job(device, strategy)
+    job.steps(1, 2)
+    job.step(3, ("audio",) if job.rank else ("image", "audio"))
+    job.steps(4, 8)
+
+
+@planted(
+    "modules in opposite orders",
+    ORDER,
+    "step 6, rank 0 ran image where rank 1 ran audio",
+    under=("fsdp1", "fsdp2"),
+    step=6,
+)
+def _opposite_orders(device, strategy):
+    job = Job(device, strategy)
+    job.steps(1, 5)
+    job.step(6, ("audio", "image") if job.rank else ("image", "audio"))
+    job.steps(7, 9)
+
+
+def _flip(values):
+    values.view(-1)[0:1].view(torch.int32).bitwise_xor_(1)
+
+
+@planted(
+    "one flipped bit",
+    PARTED,
+    "rank 1 has other",
+    size=3,
+    under=("ddp",),
+    ranks=[1],
+    parameters=["head.bias"],
+    last_equal_step=4,
+)
+@planted("one flipped bit", PARTED, r"head\.bias, of", "before step 8", under=("hsdp1", "hsdp2", "tp"))
+def _flipped_bit(device, strategy):
+    job = Job(device, strategy, lr=1e-20)  # So that no rounding hides it.
+    job.steps(1, 5)
+    if job.rank == 1:
+        _flip(job.values_of("head.bias"))
+    job.steps(6, 10)
+
+
+@planted(
+    "a weight that one rank clamps", PARTED, r"audio\.weight, of 8", "before step 4", under=("zero0", "zero1", "zero2")
+)
+def _clamped_on_one_rank(device, strategy):
+    job = Job(device, strategy)
+    for step in range(1, 7):
+        if job.rank == 1 and step > 2:
+            job.values_of("audio.weight").clamp_(-0.1, 0.1)
+        job.step(step)
+
+
+@planted("a seed for each rank", PARTED, "from the start", "own initial weights", under=("hsdp1", "hsdp2"))
+def _other_initial_weights(device, strategy):
+    Job(device, strategy, Model(seed=dist.get_rank())).steps(1, 3)
+
+
+@planted("a schedule that rank 0 alone steps", PARTED, "different learning rates", last_equal_step=1)
+def _other_rates(device):
+    Job(device, lr=0.01 / (1 + dist.get_rank())).steps(1, 4)
+
+
+@planted("weight decay on one rank", PARTED, "optimizers differ in weight_decay")
+def _other_settings(device):
+    Job(device, make_optimizer=functools.partial(torch.optim.AdamW, weight_decay=0.1 * dist.get_rank())).steps(1, 4)
+
+
+@planted("a step that one rank skips", PARTED, "skipped a step")
+def _skipped_step(device):
+    job = Job(device)
+    for step in range(1, 11):
+        job.model(job.batch(step)).backward()
+        job.optimizer.zero_grad() if (step, job.rank) == (5, 1) else job.update()
+
+
+@planted("a flipped bit, with steps by hand", PARTED, r"stem\.weight, of")
+def _flipped_bit_without_an_optimizer(device):
+    job = Job(device)
+    for step in range(1, 36):
+        job.model(job.batch(step)).backward()
+        if (step, job.rank) == (20, 1):
+            _flip(job.values_of("stem.weight"))
+
+
+@planted(
+    "a NaN in one batch",
+    NOT_FINITE,
+    "step 7 on rank 1",
+    under=("ddp", "fsdp1", "fsdp2", "zero0"),
+    ranks=[1],
+    what="loss",
+)
+def _bad_batch(device, strategy):
+    job = Job(device, strategy)
+    for step in range(1, 41):
+        job.step(step, x=job.batch(step) * (math.nan if (step, job.rank) == (7, 1) else 1))
+
+
+@planted("a NaN gradient of a finite loss", NOT_FINITE, "step 7 on rank 2", size=3, ranks=[2], what="gradient")
+def _bad_gradient(device):
+    job = Job(device)
+    for step in range(1, 41):
+        loss = job.model(job.batch(step))
+        (loss * ((step, job.rank) != (7, 2))).sqrt().backward()
+        job.update()
+
+
+@planted("a NaN after batches that were dropped", NOT_FINITE, r"step 10 \(backward pass 12\) on rank 0", ranks=[0])
+def _bad_batch_after_dropped_ones(device):
+    job = Job(device)
+    for step in range(1, 41):
+        job.model(job.batch(step) * (math.nan if (step, job.rank) in [(3, 1), (6, 1), (12, 0)] else 1)).backward()
+        job.optimizer.zero_grad() if step in (3, 6) else job.update()
+
+
+@planted("an update that divides by zero", NOT_FINITE, "step 2 on every rank at once", "update of step 1")
+def _bad_update(device):
+    job = Job(device, make_optimizer=functools.partial(torch.optim.Adam, eps=0))
+    for step in range(1, 41):
+        job.step(step, x=job.batch(step) * 0)
+
+
+class TestFaults:
+    @pytest.mark.parametrize(
+        "fault",
+        [pytest.param(each, marks=[pytest.mark.quick] * each.name.endswith("ddp"), id=each.name) for each in FAULTS],
+    )
+    def test_one_message_names_it(self, device, tmp_path, fault):
+        if "hsdp2" in fault.name:
+            require_hybrid_fsdp2(device)
+        finding = finding_of(fault.program, fault.size, device, tmp_path)
+        assert finding["id"] in fault.watcher.split() and fault.is_named_in(finding["text"]), finding["text"]
+        assert {name: finding[name] for name in fault.fields} == fault.fields

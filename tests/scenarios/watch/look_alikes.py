@@ -1,0 +1,304 @@
+"""Right jobs in which ranks wait, replicas part or values overflow. Nothing may be said of them."""
+
+import collections
+import contextlib
+import copy
+import io
+import math
+import pdb
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from safe_modules.fixes.watch import _samples
+from scenarios import require_hybrid_fsdp2, stock
+from scenarios.watch.jobs import LATE, LONG, Job, Model, quietly
+
+STEPS = range(1, 19)
+
+
+def _weights(job):
+    return nn.utils.parameters_to_vector(job.net.parameters()).tolist()
+
+
+def _average(job):
+    for parameter in job.net.parameters():
+        dist.all_reduce(parameter.data.div_(dist.get_world_size()))
+
+
+def local_sgd_by_hand(device, strategy="ddp", **options):
+    job = Job(device, strategy, **options)
+    for step in STEPS:
+        with job.model.no_sync() if step > 3 and step % 5 else contextlib.nullcontext():
+            job.model(job.batch(step)).backward()
+        job.update()
+        if step % 5 == 0:
+            _average(job)
+    return _weights(job)
+
+
+def local_sgd_under_fsdp1(device):
+    return local_sgd_by_hand(device, "fsdp1", sharding_strategy=torch.distributed.fsdp.ShardingStrategy.NO_SHARD)
+
+
+def _with_a_hook(device, state, hook):
+    job = Job(device)
+    job.model.register_comm_hook(state, hook)
+    job.steps(1, 9)
+    return _weights(job)
+
+
+def post_local_sgd(device):
+    state = post_localSGD_hook.PostLocalSGDState(None, dist.new_subgroups(1)[0], 2)
+    return _with_a_hook(device, state, post_localSGD_hook.post_localSGD_hook)
+
+
+def an_all_reduce_hook_on_a_subgroup(device):
+    return _with_a_hook(device, dist.new_subgroups(1)[0], default_hooks.allreduce_hook)
+
+
+def join_with_momentum(device):
+    job = Job(device, make_optimizer=torch.optim.Adam)
+    for epoch in range(4):
+        with job.model.join():
+            job.steps(1, 3 + 2 * ((epoch + job.rank) % 2))
+    return _weights(job)
+
+
+def models_in_groups_of_their_own(device):
+    job = Job(device, net=Model(seed=dist.get_rank()), process_group=dist.new_subgroups(1)[0])
+    job.steps(1, 9)
+    return _weights(job)
+
+
+def a_head_for_each_rank(device):
+    net = Model(seed=dist.get_rank())
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["head.weight", "head.bias"])
+    job = Job(device, net=net)
+    job.steps(1, 9)
+    return _weights(job)
+
+
+def buffers_and_frozen_state_of_each_rank(device):
+    net = Model()
+    net.stem = nn.Sequential(net.stem, nn.BatchNorm1d(8))
+    net.queue = nn.Parameter(torch.zeros(4, 8), requires_grad=False)
+    job = Job(device, net=net, broadcast_buffers=False)
+    for step in STEPS:
+        net.queue.copy_(job.batch(step))
+        job.step(step)
+    return _weights(job)
+
+
+def noise_of_each_rank_in_the_forward(device):
+    job = Job(device)
+    for step in STEPS:
+        clean = job.net.head.weight.data.clone()
+        job.net.head.weight.data += job.batch(step)[0] / 100
+        job.model(job.batch(step)).backward()
+        job.net.head.weight.data.copy_(clean)
+        job.update()
+    return job.batch(0).tolist()
+
+
+def a_share_that_is_stepped_and_then_broadcast(device):
+    job = Job(device)
+    parameters = list(job.net.parameters())
+    job.optimizer = torch.optim.Adam(parameters[job.rank :: 2])
+    for step in STEPS:
+        for position, each in enumerate(parameters):
+            dist.broadcast(each.data, position % 2)
+        job.net.zero_grad()
+        job.step(step)
+    return _weights(job)
+
+
+def zero_redundancy(device):
+    job = Job(device)
+    job.optimizer = ZeroRedundancyOptimizer(job.model.parameters(), torch.optim.Adam, lr=0.01)
+    job.steps(1, 9)
+    return job.optimizer.optim.state_dict()["state"][0]["exp_avg"].tolist()
+
+
+def twin_models_and_a_private_one(device):
+    actor, critic, private = Job(device), Job(device, net=Model(seed=1)), Job(device, "plain")
+    for step in STEPS:
+        (actor.model(actor.batch(step)) + critic.model(critic.batch(step))).backward()
+        actor.update()
+        critic.update()
+        if actor.rank == 0 and step % 3 == 0:
+            private.step(step)
+    return _weights(private)
+
+
+def an_average_swapped_in_on_rank_0(device):
+    job = Job(device)
+    average = copy.deepcopy(job.net.state_dict())
+    for step in STEPS:
+        job.step(step)
+        if job.rank == 0:
+            own = copy.deepcopy(job.net.state_dict())
+            job.net.load_state_dict(average)
+            with torch.no_grad():
+                score = job.net(job.batch(step)).item()
+            job.net.load_state_dict(own)
+    return score if job.rank == 0 else None
+
+
+def _overflows(device):
+    job, scaler = Job(device), torch.amp.GradScaler(device, init_scale=2.0**127)
+    for step in range(40):
+        scaler.scale(job.model(job.batch(step)) * 64).backward()
+        scaler.step(job.optimizer)
+        scaler.update()
+        job.optimizer.zero_grad()
+    return scaler.get_scale() < 2.0**125
+
+
+def _every_batch_is_dropped(device):
+    job = Job(device)
+    job.steps(1, 2)
+    for step in range(70):
+        job.model(job.batch(step) * math.nan).backward()
+        job.optimizer.zero_grad()
+    return all(map(math.isfinite, _weights(job)))
+
+
+def _masks_and_unused_memory(device):
+    net = Model()
+    net.mask, net.unused = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.full((3,), math.nan))
+    job = Job(device, net=net, find_unused_parameters=True)
+    job.steps(1, 3)
+    net.mask.data[:2] = torch.tensor([math.inf, -math.inf])
+    job.steps(4, 20)
+    return not net.mask.isfinite().all()
+
+
+def _rank_0_is_slow(device):
+    job = Job(device)
+    job.steps(1, 2)
+    time.sleep(2 * LONG * (job.rank == 0))
+    job.steps(3, 4)
+
+
+def _busy_beside_an_asynchronous_collective(device):
+    """Each has begun one that the other has not, as in a ring of waits."""
+    first, second = (dist.new_group(backend="gloo") for _ in range(2))
+    if dist.get_rank() == 0:
+        work = dist.all_reduce(torch.ones(1), group=first, async_op=True)
+        time.sleep(2 * LONG)
+        dist.barrier(second)
+        work.wait()
+    else:
+        dist.barrier(second)
+        dist.all_reduce(torch.ones(1), group=first)
+
+
+def _a_thread_will_make_the_call(device):
+    first, second = (dist.new_group(backend="gloo") for _ in range(2))
+    if dist.get_rank() == 0:
+        (saver := threading.Thread(target=lambda: (time.sleep(2 * LONG), dist.barrier(first)))).start()
+        dist.barrier(second)
+        saver.join()
+    else:
+        dist.barrier(first)
+        dist.barrier(second)
+
+
+def _a_chain_of_receives(device):
+    group, rank, value = dist.new_group(backend="gloo"), dist.get_rank(), torch.ones(1)
+    time.sleep(2 * LONG) if rank == 0 else dist.recv(value, rank - 1, group)
+    if rank < 2:
+        dist.send(value, rank + 1, group)
+
+
+def _a_debugger(device):
+    class Slow(io.StringIO):
+        def readline(self, *_):
+            time.sleep(LATE + 1)
+            return "continue\n"
+
+    if dist.get_rank() == 0:
+        pdb.Pdb(stdin=Slow(), stdout=io.StringIO(), nosigint=True, readrc=False).set_trace()
+    dist.barrier()
+
+
+class _Spy(collections.deque):
+    watchers = frozenset()
+
+    def append(self, sample):
+        self.watchers |= {sample.watcher.id}
+        super().append(sample)
+
+
+def _healthy(device, strategy):
+    _samples.offered = _Spy()
+    job = Job(device, strategy)
+    losses = [job.step(step) for step in range(1, 10)]
+    return losses, _samples.offered.watchers
+
+
+def _loaded_into_empty_memory(device):
+    """torch makes an optimizer's state by a step on zeros, before the weights are loaded."""
+    first = Job(device, "hsdp2", make_optimizer=torch.optim.Adam)
+    second = Job(device, "hsdp2", Model(seed=1 + dist.get_rank()), torch.optim.Adam)
+    first.steps(1, 2)
+    weights, state = get_state_dict(first.model, first.optimizer)
+    set_state_dict(second.model, second.optimizer, model_state_dict=weights, optim_state_dict=copy.deepcopy(state))
+    return [each.step(3) for each in (first, second)]
+
+
+class TestLookAlikes:
+    @pytest.mark.parametrize(
+        "program",
+        [
+            pytest.param(local_sgd_by_hand, marks=pytest.mark.quick),
+            *(local_sgd_under_fsdp1, post_local_sgd, an_all_reduce_hook_on_a_subgroup, join_with_momentum),
+            *(models_in_groups_of_their_own, a_head_for_each_rank, buffers_and_frozen_state_of_each_rank),
+            *(noise_of_each_rank_in_the_forward, a_share_that_is_stepped_and_then_broadcast, zero_redundancy),
+            *(twin_models_and_a_private_one, an_average_swapped_in_on_rank_0),
+        ],
+    )
+    def test_ranks_that_are_meant_to_differ(self, device, tmp_path, program):
+        first, second = quietly(program, 2, device, tmp_path)
+        assert first != second or program is join_with_momentum
+
+    @pytest.mark.parametrize("program", [_overflows, _every_batch_is_dropped, _masks_and_unused_memory])
+    def test_values_that_are_not_finite_and_do_no_harm(self, device, tmp_path, program):
+        assert all(quietly(program, 2, device, tmp_path))
+
+    @pytest.mark.parametrize(
+        "program",
+        [_rank_0_is_slow, _busy_beside_an_asynchronous_collective, _a_thread_will_make_the_call, _a_debugger],
+    )
+    def test_waits_that_end(self, device, tmp_path, program):
+        quietly(program, 2, device, tmp_path)
+
+    def test_a_pipeline_behind_a_slow_stage(self, device, tmp_path):
+        quietly(_a_chain_of_receives, 3, device, tmp_path)
+
+    def test_replicas_that_differ_until_a_checkpoint_is_loaded(self, device, tmp_path):
+        require_hybrid_fsdp2(device)
+        assert all(first == second for first, second in quietly(_loaded_into_empty_memory, 4, device, tmp_path))
+
+    @pytest.mark.parametrize(
+        ("strategy", "watchers"),
+        [
+            *((each, {"torch.parted-replicas"}) for each in ("ddp", "tp", "zero1", "zero2")),
+            *((each, {"torch.unit-order"}) for each in ("fsdp1", "fsdp2", "zero3")),
+            *((each, {"torch.parted-replicas", "torch.unit-order"}) for each in ("hsdp1", "hsdp2")),
+        ],
+    )
+    def test_a_healthy_job_is_sampled_and_keeps_its_bits(self, device, tmp_path, strategy, watchers):
+        if strategy == "hsdp2":
+            require_hybrid_fsdp2(device)
+        size = 4 if strategy.startswith("hsdp") else 2
+        expected = [(losses, watchers) for losses, _ in stock(_healthy, size, device, strategy)]
+        assert quietly(_healthy, size, device, tmp_path, strategy) == expected
