@@ -14,6 +14,8 @@ TIERS = (
     "*test_streams.py* *patched?*-branches? *patched?*-gradients? *bucket-swap? *flags_go_on_its_own_stream*",
     # Healthy runs.
     "*::TestNoHarm::*",
+    # The watchers, which read NCCL's Flight Recorder and the device's weights.
+    "*::watch/*",
     # The founding fixes at length.
     "*::zero/linear::* *::autocast/output_cast::* *::resume/fsdp_optimizer::* *::tp/attention::* *::ddp/patterns::*",
     "*test_repros.py*",

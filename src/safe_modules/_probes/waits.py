@@ -126,7 +126,7 @@ class WaitProbe:
         recorders = _recorders(groups)
         # This part of a dump makes no call to the device, which could break another thread's capture of a graph.
         statuses = [pickle.loads(dump(False, False, False)).get("pg_status", {}) for dump in recorders]
-        traffic = statuses, {name: collective_count(group) for name, group in groups.items()}
+        traffic = statuses, {name: _counts_of(group) for name, group in groups.items()}
         if traffic != self._traffic:
             self.note_progress()
             self._traffic = traffic
@@ -177,6 +177,12 @@ class WaitProbe:
         timeout = timeout_of(group) if stack.group in groups else max(map(timeout_of, groups.values()))
         collective = Collective(group.group_name, compact(dist.get_process_group_ranks(group)), name)
         return Wait((collective,), {}, is_blocked), (stack.timeout or timeout).total_seconds()
+
+
+def _counts_of(group: Any) -> list[int | None]:
+    """A group with two back ends gives the count of the device's."""
+    has_two = len(names := backend_names(group)) > 1 and "gloo" in names and torch.device("cpu") in group._device_types
+    return [collective_count(group), collective_count(group._get_backend(torch.device("cpu"))) if has_two else None]
 
 
 def _recorders(groups: dict[str, Any]) -> list[Callable[[bool, bool, bool], bytes]]:

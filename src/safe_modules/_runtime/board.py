@@ -21,11 +21,9 @@ import torch.distributed as dist
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=5)
 
 
-class StoreIsGone(RuntimeError):
-    """torch's own errors of a store are RuntimeErrors too."""
-
-
 class Board:
+    """Any call raises `RuntimeError` once the store has gone."""
+
     def __init__(self, store: Any, rank: int, is_there: Callable[[], bool] = lambda: True) -> None:
         self._open_store, self.rank, self._is_there = store, rank, is_there
         self.stamp = self._ticket = self._store.add("count", 1)
@@ -33,9 +31,13 @@ class Board:
     @property
     def _store(self) -> Any:
         """torch logs a stack trace for each call that fails, and rank 0 may well exit first, with the store."""
-        if not self._is_there():
-            raise StoreIsGone
+        if self._open_store is None or not self._is_there():
+            raise RuntimeError("the store has gone")
         return self._open_store
+
+    def close(self) -> None:
+        """At once, and not at some later collection: torch deletes a store's file only when the store is freed."""
+        self._open_store = None
 
     def has_news(self) -> bool:
         """Whether a rank has joined or rung since the last time. It also renews this rank's stamp."""

@@ -22,7 +22,9 @@ def has_peers(group: Any) -> bool:
 
 def backend_names(group: Any) -> set[str]:
     try:
-        return {part.rpartition(":")[2] for part in dist.get_backend(group).lower().split(",")}
+        name = dist.get_backend(group).lower()
+        name = dist.get_backend_config(group).lower() if name == "undefined" else name  # The script has named none.
+        return {part.rpartition(":")[2] for part in name.split(",")}
     except ValueError:  # A group that the program made without torch's functions.
         return set()
 

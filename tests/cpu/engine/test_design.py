@@ -124,5 +124,6 @@ def test_every_private_upstream_name_is_declared():
     harmless = {"_dynamo_marked_constant", "_timeout", "_FSDP_WRAPPED_QUANT_STATE_KEY", "_Unpickler", "_getframe"}
     harmless |= {"_current_frames", "_forward_cls"}  # The last is a key of a class that torch makes.
     harmless |= {"_models", "_attn_implementation"}  # Only drop-ins read these, and they have no record.
+    harmless |= {"_dump_fr_trace", "_dump_nccl_trace"}  # A build may lack either, and the stack then stands in.
     undeclared = {name for name in used if re.match(r"_[^_]", name)} - declared - ours - harmless
     assert not sorted(undeclared)

@@ -24,9 +24,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM, TrainerCallback
 
+import safe_modules
 from safe_modules.fixes._repro.trainer import SIZES, fsdp_settings, quiet_trainer, token_data
 from safe_modules.testing import enable_cpu_fsdp
 from scenarios import GLOO_ALWAYS_SUMS, fired, patched, recorded_collectives, stock
+from scenarios.watch.jobs import hurry, let_the_watchers_catch_up
 
 SAVED_STEP, STEPS = 1, 3
 
@@ -193,6 +195,7 @@ class Result(NamedTuple):
 
 def _train(device, run, pretrained, folder, start):
     torch.manual_seed(0)
+    hurry(stalls=False)
     model = LlamaForCausalLM.from_pretrained(pretrained, **{"tp_plan": "auto"} if run.strategy == "tp" else {}).train()
     if "lora" in run.extras:
         # Without a bias, Trainer's second group is empty, which stock DeepSpeed gets wrong.
@@ -221,6 +224,8 @@ def _train(device, run, pretrained, folder, start):
         assert AcceleratorState().distributed_type.name == ("FSDP" if "fsdp" in run.strategy else "DEEPSPEED")
     if run.strategy == "fsdp2" and device == "cpu" and GLOO_ALWAYS_SUMS:  # Its reduce-scatters are all-reduces then.
         names[0] = [name for name in names[0] if name != "c10d::allreduce_"]
+    if any(entry.state == "active" for entry in safe_modules.status()):
+        let_the_watchers_catch_up()
     return Result(weights, names[0], set(fired()))
 
 

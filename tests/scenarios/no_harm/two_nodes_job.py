@@ -64,7 +64,7 @@ class SlowFirstRank(TrainerCallback):
         time.sleep(0.5 if args.process_index == 0 else 0)
 
 
-def _forget_gloo_addresses():
+def forget_gloo_addresses():
     """The store outlives a restart, and gloo might then dial the dead workers, with or without safe_modules."""
     dist.barrier()
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
@@ -75,7 +75,7 @@ def _forget_gloo_addresses():
 
 def main(folder, fate):
     dist.init_process_group("gloo")
-    _forget_gloo_addresses()
+    forget_gloo_addresses()
     is_restart = any(folder.glob("checkpoint-*"))
     result = train("cpu", folder, [SlowFirstRank() if is_restart else Accident(fate)], is_restart)
     result |= {"rank": dist.get_rank(), "restarts": int(os.environ["TORCHELASTIC_RESTART_COUNT"])}

@@ -26,10 +26,11 @@ from scenarios import patched
 TICK, LONG, LATE = 0.05, 1.5, 6
 
 
-def hurry():
+def hurry(stalls=True):
     """The watchers' own periods, cut so that a test takes seconds. tests/cpu/watch runs with the real ones."""
-    _stalls.tick_for, _stalls._LONG_SECONDS = lambda timeout: TICK, LONG
-    _stalls._SHARE_IF_LATE = LATE / timeout_of(dist.group.WORLD).total_seconds()
+    _stalls.tick_for = lambda timeout: TICK
+    if stalls:
+        _stalls._LONG_SECONDS, _stalls._SHARE_IF_LATE = LONG, LATE / timeout_of(dist.group.WORLD).total_seconds()
 
 
 def let_the_watchers_catch_up():

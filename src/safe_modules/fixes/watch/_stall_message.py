@@ -103,7 +103,9 @@ def _likely_cause(
     if awaited and not deadlock:
         return f"They wait for {spell_ranks(awaited)}. If that is only slow, give the group a longer time-out."
     if len(rows) == 1:
-        return _EVERY_RANK if deadlock else "All have begun the same collective, so look at the network and the devices."
+        return (
+            _EVERY_RANK if deadlock else "All have begun the same collective, so look at the network and the devices."
+        )
     # The odd one out is more likely in a call of the script's own than in a library's forward or backward.
     place, ranks = min(
         rows, key=lambda row: (" in backward" in row[0].doing or " in forward" in row[0].doing, len(row[1]))

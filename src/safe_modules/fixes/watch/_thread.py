@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
 import multiprocessing.util
 import os
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from safe_modules._probes.deadlock import PEER_HAS_GONE
 from safe_modules._probes.waits import WaitProbe
 from safe_modules._runtime import events, job
-from safe_modules._runtime.board import StoreIsGone, open_board
+from safe_modules._runtime.board import open_board
 from safe_modules._runtime.state import Slot
 from safe_modules._runtime.store import has_peers, timeout_of
 from safe_modules.engine.fix import Fix
@@ -56,19 +57,16 @@ class _Watch:
         return not self._stopping.wait(seconds) and self._watchers.all.stand_down is not None
 
     def _run(self) -> None:
-        if not self._sleeps_on(_FIRST_PAUSE_SECONDS):
-            return
         try:
-            self._with_peers()
-        except (StoreIsGone, dist.DistError):
-            pass
+            with contextlib.suppress(RuntimeError):  # The store has gone.
+                if self._sleeps_on(_FIRST_PAUSE_SECONDS) and (calls := self._join()) is not None:
+                    with contextlib.closing(calls.board):
+                        self._with_peers(calls)
         finally:
             _finite.has_a_thread = False
         self._alone()
 
-    def _with_peers(self) -> None:
-        if (calls := self._join()) is None:
-            return
+    def _with_peers(self, calls: RollCall) -> None:
         stalls = _stalls.Stalls(self._watchers.stalls, self._probe, calls)
         comparison = _samples.Comparison(calls)
         calls.answerers["onset"] = _answer_for_finite

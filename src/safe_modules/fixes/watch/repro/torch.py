@@ -15,19 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safe_modules.fixes._repro import Outcome, Warnings
 from safe_modules.fixes._repro.ranks import on_ranks, random_tensor
-from safe_modules.fixes._shared import active_fixes
-
-_PATIENCE_SECONDS = 30
 
 
-def _heard(warnings: Warnings, watcher: str, device: str) -> str:
-    """A watcher speaks a few seconds late, and on any one rank."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS * (watcher in active_fixes())
-    is_over = torch.zeros(1, device=device)
-    while not is_over.item():
+def _heard(warnings: Warnings) -> str:
+    """A warning may come a few seconds late, and on any one rank."""
+    group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=20))
+    deadline, is_over = time.monotonic() + 8, torch.zeros(1)
+    while not is_over:
         time.sleep(0.1)
         is_over += bool(warnings.text) or time.monotonic() > deadline
-        dist.all_reduce(is_over)
+        dist.all_reduce(is_over, group=group)
     return warnings.text
 
 
@@ -68,7 +65,7 @@ def _run_in_opposite_orders(device: str) -> tuple[float, str]:
     x, order = random_tensor(2, 4, seed=0, device=device), ("audio", "image") if dist.get_rank() else ("image", "audio")
     with torch.no_grad():
         error = (model(x, order) - whole(x, order)).abs().max().item()
-    return error, _heard(warnings, "torch.unit-order", device)
+    return error, _heard(warnings)
 
 
 def unit_order(device: str) -> Outcome:
@@ -78,7 +75,7 @@ def unit_order(device: str) -> Outcome:
     return Outcome(max(errors) < 1e-5 or is_named, f"outputs are off by {max(errors):.1e}, named: {is_named}")
 
 
-def _train(device: str, watcher: str) -> tuple[Tensor, str]:
+def _train(device: str, added_to_batch: float, added_to_bias: float) -> tuple[Tensor, str]:
     torch.manual_seed(0)
     warnings, layers = Warnings(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
     model = DistributedDataParallel(layers)
@@ -86,23 +83,23 @@ def _train(device: str, watcher: str) -> tuple[Tensor, str]:
     for step in range(1, 41):
         x = random_tensor(2, 4, seed=2 * step + dist.get_rank(), device=device)
         if (step, dist.get_rank()) == (6, 1):
-            x += math.nan if watcher == "torch.non-finite-weights" else 0
-            layers[1].bias.data += 0.01 if watcher == "torch.parted-replicas" else 0
+            x += added_to_batch
+            layers[1].bias.data += added_to_bias
         model(x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-    return nn.utils.parameters_to_vector(model.parameters()).detach().cpu(), _heard(warnings, watcher, device)
+    return nn.utils.parameters_to_vector(model.parameters()).detach().cpu(), _heard(warnings)
 
 
 def parted_replicas(device: str) -> Outcome:
     """After one rank has changed a bias, DDP's ranks have equal weights again, or a warning names that bias."""
-    (first, second), said = zip(*on_ranks(_train, 2, device, "torch.parted-replicas"), strict=True)
+    (first, second), said = zip(*on_ranks(_train, 2, device, 0, 0.01), strict=True)
     is_named = "Parameters: 1.bias," in "".join(said)
     return Outcome(first.equal(second) or is_named, f"ranks equal: {first.equal(second)}, named: {is_named}")
 
 
 def non_finite_weights(device: str) -> Outcome:
     """After a NaN in rank 1's sixth batch, the weights are finite, or a warning names that rank and step."""
-    weights, said = zip(*on_ranks(_train, 2, device, "torch.non-finite-weights"), strict=True)
+    weights, said = zip(*on_ranks(_train, 2, device, math.nan, 0), strict=True)
     is_finite, is_named = bool(weights[0].isfinite().all()), "in step 6 on rank 1" in "".join(said)
     return Outcome(is_finite or is_named, f"rank 0's weights are finite: {is_finite}, named: {is_named}")
