@@ -7,6 +7,9 @@ _BY_NAME = "The library knows only the devices that it has code for."
 CANNOT_RUN = {
     "TestBitsandbytes::*": _BY_NAME,
     "TestDdpFrameworks::test_lightning_*": _BY_NAME,
+    "TestWatchedLoops::test_a_nan_is_traced_to_its_step_and_rank[_lightning]": _BY_NAME,
+    "TestWatchedLoops::test_a_parted_weight_is_named[_lightning]": _BY_NAME,
+    "TestWatchedLoops::test_a_healthy_run_hears_nothing[_lightning]": _BY_NAME,
     "TestDdpPatterns::test_equals_one_process[sparse]": "The device has no sparse tensors, and NCCL takes none.",
     "TestLoaders::test_strided_collectives": _NO_GLOO,
     "test_repro_passes_patched[torch.gloo-*": _NO_GLOO,

@@ -159,24 +159,26 @@ class WaitProbe:
         if top is None or world is None or collective_count(world) is None:
             return Wait(), math.inf
         is_idle, is_on_host = self._seconds_idle >= self.seconds_in_place / 2, backend_names(world) == {"gloo"}
-        group, name, is_blocked = world, "", False
+        group, name, is_blocked, count = world, "", False, None
         if stack.group in groups and collective_count(groups[stack.group or ""]) is not None:
             group, is_blocked = groups[stack.group or ""], True
             name = next(each.function for each in stack.frames if _is_a_call(each))
         elif stack.phase == "new_group":
             name = "new_group"
-        elif is_on_host and not is_recorded and is_idle and top.is_in("autograd", "nn/parallel", "distributed/utils"):
+        elif is_on_host and is_idle and not is_recorded and top.is_in("autograd", "nn/parallel", "distributed/utils"):
             name, is_blocked = "a collective", True
-        elif (is_on_host and is_idle and ".wait()" in _text_of(top)) or (
-            not is_on_host and not is_recorded and _is_blocked(stack, on_a_device=True)
-        ):
+        elif is_on_host and is_idle and ".wait()" in _text_of(top):  # As for a send, which gloo does not record.
             name = "wait"
+        elif not is_on_host and not is_recorded and _is_blocked(stack, on_a_device=True):
+            # The device may only be slow, unless a rank that has left has made fewer collectives.
+            name, is_blocked, count = "wait", True, collective_count(world)
         if not name:
             return Wait(), math.inf
         # Where the group is a guess, so is its time-out, and the longest gives no early warning.
         timeout = timeout_of(group) if stack.group in groups else max(map(timeout_of, groups.values()))
-        collective = Collective(group.group_name, compact(dist.get_process_group_ranks(group)), name)
-        return Wait((collective,), {}, is_blocked), (stack.timeout or timeout).total_seconds()
+        collective = Collective(group.group_name, compact(dist.get_process_group_ranks(group)), name, "", count)
+        reached = {} if count is None else {group.group_name: count}
+        return Wait((collective,), reached, is_blocked), (stack.timeout or timeout).total_seconds()
 
 
 def _counts_of(group: Any) -> list[int | None]:

@@ -79,8 +79,8 @@ class _Relay:
         sizes = [] if is_uneven else [(tensor.dtype, tensor.numel()) for tensor in tensors]
         call = f"{name}{sizes}, root {options.get('root_rank')}"
         extremes = torch.tensor([1, -1], device="cpu") * zlib.crc32(call.encode())
+        self.collectives += 1  # NCCL counts one as it is enqueued.
         self.gloo.allreduce(extremes, dist.ReduceOp.MAX).wait()
-        self.collectives += 1
         if extremes.sum():
             raise RuntimeError(f"NCCL would hang or corrupt data: this rank's {call} met another collective")
 

@@ -91,6 +91,8 @@ def before_backward(watcher: Fix, roots: Any) -> None:
     if len(roots) == 1 and isinstance(roots[0], Tensor) and not roots[0].is_nested and roots[0].numel() == 1:
         _note(roots[0], "loss")
     if _progress.latest.have_stopped() and (ddp := _ddp_in_use()) is not None:
+        if _progress.backwards % _STEPS_BETWEEN_DOWNLOADS == 0:
+            _download_gathered()
         _check(watcher, ddp, _progress.backwards, _progress.latest.step_of(_progress.backwards))
 
 
@@ -157,13 +159,13 @@ def _check(watcher: Fix, owner: Any, count: int, step: int) -> None:
 
 def _judge(watcher: Fix, checks: _Checks, names: list[str], step: int, backward: int, values: list[float]) -> None:
     """A weight may be infinite on purpose, as a mask is, or never have been initialised, if nothing uses it."""
-    has_a_bad_loss = any(number >= backward - 1 and what == "loss" for number, what in _bad)
+    losses_are_bad = all((number, "loss") in _bad for number in (backward, max(backward - 1, 1)))
     largest = dict(zip(names, values, strict=True))
     bad = [
         name
         for name, value in largest.items()
-        if name in checks.once_finite or (has_a_bad_loss and step <= 2)
-        if math.isnan(value) or (has_a_bad_loss and value == math.inf)
+        if name in checks.once_finite or losses_are_bad
+        if math.isnan(value) or (losses_are_bad and value == math.inf)
     ]
     checks.once_finite.update(name for name, value in largest.items() if math.isfinite(value))
     if not bad:
