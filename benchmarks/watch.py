@@ -133,7 +133,9 @@ def store_cost(size):
     comparisons = [_samples.Comparison(each) for each in calls]
     for position in range(2):  # The first also meets the news that the ranks have joined.
         before = [(each.calls, each.bytes) for each in counters]
-        sample = _samples.Sample(FOLLOWING, "0f3c5a7e.1", f"{position}.4096", range(size), 512, 2**31, dict, print)
+        sample = _samples.Sample(
+            FOLLOWING, "0f3c5a7e.1", f"{position}.4096", range(size), 512, (2**31, 2**31), dict, None
+        )
         for tick in range(2):
             for call, comparison in zip(calls, comparisons, strict=True):
                 _samples.offered.extend([sample] * (tick == 0))

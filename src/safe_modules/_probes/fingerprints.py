@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -58,23 +58,46 @@ def largest(values: Tensor) -> Tensor:
     return values.amax()
 
 
-class Download:
-    """Scalars on their way to the host. Only the thread that launches work on the device may ask for them."""
+def first_values(values: Tensor, count: int) -> Tensor:
+    return values[(0,) * (values.dim() - 1)][:count] if values.dim() else values
 
-    def __init__(self, scalars: Sequence[Tensor]) -> None:
-        positions = collections.defaultdict(list)
-        for position, scalar in enumerate(scalars):
-            positions[scalar.device].append(position)
-        self._parts, self._events = [], []
-        for device, own in positions.items():
-            self._parts.append((own, torch.stack([scalars[each] for each in own]).to("cpu", non_blocking=True)))
-            if device.type != "cpu":
-                devices = torch.get_device_module(device)
-                self._events.append(devices.current_stream(device).record_event())
+
+class Download:
+    """Small tensors on their way to the host. Only a thread that launches work on the device may ask for them."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        by_kind = collections.defaultdict(list)
+        for tensor in tensors:
+            by_kind[tensor.device, tensor.dtype].append(tensor.reshape(-1))
+        self._layout = [((each.device, each.dtype), each.numel()) for each in tensors]
+        self._parts = {kind: torch.cat(own).to("cpu", non_blocking=True) for kind, own in by_kind.items()}
+        devices = {device for device, _ in by_kind if device.type != "cpu"}
+        self._events = [torch.get_device_module(each).current_stream(each).record_event() for each in devices]
 
     def result(self) -> list[Any] | None:
-        """`None` until all have arrived."""
+        """All their values in a row, or `None` until they have arrived."""
         if not all(event.query() for event in self._events):
             return None
-        pairs = (pair for positions, values in self._parts for pair in zip(positions, values.tolist(), strict=True))
-        return [value for _, value in sorted(pairs, key=lambda pair: pair[0])]
+        values = {kind: iter(part.tolist()) for kind, part in self._parts.items()}
+        return [next(values[kind]) for kind, size in self._layout for _ in range(size)]
+
+
+class Downloads:
+    """Those that are under way, each with what is to be done with its values."""
+
+    def __init__(self) -> None:
+        self._queue: collections.deque[tuple[list[Download], Callable[..., None]]] = collections.deque()
+
+    def add(self, use: Callable[..., None], *downloads: Download) -> None:
+        self._queue.append((list(downloads), use))
+
+    def collect(self) -> None:
+        """In order, as far as they have arrived."""
+        while self._queue:
+            try:
+                downloads, use = oldest = self._queue.popleft()
+            except IndexError:  # Another thread trains too.
+                return
+            if None in (results := [each.result() for each in downloads]):
+                return self._queue.appendleft(oldest)
+            use(*results)

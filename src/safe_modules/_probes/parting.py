@@ -18,6 +18,11 @@ def cause_in_the_setup(library: str, is_from_the_start: bool, differing_settings
     if differing_settings:
         names = ", ".join(sorted(differing_settings))
         return Cause(f"The ranks' optimizers differ in {names}.", "Build the optimizer alike on every rank.")
+    if is_from_the_start and library in ("DDP", "DeepSpeed"):
+        return Cause(
+            f"A rank changes its initial weights after {library} has made them equal, by a load or in its forward.",
+            "Load and initialise them before the model is wrapped, or alike on every rank.",
+        )
     if is_from_the_start:
         return Cause(
             f"Each rank builds, loads or changes its own initial weights, and {library} does not then make them equal.",

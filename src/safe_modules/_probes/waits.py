@@ -135,13 +135,23 @@ class WaitProbe:
         if self._recorded is None:
             unfinished = [dump for dump, each in zip(recorders, statuses, strict=True) if _has_unfinished(each)]
             self._recorded = _read_recorders(unfinished, groups, self._began_ns)
-        if self._recorded[0].collectives:
-            (wait, self.timeout), self.seconds = self._recorded, self._seconds_without_traffic
-            is_blocked = _is_blocked(self.stack, any(each.backend != "gloo" for each in wait.collectives))
+        wait, self.timeout = self._recorded
+        on_a_device = any(each.backend != "gloo" for each in wait.collectives)
+        is_in_a_wait = _is_blocked(self.stack, on_a_device)
+        # From torch 2.16, gloo's entry of a call that raised, or that nothing has waited for, stays unfinished.
+        if on_a_device or (wait.collectives and is_in_a_wait):
+            self.seconds = self._seconds_without_traffic if on_a_device else self.seconds_in_place
+            self.timeout = self.stack.timeout.total_seconds() if self.stack.timeout else self.timeout
+            is_blocked = is_in_a_wait and (on_a_device or self.stack.phase != "backward" or self._is_idle())
         else:
             wait, self.timeout = self._read_stack(groups, is_recorded=any(statuses))
+            wait = wait._replace(reached={**self._recorded[0].reached, **wait.reached})
             is_blocked, self.seconds = wait.is_blocked, self.seconds_in_place if wait.collectives else 0
         self.wait = wait._replace(is_blocked=is_blocked and not _others_may_communicate(thread))
+
+    def _is_idle(self) -> bool:
+        """On the CPU, a backward that computes and one that waits are at the same line."""
+        return self._seconds_idle >= self.seconds_in_place / 2
 
     def _let_time_pass(self, stack: Stack) -> None:
         before, self._looked_at = self._looked_at, (time.monotonic(), time.process_time())
@@ -158,7 +168,7 @@ class WaitProbe:
         top = next((each for each in stack.frames if not each.file.startswith(_OURS)), None)
         if top is None or world is None or collective_count(world) is None:
             return Wait(), math.inf
-        is_idle, is_on_host = self._seconds_idle >= self.seconds_in_place / 2, backend_names(world) == {"gloo"}
+        is_idle, is_on_host = self._is_idle(), backend_names(world) == {"gloo"}
         group, name, is_blocked, count = world, "", False, None
         if stack.group in groups and collective_count(groups[stack.group or ""]) is not None:
             group, is_blocked = groups[stack.group or ""], True
@@ -167,8 +177,8 @@ class WaitProbe:
             name = "new_group"
         elif is_on_host and is_idle and not is_recorded and top.is_in("autograd", "nn/parallel", "distributed/utils"):
             name, is_blocked = "a collective", True
-        elif is_on_host and is_idle and ".wait()" in _text_of(top):  # As for a send, which gloo does not record.
-            name = "wait"
+        elif is_on_host and is_idle and ".wait()" in _text_of(top) and not top.is_in("futures", "distributed/rpc"):
+            name = "wait"  # As for an `isend`.
         elif not is_on_host and not is_recorded and _is_blocked(stack, on_a_device=True):
             # The device may only be slow, unless a rank that has left has made fewer collectives.
             name, is_blocked, count = "wait", True, collective_count(world)
@@ -177,7 +187,7 @@ class WaitProbe:
         # Where the group is a guess, so is its time-out, and the longest gives no early warning.
         timeout = timeout_of(group) if stack.group in groups else max(map(timeout_of, groups.values()))
         collective = Collective(group.group_name, compact(dist.get_process_group_ranks(group)), name, "", count)
-        reached = {} if count is None else {group.group_name: count}
+        reached: dict[str, int] = {} if count is None else {group.group_name: count}
         return Wait((collective,), reached, is_blocked), (stack.timeout or timeout).total_seconds()
 
 
@@ -218,13 +228,15 @@ def wait_in(entries: Iterator[dict[str, Any]], members_of: Callable[[str], list[
     for entry in entries:
         backend = entry["profiling_name"].partition(":")[0]
         key = f"{backend}:{entry['process_group'][0]}"
+        if backend == "gloo" and entry["is_p2p"]:  # Only some releases record it, and it may be over long ago.
+            continue
         if not entry["is_p2p"]:
             reached[key] = entry["collective_seq_id"]
         if not entry["retired"] and entry["state"] != "completed":
             oldest.setdefault(key, entry)
             if oldest[key]["is_p2p"] and entry["profiling_name"].endswith(":coalesced"):
                 oldest[key] = oldest[key] | {"profiling_name": entry["profiling_name"]}  # It may both send and receive.
-        elif backend != "gloo":  # NCCL never retires the parts of a coalesced call, but only the entry that ends it.
+        else:  # NCCL never retires the parts of a coalesced call, but only the entry that ends it.
             oldest.pop(key, None)
     on_a_device = [key for key in oldest if not key.startswith("gloo:")]
     for key in on_a_device[1:]:  # The host has enqueued them, but their stream may be waiting for the first.
@@ -248,7 +260,7 @@ def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
     if ".wait(" in _text_of(top) or top.is_in("autograd", "nn/parallel", "_ops.py"):
         return True
     if top.is_in("distributed"):
-        return not top.is_in("distributed/checkpoint")
+        return not top.is_in("distributed/checkpoint", "distributed/rpc")
     # A launch waits too, once the device's queue is full.
     is_launching = top.is_in("nn", "optim", "cuda", "_tensor.py")
     return on_a_device and (is_launching or _NEEDS_THE_DEVICE.search(_text_of(top)) is not None)

@@ -7,11 +7,13 @@ joined. No other note is believed. No call here waits for a key.
 
 from __future__ import annotations
 
+import ctypes
 import datetime
 import json
 import os
 import re
 import select
+import struct
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -112,9 +114,14 @@ def open_board(group: Any, name: str) -> Board | None:
 
 
 def _test_of_connection(store: Any) -> Callable[[], bool]:
-    """Asks the kernel whether the server has hung up. torch shows the socket only in the store's `repr`."""
+    """Asks the kernel whether the server has hung up. torch shows the socket only in the store's `repr`.
+
+    `select.poll` would let go of the GIL, and the answer would be milliseconds old before a busy job gave it back.
+    """
     if (found := re.search(r"\bfd=(\d+)", repr(store))) is None or not hasattr(select, "POLLRDHUP"):
         return lambda: True
-    hang_ups = select.poll()
-    hang_ups.register(int(found[1]), select.POLLRDHUP)
-    return lambda: not hang_ups.poll(0)
+    request, poll = (
+        ctypes.create_string_buffer(struct.pack("ihh", int(found[1]), select.POLLRDHUP, 0)),
+        ctypes.PyDLL(None).poll,
+    )
+    return lambda: poll(request, 1, 0) < 1

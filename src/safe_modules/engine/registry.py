@@ -221,4 +221,6 @@ def _risk(fix: Fix) -> str:
     """What a job without the fix is open to, if it would not be told. A fault that raises speaks for itself."""
     if not fix.kinds or (fix.log_lines and not fix.changes_results):
         return ""
+    if fix.kinds == ("warns",):
+        return f"This fault will not be pointed out: {fix.symptom} "
     return f"This job's results may now be wrong with no error, unless upstream has repaired this fault: {fix.symptom} "

@@ -26,6 +26,7 @@ import datetime, os, sys, threading, time
 import safe_modules
 safe_modules.patch_all()
 import torch, torch.distributed as dist
+import torch._dynamo  # Imported later, it would keep the first group and its store for good.
 
 rank = int(os.environ["RANK"])
 
@@ -84,9 +85,9 @@ def torchrun(*options):
 
 def test_forks_groups_that_end_and_a_store_that_goes_are_not_noticed(tmp_path):
     program = """
-        for attempt in range(3):
-            start(init_method=f"file://{os.getcwd()}/store{attempt}" if attempt == 1 else "env://")
-            train(8, seconds=0.5 * attempt)
+        for attempt in range(4):
+            start(init_method=f"file://{os.getcwd()}/store" if attempt % 2 else "env://")
+            train(8, seconds=0.3 * attempt)
             assert len(list(torch.utils.data.DataLoader(range(4), num_workers=2))) == 4
             train(8)
             dist.barrier()
@@ -104,7 +105,7 @@ def test_forks_groups_that_end_and_a_store_that_goes_are_not_noticed(tmp_path):
         finish()
     """
     assert two_ranks(tmp_path, program) == ([0, 0], ["", ""])
-    assert not (tmp_path / "store1").exists()
+    assert not (tmp_path / "store").exists()
 
 
 def test_an_exit_with_a_frozen_store_takes_seconds(tmp_path):
@@ -218,7 +219,7 @@ def test_one_process_is_told_of_its_nan_weights_at_once(python):
         safe_modules.patch_all()
         model = torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for step in range(1, 15):
+        for step in range(1, 12):
             model(torch.full((2,), float("nan") if step == 11 else 1.0)).backward()
             optimizer.step()
     """

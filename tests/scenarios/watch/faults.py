@@ -189,6 +189,15 @@ def _other_settings(device):
     Job(device, make_optimizer=functools.partial(torch.optim.AdamW, weight_decay=0.1 * dist.get_rank())).steps(1, 4)
 
 
+@planted("a clip that one rank makes alone", PARTED, "clips, scales or adds", last_equal_step=1)
+def _clipped_alone(device):
+    job = Job(device)
+    for step in range(1, 5):
+        job.model(job.batch(step)).backward()
+        torch.nn.utils.clip_grad_norm_(job.model.parameters(), 0.1 if job.rank else 100)
+        job.update()
+
+
 @planted("a step that one rank skips", PARTED, "skipped a step")
 def _skipped_step(device):
     job = Job(device)

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import copy
+import datetime
+import inspect
 import io
 import math
 import pdb
@@ -106,6 +108,46 @@ def noise_of_each_rank_in_the_forward(device):
         job.net.head.weight.data.copy_(clean)
         job.update()
     return job.batch(0).tolist()
+
+
+def noise_that_the_step_takes_out(device):
+    """As under Lightning, whose forward and backward run inside the optimizer's step."""
+    job = Job(device)
+    for step in STEPS:
+        clean = job.net.head.weight.data.clone()
+        job.net.head.weight.data += job.batch(step)[0] / 100
+
+        def closure(step=step, clean=clean):
+            job.model(job.batch(step)).backward()
+            job.net.head.weight.data.copy_(clean)
+
+        job.optimizer.step(closure)
+        job.optimizer.zero_grad()
+    return job.batch(0).tolist()
+
+
+def a_trial_step_that_rounds(device):
+    job = Job(device)
+    for step in STEPS:
+        with job.model.no_sync():
+            job.model(job.batch(step)).backward()
+        offsets = [(each.data, each.grad / 20) for each in job.net.parameters()]
+        job.optimizer.zero_grad()
+        for values, offset in offsets:
+            values.add_(offset)
+        job.model(job.batch(step)).backward()
+        for values, offset in offsets:
+            values.sub_(offset)
+        job.update()
+    return _weights(job)
+
+
+def wrapped_only_to_predict(device):
+    net = Model().to(device)
+    with torch.inference_mode():
+        return nn.parallel.DistributedDataParallel(net)(
+            torch.full((2, 8), float(dist.get_rank()), device=device)
+        ).item()
 
 
 def a_share_that_is_stepped_and_then_broadcast(device):
@@ -212,6 +254,29 @@ def _a_thread_will_make_the_call(device):
         dist.barrier(second)
 
 
+def _handles_that_are_kept_and_a_call_that_was_refused(device):
+    group, other = dist.new_group(backend="gloo"), 1 - dist.get_rank()
+    handles = [dist.isend(torch.ones(1), other, group), dist.irecv(torch.ones(1), other, group)]
+    with contextlib.suppress(RuntimeError):
+        dist.all_to_all(list(torch.ones(2, 1)), list(torch.ones(2, 1)), group)
+    time.sleep(LATE + 1)
+    for each in handles:
+        each.wait()
+
+
+def _a_future_of_something_else(device):
+    future = torch.futures.Future()
+    threading.Timer(LATE + 1, future.set_result, [None]).start()
+    future.wait()
+
+
+def _a_barrier_with_a_longer_timeout(device):
+    if "timeout" in inspect.signature(dist.barrier).parameters:
+        group = dist.new_group(backend="gloo")
+        time.sleep((LATE + 1) * (dist.get_rank() == 0))
+        dist.barrier(group, timeout=datetime.timedelta(days=1))
+
+
 def _a_chain_of_receives(device):
     group, rank, value = dist.new_group(backend="gloo"), dist.get_rank(), torch.ones(1)
     time.sleep(2 * LONG) if rank == 0 else dist.recv(value, rank - 1, group)
@@ -263,6 +328,7 @@ class TestLookAlikes:
             *(local_sgd_under_fsdp1, post_local_sgd, an_all_reduce_hook_on_a_subgroup, join_with_momentum),
             *(models_in_groups_of_their_own, a_head_for_each_rank, buffers_and_frozen_state_of_each_rank),
             *(noise_of_each_rank_in_the_forward, a_share_that_is_stepped_and_then_broadcast, zero_redundancy),
+            *(noise_that_the_step_takes_out, a_trial_step_that_rounds, wrapped_only_to_predict),
             *(twin_models_and_a_private_one, an_average_swapped_in_on_rank_0),
         ],
     )
@@ -276,7 +342,11 @@ class TestLookAlikes:
 
     @pytest.mark.parametrize(
         "program",
-        [_rank_0_is_slow, _busy_beside_an_asynchronous_collective, _a_thread_will_make_the_call, _a_debugger],
+        [
+            *(_rank_0_is_slow, _busy_beside_an_asynchronous_collective, _a_thread_will_make_the_call, _a_debugger),
+            *(_handles_that_are_kept_and_a_call_that_was_refused, _a_future_of_something_else),
+            _a_barrier_with_a_longer_timeout,
+        ],
     )
     def test_waits_that_end(self, device, tmp_path, program):
         quietly(program, 2, device, tmp_path)

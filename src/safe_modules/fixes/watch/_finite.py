@@ -58,7 +58,7 @@ class _Checks:
 
 _bad: collections.deque[Label] = collections.deque(maxlen=4096)
 _gathered: dict[torch.device, tuple[tuple[Tensor, ...], list[Label]]] = {}
-_downloads: list[tuple[fingerprints.Download, Callable[[list[float]], None]]] = []
+_downloads = fingerprints.Downloads()
 _checks: Slot[_Checks] = Slot("checks")
 _ddp_in_use: Callable[[], Any] = type(None)
 
@@ -74,7 +74,8 @@ def follow_a_gradient(watcher: Fix, ddp: Any, parameters: list[Tensor]) -> None:
     The hook is on the node that DDP's reducer keeps alive, and goes with it. The parameter gains nothing.
     """
     small = next((each for each in parameters if each.numel() <= _SMALL and each.requires_grad), None)
-    if small is not None and fingerprints.may_look() and fingerprints.plain_values(small) is not None:
+    may_train = fingerprints.may_look() and not torch.is_inference_mode_enabled()
+    if small is not None and may_train and not small.is_inference() and fingerprints.plain_values(small) is not None:
         hook = functools.partial(watcher.attempt, _gradient_arrives, weakref.ref(ddp))
         torch.autograd.graph.get_gradient_edge(small).node.register_prehook(hook)
 
@@ -87,7 +88,7 @@ def _gradient_arrives(ddp: Callable[[], Any], gradients: tuple[Tensor | None, ..
 
 
 def before_backward(watcher: Fix, roots: Any) -> None:
-    _collect()
+    _downloads.collect()
     if len(roots) == 1 and isinstance(roots[0], Tensor) and not roots[0].is_nested and roots[0].numel() == 1:
         _note(roots[0], "loss")
     if _progress.latest.have_stopped() and (ddp := _ddp_in_use()) is not None:
@@ -96,12 +97,11 @@ def before_backward(watcher: Fix, roots: Any) -> None:
         _check(watcher, ddp, _progress.backwards, _progress.latest.step_of(_progress.backwards))
 
 
-def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
+def after_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
     if steps.count % _STEPS_BETWEEN_DOWNLOADS == 0:
         _download_gathered()
-    _collect()
-    if _progress.backwards > steps.first_backward:
-        _check(watcher, stepper, steps.count + 1, steps.count + 1)
+    _downloads.collect()
+    _check(watcher, stepper, steps.count, steps.count + 1)
 
 
 def _note(tensor: Any, what: str) -> None:
@@ -126,7 +126,7 @@ def _download_gathered() -> None:
         if labels:
             with fingerprints.looking():
                 download = fingerprints.Download(places[: len(labels)])
-            _downloads.append((download, functools.partial(_keep_the_bad, labels.copy())))
+            _downloads.add(functools.partial(_keep_the_bad, labels.copy()), download)
             labels.clear()
 
 
@@ -134,12 +134,8 @@ def _keep_the_bad(labels: list[Label], values: list[float]) -> None:
     _bad.extend(label for label, value in zip(labels, values, strict=True) if not math.isfinite(value))
 
 
-def _collect() -> None:
-    while _downloads and (values := _downloads[0][0].result()) is not None:
-        _downloads.pop(0)[1](values)
-
-
 def _check(watcher: Fix, owner: Any, count: int, step: int) -> None:
+    """The weights are those with which `step` begins."""
     checks = _checks.ensure(owner, _Checks)
     is_suspect = bool(_bad) and _bad[-1][0] >= checks.last_backward and count >= checks.last_count + checks.delay
     is_due = checks.schedule.is_due(count)
@@ -153,8 +149,8 @@ def _check(watcher: Fix, owner: Any, count: int, step: int) -> None:
         weights = _weights.weights_of(owner)
         download = fingerprints.Download([fingerprints.largest(each.values) for each in weights])
     names = [each.name for each in weights]
-    _downloads.append((download, functools.partial(_judge, watcher, checks, names, step, _progress.backwards)))
-    _collect()
+    _downloads.add(functools.partial(_judge, watcher, checks, names, step, _progress.backwards), download)
+    _downloads.collect()
 
 
 def _judge(watcher: Fix, checks: _Checks, names: list[str], step: int, backward: int, values: list[float]) -> None:

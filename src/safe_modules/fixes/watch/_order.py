@@ -59,7 +59,7 @@ class _Order:
         step = _progress.current_step()
         _samples.offered.append(
             _samples.Sample(
-                self.watcher, self.series, str(position), self.members, step, digest, self.history, _explain
+                self.watcher, self.series, str(position), self.members, step, (digest,), self.history, _Judge()
             )
         )
 
@@ -153,20 +153,24 @@ def describe(ran: dict[int, Entry], side_of: Any = lambda rank: [rank]) -> str:
 CURE = "Run every module on all ranks, in one order. A rank that has no input for one can give it a dummy, times zero."
 
 
-def _explain(difference: _samples.Difference) -> Finding:
-    side_of = functools.partial(_side_of, difference.sides)
-    ran = first_difference(difference.details) if len(difference.details) == 2 else None
-    what = describe(ran, side_of) if ran else " differ from ".join(map(spell_ranks, difference.sides[:2]))
-    fields = {
-        "ranks": sorted(rank for side in difference.sides[1:] for rank in side),
-        "step": ran and min(step for _, step in ran.values()),
-        "modules": [{"ranks": side_of(rank), "module": name} for rank, (name, _) in (ran or {}).items()],
-    }
-    lines = [
-        f"the ranks ran different modules: {what}.",
-        "Their shards were mixed up, so results are wrong from there.",
-    ]
-    return Finding("\n  ".join([*lines, CURE]), fields)
+class _Judge:
+    def is_harmless(self, details: dict[int, str]) -> bool:
+        return False
+
+    def explain(self, difference: _samples.Difference) -> Finding:
+        side_of, ran = functools.partial(_side_of, difference.sides), first_difference(difference.details)
+        what = describe(ran, side_of) if ran else " and ".join(map(spell_ranks, difference.sides[:2])) + " differ"
+        fields = {
+            "ranks": sorted(rank for side in difference.sides[1:] for rank in side),
+            "step": min(step for _, step in ran.values()) if ran else None,
+            "modules": [{"ranks": side_of(rank), "module": name} for rank, (name, _) in (ran or {}).items()],
+        }
+        lines = [
+            f"the ranks ran different modules: {what}.",
+            "Their shards were mixed up, so the results are wrong.",
+            CURE,
+        ]
+        return Finding("\n  ".join(lines), fields)
 
 
 def _side_of(sides: Iterable[list[int]], rank: int) -> list[int]:

@@ -50,12 +50,13 @@ class Steps:
     def has_gradients(self) -> bool:
         return backwards > self.last_backward
 
-    def count_one(self) -> None:
+    def count_one(self) -> bool:
         global latest
-        if self.has_gradients:
+        if counts := self.has_gradients:
             self._most_passes = max(self._most_passes, backwards - self.last_backward)
             self.count, self.last_backward, latest = self.count + 1, backwards, self
             self._ends.append(backwards)
+        return counts
 
     def step_of(self, backward: int) -> int:
         """Both are counted from 1. Where no step can be seen, each backward pass is taken for one."""

@@ -1,8 +1,8 @@
 """Takes fingerprints of replicated weights, for the ranks to compare.
 
-They are taken as a step begins. By then a script has undone any noise or trial step of its own, and ranks that each
-step a share have exchanged it. The schedule goes by backward passes, so a rank that skips a step stays on it. Samples
-are compared only if the ranks have also made the same number of collectives.
+They are taken as a step begins and as it ends, and the ranks differ only if both do: a script may undo noise of its own
+inside the step, or step a share and exchange it afterwards. The schedule goes by backward passes, so a rank that skips
+a step stays on it. Samples are compared only if the ranks have also made the same number of collectives.
 """
 
 from __future__ import annotations
@@ -13,17 +13,16 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from safe_modules._probes import fingerprints, models
-from safe_modules._probes.parting import Cause, cause_in_the_setup
 from safe_modules._runtime import job
-from safe_modules._runtime.events import listing, spell_ranks
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes.watch import _progress, _samples, _weights
-from safe_modules.fixes.watch._findings import Finding
+from safe_modules.fixes.watch import _parting, _progress, _samples, _weights
 
+_FIRST_VALUES = 16
 _PIPELINE = "deepspeed.runtime.pipe.engine.PipelineEngine"
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 _AVERAGING_HOOKS = (f"{_HOOKS}.default_hooks", f"{_HOOKS}.powerSGD_hook")
@@ -43,6 +42,10 @@ class _Replicated:
         self.has_an_optimizer = False
         self.schedule, self.samples = _progress.Schedule(), 0
         self.series: dict[int, str] = {}
+        self.unfinished: list[tuple[Any, ...]] = []
+        """Samples that wait for their step's end."""
+
+        self.sampled_by: _progress.Steps | None = None
 
     def count_reduction(self) -> bool:
         """DDP arms its reducer before a backward. `torch.ddp-unused-parameters` may do so as that backward ends."""
@@ -55,7 +58,7 @@ _ddps: Slot[_Replicated] = Slot("ddps")
 _others: Slot[_Replicated] = Slot("replicated")
 _stepped: Slot[tuple[int, list[weakref.ref[Any]]]] = Slot("stepped")
 _twins: collections.Counter[int] = collections.Counter()
-_downloads: list[tuple[fingerprints.Download, Any]] = []
+_downloads = fingerprints.Downloads()
 
 
 def note_ddp(ddp: Any, parameters: Any) -> None:
@@ -70,30 +73,36 @@ def note_armed(reducer: Any) -> None:
 
 
 def before_backward(watcher: Fix) -> None:
-    _collect()
+    _downloads.collect()
     for ddp, state in _ddps.items():
-        if state.count_reduction() and not state.has_an_optimizer and _progress.latest.have_stopped():
-            _sample(watcher, ddp, state, state.reductions, _progress.backwards, [])
+        has_no_steps = state.count_reduction() and not state.has_an_optimizer and _progress.latest.have_stopped()
+        if has_no_steps and _sample(watcher, ddp, state, state.reductions, _progress.backwards, []):
+            _finish(ddp, state, looks_again=False)
     for root in _weights.fsdp1_roots():
         if root._sync_gradients:
             _others.ensure(root, _Replicated).last_reduction = _progress.backwards
 
 
 def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
-    _collect()
+    _downloads.collect()
     if not job.has_own_group() or not (passes := _progress.backwards - steps.first_backward):
         return
     groups = getattr(getattr(stepper, "basic_optimizer", stepper), "param_groups", [])
     # To make an optimizer's state, torch steps with a rate of zero, before it has loaded the weights.
     if steps.count or any(group.get("lr") != 0 for group in groups if isinstance(group.get("lr"), int | float)):
         for owner, state in _replicated_by(stepper):
-            _sample(
-                watcher, owner, state, passes if state.reduced is None else state.reductions, steps.count + 1, groups
-            )
+            count = passes if state.reduced is None else state.reductions
+            if _sample(watcher, owner, state, count, steps.count + 1, groups):
+                state.sampled_by = steps
 
 
 def after_step(stepper: Any, steps: _progress.Steps) -> None:
-    for owner, state in _replicated_by(stepper) if steps.has_gradients and job.has_own_group() else ():
+    for owner, state in _replicated_by(stepper) if job.has_own_group() else ():
+        if state.sampled_by is steps:  # ZeRO's step gathers the weights, which hides that they differed.
+            state.sampled_by = None
+            _finish(owner, state, looks_again=not models.is_a(owner, models.ENGINE))
+        if not steps.has_gradients:
+            continue
         if models.is_a(owner, models.ENGINE):  # 1-bit Adam turns it off. A pipeline averages by itself.
             state.may_differ |= not owner.enable_backward_allreduce and not models.is_a(owner, _PIPELINE)
         elif owner is not stepper:
@@ -128,7 +137,11 @@ def _find_owners(stepper: Any) -> Iterator[Any]:
         yield stepper
 
 
-def _copies(owner: Any, state: _Replicated) -> Iterator[_weights.Copies]:
+def _copies(owner: Any, state: _Replicated) -> list[_weights.Copies]:
+    return [each for each in _declared_copies(owner, state) if each.weights and len(each.members) > 1]
+
+
+def _declared_copies(owner: Any, state: _Replicated) -> Iterator[_weights.Copies]:
     """None where the script has chosen something after which they may differ."""
     if models.is_a(owner, models.FSDP1):
         if all(unit._comm_hook is None for unit in _weights.fsdp1_units(owner)):
@@ -148,86 +161,47 @@ def _averages(ddp: Any, hook: Any, state: Any) -> bool:
     return is_torchs and any(group is each for each in (None, ddp.process_group, dist.group.WORLD))
 
 
-def _sample(watcher: Fix, owner: Any, state: _Replicated, count: int, step: int, groups: list[dict[str, Any]]) -> None:
+def _sample(watcher: Fix, owner: Any, state: _Replicated, count: int, step: int, groups: list[dict[str, Any]]) -> bool:
     if state.may_differ or not state.schedule.is_due(count):
-        return
-    state.samples += 1
+        return False
+    state.samples, state.unfinished = state.samples + 1, []
     with fingerprints.looking():
-        for copies in (each for each in _copies(owner, state) if each.weights and len(each.members) > 1):
-            shapes = _samples.digest_of([copies.members, [each.values.shape for each in copies.weights]])
+        for copies in _copies(owner, state):
+            values = [each.values for each in copies.weights]
+            shapes = _samples.digest_of([copies.members, [each.shape for each in values]])
             if shapes not in state.series:  # An actor and a critic may look the same.
                 _twins[shapes] += 1
                 state.series[shapes] = f"{shapes:x}.{_twins[shapes]}"
             counts = [models.collective_count(group) for group in copies.groups]
             position = f"{count}.{step if None in counts else sum(filter(None, counts))}"
-            names = [each.name for each in copies.weights]
-            explain = functools.partial(_explain, copies.library, names, step, state.samples == 1 and step <= 2)
+            firsts = [fingerprints.first_values(each, _FIRST_VALUES) for each in values]
+            layout = [
+                (name, first.numel(), torch.finfo(first.dtype).eps)
+                for (name, _), first in zip(copies.weights, firsts, strict=True)
+            ]
+            about = _parting.Subject(copies.library, layout, step, is_first=state.samples == 1 and step <= 2)
             members = models.compact(copies.members)
-            sample = _samples.Sample(watcher, state.series[shapes], position, members, step, 0, dict, explain)
-            download = fingerprints.Download([fingerprints.fingerprint(each.values) for each in copies.weights])
-            _downloads.append((download, (sample, _settings(groups))))
-    _collect()
+            sample = _samples.Sample(watcher, state.series[shapes], position, members, step, (), dict, about)
+            offer = functools.partial(_offer, sample, _parting.plain_settings(groups))
+            state.unfinished.append((offer, fingerprints.Download(firsts), _fingerprints(copies)))
+    return True
 
 
-def _settings(groups: list[dict[str, Any]]) -> dict[str, int]:
-    """Only plain values. To read a rate that is a tensor would be to wait for the device."""
-    keys = {key for group in groups for key, value in group.items() if isinstance(value, int | float | tuple)}
-    plain = {key: [group.get(key) for group in groups] for key in keys - {"params"}}
-    return {str(key): _samples.digest_of(values) for key, values in plain.items() if not any(map(_is_deep, values))}
+def _fingerprints(copies: _weights.Copies) -> fingerprints.Download:
+    return fingerprints.Download([fingerprints.fingerprint(each.values) for each in copies.weights])
 
 
-def _is_deep(value: Any) -> bool:
-    return any(map(_is_deep, value)) if isinstance(value, tuple) else not isinstance(value, int | float | None)
-
-
-def _collect() -> None:
-    while _downloads and (values := _downloads[0][0].result()) is not None:
-        sample, settings = _downloads.pop(0)[1]
-        details: Any = functools.partial(dict, fingerprints=values, settings=settings, step=sample.step)
-        _samples.offered.append(sample._replace(digest=_samples.digest_of(values), details=details))
-
-
-def _explain(library: str, names: list[str], step: int, is_first: bool, difference: _samples.Difference) -> Finding:
-    largest, *others = difference.sides
-    parameters, settings, steps = [], [], set()
-    if len(difference.details) == 2:
-        one, other = difference.details.values()
-        pairs = zip(names, one["fingerprints"], other["fingerprints"], strict=True)
-        parameters = [name for name, mine, theirs in pairs if mine != theirs]
-        settings = [key for key, value in one["settings"].items() if other["settings"].get(key, value) != value]
-        steps = {one["step"], other["step"]}
-    odd = sorted(rank for side in others for rank in side)
-    if others and len(largest) > len(others[0]):
-        who = f"{spell_ranks(odd)} {'has' if len(odd) == 1 else 'have'} other weights than {spell_ranks(largest)}"
-    else:
-        sides = difference.sides if others else [[rank] for rank in difference.details]
-        who = f"the weights differ between {' and '.join(map(spell_ranks, sides[:2]))}" + ", among others" * (
-            len(sides) > 2
+def _finish(owner: Any, state: _Replicated, looks_again: bool) -> None:
+    unfinished, state.unfinished = state.unfinished, []
+    with fingerprints.looking():
+        afterwards = (
+            [[_fingerprints(each)] for each in _copies(owner, state)] if looks_again else [[]] * len(unfinished)
         )
-        odd = sorted(rank for side in sides for rank in side)
-    first = difference.last_equal_step
-    when = f"They were equal before step {first}, and differ before step {step}." if first else ""
-    when = when or ("They differ from the start." if is_first else f"They differ before step {step}.")
-    cause = cause_in_the_setup(library, is_first, settings) or _cause_in_the_run(len(parameters), len(names), steps)
-    lines = [
-        f"{who}, though {library} takes them for copies of one model.",
-        *([f"Parameters: {listing(parameters, 4)}, of {len(names)}."] if parameters else []),
-        when,
-        f"Likely cause: {cause.text} {cause.cure}",
-    ]
-    fields = {"ranks": odd, "parameters": parameters[:100], "step": step, "last_equal_step": first, "cause": cause.text}
-    return Finding("\n  ".join(lines), fields)
+    for (offer, *downloads), later in zip(unfinished, afterwards, strict=False):
+        _downloads.add(offer, *downloads, *later)
+    _downloads.collect()
 
 
-def _cause_in_the_run(differing: int, total: int, steps: set[int]) -> Cause:
-    if len(steps) > 1:
-        return Cause("Some ranks have skipped a step that others took.", "Let all ranks decide together to skip one.")
-    if differing > total / 2:
-        return Cause(
-            "A rank clips, scales or adds to its gradients alone, or has loaded other weights or optimizer state.",
-            "Treat them alike on every rank.",
-        )
-    return Cause(
-        "A rank changes these weights or their gradients alone, or its memory is faulty.",
-        "If the script treats them alike on every rank, test that rank's device.",
-    )
+def _offer(sample: _samples.Sample, settings: dict[str, int], values: list[float], *views: list[int]) -> None:
+    details: Any = functools.partial(dict, fingerprints=views[0], values=values, settings=settings, step=sample.step)
+    _samples.offered.append(sample._replace(digests=tuple(map(_samples.digest_of, views)), details=details))

@@ -93,20 +93,20 @@ def _backward_begins(roots: Any, /, *_: Any, accumulate_grad: bool = False, **__
 
 @at_steps(FOLLOWING, "pre")
 def _step_begins(stepper: Any, *_: Any) -> None:
-    from safe_modules.fixes.watch import _finite, _progress, _replicas
+    from safe_modules.fixes.watch import _progress, _replicas
 
     if steps := _progress.begin_step(stepper):
         PARTED.attempt(_replicas.before_step, PARTED, stepper, steps)
-        NOT_FINITE.attempt(_finite.before_step, NOT_FINITE, stepper, steps)
 
 
 @at_steps(FOLLOWING, "post")
 def _step_ends(stepper: Any, *_: Any) -> None:
-    from safe_modules.fixes.watch import _progress, _replicas
+    from safe_modules.fixes.watch import _finite, _progress, _replicas
 
     if steps := _progress.end_step(stepper):
         PARTED.attempt(_replicas.after_step, stepper, steps)
-        steps.count_one()
+        if steps.count_one() and steps.is_watched:
+            NOT_FINITE.attempt(_finite.after_step, NOT_FINITE, stepper, steps)
 
 
 @FOLLOWING.looks_at(ENGINE, "DeepSpeedEngine._take_model_step")

@@ -84,7 +84,7 @@ def _train(device: str, added_to_batch: float, added_to_bias: float) -> tuple[Te
         x = random_tensor(2, 4, seed=2 * step + dist.get_rank(), device=device)
         if (step, dist.get_rank()) == (6, 1):
             x += added_to_batch
-            layers[1].bias.data += added_to_bias
+            layers.get_parameter("1.bias").data += added_to_bias
         model(x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
