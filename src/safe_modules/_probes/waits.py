@@ -201,11 +201,9 @@ def _recorders(groups: dict[str, Any]) -> list[Callable[[bool, bool, bool], byte
     """Each takes `includeCollectives`, `includeStackTraces` and `onlyActive`."""
     bindings: Any = torch._C._distributed_c10d
     backends = sorted(set().union(*map(backend_names, groups.values())))
-    found: list[Any]
-    if hasattr(bindings, "FlightRecorderHook"):  # Each back end then has one of its own.
-        found = [partial(bindings._dump_fr_trace, backend=name) for name in backends]
-    else:
-        found = [bindings._dump_fr_trace] if "gloo" in backends and hasattr(bindings, "_dump_fr_trace") else []
+    found: list[Any] = [bindings._dump_fr_trace] if hasattr(bindings, "_dump_fr_trace") else []
+    if found and "backend:" in (found[0].__doc__ or ""):  # Each back end then has one of its own.
+        found = [partial(found[0], backend=name) for name in backends]
     uses_nccl = any(name.startswith("nccl") for name in backends) and hasattr(bindings, "_dump_nccl_trace")
     return [*found, bindings._dump_nccl_trace] if uses_nccl else found
 
