@@ -40,6 +40,8 @@ def plain_values(tensor: Any) -> Tensor | None:
     tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     if not isinstance(tensor, Tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
+    if torch.nn.parameter.is_lazy(tensor):
+        return None
     if tensor.layout != torch.strided or tensor.is_nested or tensor.device.type in _NOT_EAGER or not tensor.numel():
         return None
     values = tensor.detach()

@@ -219,7 +219,7 @@ def test_one_process_is_told_of_its_nan_weights_at_once(python):
         safe_modules.patch_all()
         model = torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for step in range(1, 12):
+        for step in range(1, 13):
             model(torch.full((2,), float("nan") if step == 11 else 1.0)).backward()
             optimizer.step()
     """

@@ -189,9 +189,11 @@ def _other_settings(device):
     Job(device, make_optimizer=functools.partial(torch.optim.AdamW, weight_decay=0.1 * dist.get_rank())).steps(1, 4)
 
 
-@planted("a clip that one rank makes alone", PARTED, "clips, scales or adds", last_equal_step=1)
+@planted("a clip that one rank makes alone", PARTED, "clips, scales or adds", last_equal_step=2)
 def _clipped_alone(device):
     job = Job(device)
+    Job(device, "plain").step(0)
+    job.update()  # On no gradients, as a generator's optimizer may while its critic warms up.
     for step in range(1, 5):
         job.model(job.batch(step)).backward()
         torch.nn.utils.clip_grad_norm_(job.model.parameters(), 0.1 if job.rank else 100)
@@ -211,6 +213,7 @@ def _flipped_bit_without_an_optimizer(device):
     job = Job(device)
     for step in range(1, 36):
         job.model(job.batch(step)).backward()
+        job.model.zero_grad()
         if (step, job.rank) == (20, 1):
             _flip(job.values_of("stem.weight"))
 
@@ -253,7 +256,18 @@ def _bad_update(device):
         job.step(step, x=job.batch(step) * 0)
 
 
+def _bad_batch_after_many_trials(device):
+    for _ in range(20):
+        Job(device, "plain").step(0)
+    job = Job(device)
+    for step in range(1, 61):
+        job.step(step, x=job.batch(step) * (math.nan if (step, job.rank) == (25, 1) else 1))
+
+
 class TestFaults:
+    def test_the_last_run_of_a_sweep_is_watched(self, device, tmp_path):
+        assert "in step 25 on rank 1," in finding_of(_bad_batch_after_many_trials, 2, device, tmp_path)["text"]
+
     @pytest.mark.parametrize(
         "fault",
         [pytest.param(each, marks=[pytest.mark.quick] * each.name.endswith("ddp"), id=each.name) for each in FAULTS],

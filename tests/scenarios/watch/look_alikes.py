@@ -8,6 +8,7 @@ import inspect
 import io
 import math
 import pdb
+import sys
 import threading
 import time
 
@@ -127,7 +128,9 @@ def noise_that_the_step_takes_out(device):
 
 
 def a_trial_step_that_rounds(device):
-    job = Job(device)
+    net = Model()
+    net.stem = nn.Sequential(net.stem, nn.LayerNorm(8))
+    job = Job(device, net=net, lr=2e-5)
     for step in STEPS:
         with job.model.no_sync():
             job.model(job.batch(step)).backward()
@@ -140,6 +143,43 @@ def a_trial_step_that_rounds(device):
             values.sub_(offset)
         job.update()
     return _weights(job)
+
+
+def noise_under_long_accumulation(device):
+    job = Job(device)
+    for batch in range(1, 65):
+        clean = job.net.head.weight.data.clone()
+        job.net.head.weight.data += job.batch(batch)[0] / 100
+        job.model(job.batch(batch)).backward()
+        job.net.head.weight.data.copy_(clean)
+        if batch % 32 == 0:
+            job.update()
+    return job.batch(0).tolist()
+
+
+def twins_that_step_in_either_order(device):
+    twins = [Job(device), Job(device, net=Model(seed=1))]
+    for step in STEPS:
+        sum(each.model(each.batch(step)) for each in twins).backward()
+        for each in twins[:: -1 if dist.get_rank() else 1]:
+            each.update()
+    return _weights(twins[dist.get_rank()])
+
+
+def a_lazy_layer_that_has_not_run(device):
+    net = Model()
+    net.later = nn.LazyLinear(2)
+    job = Job(device, "plain", net)
+    return [job.step(step) for step in STEPS]
+
+
+def rank_0_evaluates_a_gathered_model(device):
+    job = Job(device, "zero3")
+    job.steps(1, 3)
+    with sys.modules["deepspeed"].zero.GatheredParameters(list(job.net.parameters())), torch.no_grad():
+        score = job.net.stem(job.batch(0)).sum().item() if job.rank == 0 else None
+    time.sleep(LONG / 2)
+    return score
 
 
 def wrapped_only_to_predict(device):
@@ -210,6 +250,16 @@ def _every_batch_is_dropped(device):
     for step in range(70):
         job.model(job.batch(step) * math.nan).backward()
         job.optimizer.zero_grad()
+    return all(map(math.isfinite, _weights(job)))
+
+
+def _a_rollback(device):
+    job = Job(device)
+    for step in STEPS:
+        before = copy.deepcopy(job.net.state_dict())
+        job.step(step, x=job.batch(step) * (math.nan if step in (4, 9) else 1))
+        if not all(map(math.isfinite, _weights(job))):
+            job.net.load_state_dict(before)
     return all(map(math.isfinite, _weights(job)))
 
 
@@ -329,6 +379,8 @@ class TestLookAlikes:
             *(models_in_groups_of_their_own, a_head_for_each_rank, buffers_and_frozen_state_of_each_rank),
             *(noise_of_each_rank_in_the_forward, a_share_that_is_stepped_and_then_broadcast, zero_redundancy),
             *(noise_that_the_step_takes_out, a_trial_step_that_rounds, wrapped_only_to_predict),
+            *(noise_under_long_accumulation, twins_that_step_in_either_order, a_lazy_layer_that_has_not_run),
+            rank_0_evaluates_a_gathered_model,
             *(twin_models_and_a_private_one, an_average_swapped_in_on_rank_0),
         ],
     )
@@ -336,7 +388,7 @@ class TestLookAlikes:
         first, second = quietly(program, 2, device, tmp_path)
         assert first != second or program is join_with_momentum
 
-    @pytest.mark.parametrize("program", [_overflows, _every_batch_is_dropped, _masks_and_unused_memory])
+    @pytest.mark.parametrize("program", [_overflows, _every_batch_is_dropped, _a_rollback, _masks_and_unused_memory])
     def test_values_that_are_not_finite_and_do_no_harm(self, device, tmp_path, program):
         assert all(quietly(program, 2, device, tmp_path))
 

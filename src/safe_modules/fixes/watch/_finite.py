@@ -50,7 +50,10 @@ class _Checks:
     """Of one optimizer's or model's weights."""
 
     def __init__(self) -> None:
-        self.schedule, self.is_done = _progress.Schedule(), False
+        self.schedule = _progress.Schedule()
+        self.bad_looks = 0
+        """In a row. After one, the script may yet notice by itself, and roll back."""
+
         self.last_count = self.last_backward = self.last_finite_step = 0
         self.delay = 1
         self.once_finite: set[str] = set()
@@ -139,7 +142,7 @@ def _check(watcher: Fix, owner: Any, count: int, step: int) -> None:
     checks = _checks.ensure(owner, _Checks)
     is_suspect = bool(_bad) and _bad[-1][0] >= checks.last_backward and count >= checks.last_count + checks.delay
     is_due = checks.schedule.is_due(count)
-    if checks.is_done or not (is_due or is_suspect):
+    if not (is_due or checks.bad_looks == 1 or (is_suspect and not checks.bad_looks)):
         return
     # A scaler overflows again and again, so each look that it causes makes the next come later.
     checks.delay = min(2 * checks.delay, _LONGEST_DELAY) if is_suspect else 1
@@ -164,10 +167,10 @@ def _judge(watcher: Fix, checks: _Checks, names: list[str], step: int, backward:
         if math.isnan(value) or (losses_are_bad and value == math.inf)
     ]
     checks.once_finite.update(name for name, value in largest.items() if math.isfinite(value))
+    checks.bad_looks = checks.bad_looks + 1 if bad else 0
     if not bad:
         checks.last_finite_step = step
-    elif not checks.is_done:
-        checks.is_done = True
+    elif checks.bad_looks == 2:
         unsaid.append(BadWeights(bad, step, checks.last_finite_step))
         if not has_a_thread:
             say_alone(watcher)
@@ -180,7 +183,7 @@ def onset() -> Onset | None:
         step = steps.step_of(backward)
         if found is not None and step < found.step - 1:
             break
-        found = Onset(step, what, backward)
+        found = Onset(step, what, backward - steps.first_backward)
     return found
 
 

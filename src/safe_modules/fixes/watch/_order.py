@@ -72,7 +72,6 @@ class _Order:
 
 _orders: Slot[_Order] = Slot("order")
 _names: Slot[str] = Slot("unit names")
-_zero3_modules: Slot[tuple[str, bool]] = Slot("ZeRO-3 modules")
 
 
 def note(watcher: Fix, group: Any, name: str, is_backward: bool = False) -> None:
@@ -104,19 +103,17 @@ def fsdp1_name(unit: Any) -> str:
 
 
 def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
-    """One that holds nothing may be run on any ranks, and so may one whose parameters stay whole, outside training."""
+    """Outside training, any ranks may run a module whose parameters are whole, as inside `GatheredParameters`."""
     zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
-    parameters = zero.iter_params(module, recurse=zero.z3_leaf_module(module))
-    if _zero3_modules.get(module) is None:
-        for prefix, each in models.prefixed_modules(model):
-            _zero3_modules.set(each, (prefix[:-1] or _ROOT, True))
-    name, may_hold = _zero3_modules.ensure(module, lambda: (type(module).__name__, True))
-    if not may_hold:
+    if not (parameters := list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))):
         return
-    if (first := next(parameters, None)) is None:
-        _zero3_modules.set(module, (name, False))
-    elif module.training or not all(getattr(each, "ds_persist", True) for each in itertools.chain([first], parameters)):
-        note(watcher, getattr(first, "ds_process_group", None) or torch.distributed.group.WORLD, name)
+    trains = module.training and torch.is_grad_enabled()
+    if trains or any(hasattr(each, "ds_status") and each.ds_status.name != "AVAILABLE" for each in parameters):
+        if _names.get(module) is None:
+            for prefix, each in models.prefixed_modules(model):
+                _names.set(each, prefix[:-1] or _ROOT)
+        group = getattr(parameters[0], "ds_process_group", None) or torch.distributed.group.WORLD
+        note(watcher, group, _names.ensure(module, lambda: type(module).__name__))
 
 
 def tick() -> None:

@@ -24,18 +24,21 @@ class Subject(NamedTuple):
     is_first: bool
 
     def is_harmless(self, details: dict[int, Any]) -> bool:
-        """Rounding moves many weights a little, as when a rank's kernels sum in another order. A flipped bit is one."""
+        """Rounding moves many values a little, some up and some down. A flipped bit moves one."""
         if _differing_settings(details) or len({each["step"] for each in details.values()}) > 1:
             return False
-        pairs, moved = zip(*(each["values"] for each in details.values()), strict=True), 0
-        for _, count, epsilon in self.layout:
-            own = list(itertools.islice(pairs, count))
-            allowed = min(4 * epsilon * math.sqrt(self.step), _MOST_ROUNDING) * max(abs(mine) for mine, _ in own)
-            if any(abs(mine - theirs) > allowed for mine, theirs in own):
+        mine, theirs = (each["values"] for each in details.values())
+        epsilons = (epsilon for _, count, epsilon in self.layout for _ in range(count))
+        # A weight that began at zero is rounded on the scale of what was added to it.
+        scale = max(filter(math.isfinite, map(abs, mine)), default=0)
+        signs = []
+        for one, other, epsilon in zip(mine, theirs, epsilons, strict=True):
+            if abs(one - other) > min(4 * epsilon * math.sqrt(self.step), _MOST_ROUNDING) * scale:
                 return False
-            moved += any(abs(mine - theirs) > 0 for mine, theirs in own)
+            signs += [one > other] * (abs(one - other) > 0)
         differing = len(self._differing(details))
-        return differing > 1 and (moved > 1 or differing > len(self.layout) / 2)
+        is_too_sparse_to_tell = len(signs) < 8 and differing > (1 if signs else max(len(self.layout) / 2, 1))
+        return len(set(signs)) == 2 or is_too_sparse_to_tell
 
     def _differing(self, details: dict[int, Any]) -> list[str]:
         rows = zip(self.layout, *(each["fingerprints"] for each in details.values()), strict=True)

@@ -44,7 +44,7 @@ class Steps:
         self.first_backward = self.last_backward = backwards
         self._ends: collections.deque[int] = collections.deque(maxlen=2 * _LONGEST_INTERVAL)
         self._most_passes = 0
-        self.is_watched: bool | None = None
+        self.is_watched = False
 
     @property
     def has_gradients(self) -> bool:
@@ -96,9 +96,9 @@ def begin_step(stepper: Any) -> Steps | None:
         steps = steps_of(stepper)
         steps.first_backward = steps.last_backward = latest.last_backward
     steps.is_open = True
-    if steps.is_watched is None:  # A script may build an optimizer for each batch, and first samples are the densest.
-        steps.is_watched = _watched < 16 + backwards // 64
-        _watched += steps.is_watched
+    # A script may build an optimizer for each batch, and first samples are the densest.
+    if not steps.is_watched and (steps.count >= 16 or (not steps.count and _watched < 16 + backwards // 64)):
+        steps.is_watched, _watched = True, _watched + 1
     return steps if steps.is_watched else None
 
 

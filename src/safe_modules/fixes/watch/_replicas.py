@@ -22,7 +22,7 @@ from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes.watch import _parting, _progress, _samples, _weights
 
-_FIRST_VALUES = 16
+_FIRST_VALUES, _MOST_ACCUMULATION = 16, 2048
 _PIPELINE = "deepspeed.runtime.pipe.engine.PipelineEngine"
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 _AVERAGING_HOOKS = (f"{_HOOKS}.default_hooks", f"{_HOOKS}.powerSGD_hook")
@@ -31,7 +31,10 @@ _AVERAGING_HOOKS = (f"{_HOOKS}.default_hooks", f"{_HOOKS}.powerSGD_hook")
 class _Replicated:
     """A DDP module, a DeepSpeed engine, an FSDP1 model, or an optimizer of DTensors."""
 
-    def __init__(self, reduced: set[int] | None = None) -> None:
+    def __init__(self, reduced: set[int] | None = None, number: int = 0) -> None:
+        self.number = number
+        """Among the DDP modules of its group, which all ranks build in one order."""
+
         self.reduced = reduced
         """The ids of the parameters that DDP's reducer knows."""
 
@@ -57,13 +60,14 @@ class _Replicated:
 _ddps: Slot[_Replicated] = Slot("ddps")
 _others: Slot[_Replicated] = Slot("replicated")
 _stepped: Slot[tuple[int, list[weakref.ref[Any]]]] = Slot("stepped")
-_twins: collections.Counter[int] = collections.Counter()
+_twins: collections.Counter[int | str] = collections.Counter()
 _downloads = fingerprints.Downloads()
 
 
 def note_ddp(ddp: Any, parameters: Any) -> None:
     if ddp.process_group.size() > 1:
-        _ddps.set(ddp, _Replicated(set(map(id, parameters))))
+        _twins[group := ddp.process_group.group_name] += 1
+        _ddps.set(ddp, _Replicated(set(map(id, parameters)), _twins[group]))
         _weights.note_model(ddp)
 
 
@@ -76,11 +80,24 @@ def before_backward(watcher: Fix) -> None:
     _downloads.collect()
     for ddp, state in _ddps.items():
         has_no_steps = state.count_reduction() and not state.has_an_optimizer and _progress.latest.have_stopped()
-        if has_no_steps and _sample(watcher, ddp, state, state.reductions, _progress.backwards, []):
+        if (
+            has_no_steps
+            and _begins_a_step(ddp)
+            and _sample(watcher, ddp, state, state.reductions, _progress.backwards, [])
+        ):
             _finish(ddp, state, looks_again=False)
     for root in _weights.fsdp1_roots():
         if root._sync_gradients:
             _others.ensure(root, _Replicated).last_reduction = _progress.backwards
+
+
+def _begins_a_step(ddp: Any) -> bool:
+    """The gradients are gone, so a step has passed unseen. Otherwise the job may be accumulating for its first."""
+    return _progress.backwards >= _MOST_ACCUMULATION or not _has_gradients(ddp)
+
+
+def _has_gradients(model: Any) -> bool:
+    return any(each.grad is not None for each in model.parameters())
 
 
 def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
@@ -105,8 +122,8 @@ def after_step(stepper: Any, steps: _progress.Steps) -> None:
             continue
         if models.is_a(owner, models.ENGINE):  # 1-bit Adam turns it off. A pipeline averages by itself.
             state.may_differ |= not owner.enable_backward_allreduce and not models.is_a(owner, _PIPELINE)
-        elif owner is not stepper:
-            state.may_differ |= state.last_reduction <= steps.last_backward
+        elif owner is not stepper and not state.may_differ and state.last_reduction <= steps.last_backward:
+            state.may_differ = _has_gradients(owner)
 
 
 def _replicated_by(stepper: Any) -> Iterator[tuple[Any, _Replicated]]:
@@ -171,7 +188,7 @@ def _sample(watcher: Fix, owner: Any, state: _Replicated, count: int, step: int,
             shapes = _samples.digest_of([copies.members, [each.shape for each in values]])
             if shapes not in state.series:  # An actor and a critic may look the same.
                 _twins[shapes] += 1
-                state.series[shapes] = f"{shapes:x}.{_twins[shapes]}"
+                state.series[shapes] = f"{shapes:x}.{state.number or _twins[shapes]}"
             counts = [models.collective_count(group) for group in copies.groups]
             position = f"{count}.{step if None in counts else sum(filter(None, counts))}"
             firsts = [fingerprints.first_values(each, _FIRST_VALUES) for each in values]

@@ -56,7 +56,7 @@ def named_parameters(stepper: Any) -> Iterator[tuple[str, Any]]:
         for name, each in _own_parameters(model):
             names[id(each)] = max(name, names.get(id(each), ""), key=len)
     for position, each in enumerate(parameters_of(stepper)):
-        if each.requires_grad:
+        if each.requires_grad and not nn.parameter.is_lazy(each):
             yield names.get(id(each), f"parameter {position} of the optimizer, of shape {list(each.shape)}"), each
 
 

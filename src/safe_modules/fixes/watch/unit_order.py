@@ -27,7 +27,7 @@ ORDER = Fix(
         Names("torch.distributed.fsdp._flat_param", "FlatParamHandle", "needs_unshard process_group"),
         Names(_ZERO3, "", "iter_params z3_leaf_module"),
         Names(_ZERO3, "DeepSpeedZeRoOffload", "module"),
-        Names(PARAMETERS, "Init", "ds_process_group ds_persist?"),
+        Names(PARAMETERS, "Init", "ds_process_group ds_status?"),
     ),
 )
 
