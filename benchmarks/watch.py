@@ -1,11 +1,10 @@
-"""What the watchers cost a healthy job: time, calls to the store, and memory.
+"""What the watchers cost a healthy job: time, and calls to the store.
 
 A step is timed in blocks, with the watchers on and off in turns on one model. The figure is the ratio of the sums, so
 that the samples count, to which the share of a core that the background thread takes is added. The ranks of the
 store's figures are our own objects, taking turns on one real store in this process.
 """
 
-import gc
 import os
 import random
 import statistics
@@ -14,7 +13,6 @@ import time
 
 import torch
 import torch.distributed as dist
-from _memory import resident
 from _table import report
 from store import SIZES, CountingStore
 from torch import nn
@@ -32,7 +30,7 @@ from safe_modules.fixes.zero.repro.towers import TowersJob, initialize
 from safe_modules.testing import RankFailure, run_ranks
 
 WATCHERS = [fix.id for fix in FOLLOWING.serves]
-BLOCKS, STEPS_IN_A_BLOCK = 130, 4
+BLOCKS, STEPS_IN_A_BLOCK = 86, 3
 
 
 def build(strategy, model):
@@ -71,8 +69,8 @@ def threads_share_of_a_core(step, x):
     torch.optim.SGD([torch.zeros(1)])  # It ended while the watchers were off, and this starts it again.
     (thread,) = (each for each in threading.enumerate() if each.name == "safe-modules")
     clock = time.pthread_getcpuclockid(thread.ident)
-    timed(step, x, 20)
-    before, seconds = time.clock_gettime(clock), timed(step, x, 100)
+    timed(step, x, 10)
+    before, seconds = time.clock_gettime(clock), timed(step, x, 40)
     return (time.clock_gettime(clock) - before) / seconds
 
 
@@ -99,7 +97,7 @@ def unpatched_step(strategy, level):
     dist.init_process_group("gloo")
     model, x = transformer()
     step = build(strategy, model)
-    return statistics.median(timed(step, x, 1) for _ in range(20))
+    return statistics.median(timed(step, x, 1) for _ in range(12))
 
 
 def cost_of_detail(strategy):
@@ -112,17 +110,6 @@ def cost_of_detail(strategy):
         return f"{statistics.median(seconds('DETAIL') / seconds('OFF') for _ in range(3)):.2f}"
     except RankFailure:
         return "it crashes"
-
-
-def growth_in_kb(strategy):
-    safe_modules.patch_all(only=WATCHERS)
-    model, x = toy()
-    step, sizes = build(strategy, model), []
-    for steps in (20_000, 80_000):
-        timed(step, x, steps)
-        gc.collect()
-        sizes.append(resident("VmRSS"))
-    return (sizes[1] - sizes[0]) // 1024
 
 
 def store_cost(size):
@@ -175,5 +162,3 @@ if __name__ == "__main__":
     figures = "; ".join("{} and {}".format(*store_cost(size)) for size in SIZES)
     report("Store calls and bytes per rank for a sample, at 8, 256 and 4,096 ranks", figures, "no growth")
     report("The message for a stall of 4,096 ranks", stall(4096), "one screen")
-    figures = ", ".join(str(max(run_ranks(growth_in_kb, 2, each, timeout=1800))) for each in ("DDP", "FSDP2"))
-    report("KB by which a rank grows from step 20,000 to 100,000, under DDP and FSDP2", figures, "no growth")

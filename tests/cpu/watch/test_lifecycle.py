@@ -104,7 +104,9 @@ def test_forks_groups_that_end_and_a_store_that_goes_are_not_noticed(tmp_path):
         train(16, seconds=2)
         finish()
     """
-    assert two_ranks(tmp_path, program) == ([0, 0], ["", ""])
+    codes, (first, second) = two_ranks(tmp_path, program)
+    # A call that is under way as the store's process dies makes torch log its failure. No later one may.
+    assert codes == [0, 0] and not first and "safe_modules" not in second and second.count("[c10d]") <= 1, second
     assert not (tmp_path / "store").exists()
 
 

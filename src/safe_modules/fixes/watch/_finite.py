@@ -108,7 +108,7 @@ def after_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
 
 
 def _note(tensor: Any, what: str) -> None:
-    with fingerprints.looking():
+    with torch._C.DisableTorchFunction():  # All of `looking` that detached values need, in a tenth of its time.
         if (values := fingerprints.plain_values(tensor)) is None:
             return
         value = values.view(()) if values.numel() == 1 else values.sum(dtype=torch.float32)

@@ -11,6 +11,7 @@ import functools
 import itertools
 import json
 import sys
+import weakref
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -72,6 +73,8 @@ class _Order:
 
 _orders: Slot[_Order] = Slot("order")
 _names: Slot[str] = Slot("unit names")
+_zero3_modules: Slot[list[weakref.ref[Any]]] = Slot("ZeRO-3 modules")
+"""The group of each one's parameters, if it has any."""
 
 
 def note(watcher: Fix, group: Any, name: str, is_backward: bool = False) -> None:
@@ -104,15 +107,19 @@ def fsdp1_name(unit: Any) -> str:
 
 def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
     """Outside training, any ranks may run a module whose parameters are whole, as inside `GatheredParameters`."""
-    zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
-    if not (parameters := list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))):
-        return
     trains = module.training and torch.is_grad_enabled()
-    if trains or any(hasattr(each, "ds_status") and each.ds_status.name != "AVAILABLE" for each in parameters):
+    if not trains or (known := _zero3_modules.get(module)) is None:
+        zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
+        parameters = list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))
+        are_whole = all(not hasattr(each, "ds_status") or each.ds_status.name == "AVAILABLE" for each in parameters)
+        if are_whole and not trains:
+            return
         if _names.get(module) is None:
             for prefix, each in models.prefixed_modules(model):
                 _names.set(each, prefix[:-1] or _ROOT)
-        group = getattr(parameters[0], "ds_process_group", None) or torch.distributed.group.WORLD
+        groups = [getattr(each, "ds_process_group", None) or torch.distributed.group.WORLD for each in parameters[:1]]
+        known = _zero3_modules.set(module, list(map(weakref.ref, groups)))
+    for group in filter(None, (each() for each in known)):
         note(watcher, group, _names.ensure(module, lambda: type(module).__name__))
 
 
