@@ -1,7 +1,10 @@
 """Who names each of the tests' planted faults: the watchers, DETAIL, and the Flight Recorder's analyser.
 
 Each gets a job of its own, in which every group times out after a few seconds. The analyser is given every rank's dump
-from shortly before that. A peer is credited with what it prints: the rank at fault, or the collectives that differ.
+from shortly before that. Run it with STACK=newest: over gloo on torch 2.13, DETAIL crashes every DDP job, and the
+analyser cannot read the dumps.
+
+A peer is credited with what it prints: the rank at fault, or the collectives that differ.
 """
 
 import contextlib

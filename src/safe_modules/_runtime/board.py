@@ -87,30 +87,43 @@ class Board:
         return {rank: value for _, stamp, rank, value in by_ticket if stamp >= self._ticket}
 
 
-def open_board(group: Any, name: str) -> Board | None:
-    """`None` for a group with no store, or with one that may not be safe to use from a second thread."""
-    base: Any
+def _stores_of(group: Any) -> tuple[Any, Any]:
+    """The group's own, and the one beneath all its prefixes. A group that the script built by hand may have none."""
     try:
         store = base = dist.distributed_c10d._get_process_group_store(group)
     except KeyError:
-        return None
+        return None, None
     while isinstance(base, dist.PrefixStore):
         base = base.underlying_store
-    prefix = f"safe_modules/{name}/{group.size()}"
+    return store, base
+
+
+def job_token(group: Any, name: str) -> str | None:
+    """Jobs may share a TCP store's server, each under a prefix that cannot be read. This stands in for the prefix.
+
+    It is the one call on the job's own connection. `clone` would keep the prefix, but is not in torch 2.7, and tries
+    to connect for as long as the group's time-out.
+    """
+    store, base = _stores_of(group)
+    if type(base) is not dist.TCPStore or not _test_of_connection(base)():
+        return None
+    return str(store.compare_set(f"safe_modules/{name}/{group.size()}", "", uuid.uuid4().hex[:12]).decode())
+
+
+def open_board(group: Any, name: str, token: str | None = None) -> Board | None:
+    """`None` for a group with no store, or with one that may not be safe to use from a second thread."""
+    store, base = _stores_of(group)
     kind = type(base)
     if kind is dist.FileStore:
         # It holds no lock while it waits. A second handle would keep torch from deleting the file at the end.
-        path = base.path
-        return Board(dist.PrefixStore(prefix, store), group.rank(), lambda: os.path.exists(path))
-    if kind is not dist.TCPStore or not _test_of_connection(base)():
+        path, own = base.path, dist.PrefixStore(f"safe_modules/{name}/{group.size()}", store)
+        return Board(own, group.rank(), lambda: os.path.exists(path))
+    if (token := token or job_token(group, name)) is None or not _test_of_connection(base)():
         return None
-    # Jobs may share a server, each under a prefix that cannot be read. `clone` would keep it, but is not in torch 2.7,
-    # and tries to connect for as long as the group's time-out.
-    job = store.compare_set(prefix, "", uuid.uuid4().hex[:12]).decode()
-    own = dist.TCPStore(
+    connection = dist.TCPStore(
         base.host, base.port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False, use_libuv=base.libuvBackend
     )
-    return Board(dist.PrefixStore(f"safe_modules/{job}", own), group.rank(), _test_of_connection(own))
+    return Board(dist.PrefixStore(f"safe_modules/{token}", connection), group.rank(), _test_of_connection(connection))
 
 
 def _test_of_connection(store: Any) -> Callable[[], bool]:

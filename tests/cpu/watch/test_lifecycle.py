@@ -142,6 +142,14 @@ def test_a_rank_that_exits_early_is_named_when_its_peer_fails(tmp_path):
     assert "rank 1 ran out of batches after 3" in first
 
 
+def test_a_wait_on_the_jobs_own_connection_to_the_store_is_named(tmp_path):
+    program = """
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        time.sleep(22) if rank else dist.new_group(timeout=datetime.timedelta(seconds=20))
+    """
+    assert re.search(r"rank 0 +job.py:\d+ +new_group", two_ranks(tmp_path, program)[1][0])
+
+
 def test_with_no_launcher_the_setting_ends_every_rank(tmp_path):
     program = """
         start()

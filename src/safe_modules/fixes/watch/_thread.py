@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import math
 import multiprocessing.util
 import os
 import sys
@@ -19,7 +18,7 @@ import torch.distributed as dist
 from safe_modules._probes.deadlock import PEER_HAS_GONE
 from safe_modules._probes.waits import WaitProbe
 from safe_modules._runtime import events, job
-from safe_modules._runtime.board import open_board
+from safe_modules._runtime.board import job_token, open_board
 from safe_modules._runtime.state import Slot
 from safe_modules._runtime.store import has_peers, timeout_of
 from safe_modules.engine.fix import Fix
@@ -39,8 +38,12 @@ class Watchers(NamedTuple):
 
 
 class _Watch:
-    def __init__(self, watchers: Watchers, group: Any, name: str) -> None:
+    def __init__(self, watchers: Watchers, group: Any, name: str, is_new: bool) -> None:
         self._watchers, self.group, self._name = watchers, weakref.ref(group), name
+        self._token = None
+        # In a moment the job may hold its connection in the very wait that is to be named, as that of `new_group`.
+        with contextlib.suppress(RuntimeError):
+            self._token = job_token(group, name) if is_new else None
         self._stopping, self._probe = threading.Event(), WaitProbe()
         self._departure: dict[str, Any] | None = None
         self._has_lost_a_peer = False
@@ -71,7 +74,7 @@ class _Watch:
         comparison = _samples.Comparison(calls)
         calls.answerers["onset"] = _answer_for_finite
         while self._sleeps_on(calls.tick):
-            calls.tick = _tick_seconds()
+            calls.tick = self._tick_seconds()
             self._watchers.stalls.attempt(stalls.look)
             calls.listen()
             _order.tick()
@@ -83,8 +86,12 @@ class _Watch:
                 stalls.explain_a_lost_peer(self._departure)
             stalls.leave(self._departure)
 
+    def _tick_seconds(self) -> float:
+        groups = dist.distributed_c10d._world.pg_names.copy()
+        return _stalls.tick_for(min([self._probe.timeout, *(timeout_of(group).total_seconds() for group in groups)]))
+
     def _join(self) -> RollCall | None:
-        if (group := self.group()) is None or (board := open_board(group, self._name)) is None:
+        if (group := self.group()) is None or (board := open_board(group, self._name, self._token)) is None:
             return None
         calls = RollCall(board, group.size(), self._stopping.wait)
         calls.tick = _FIRST_PAUSE_SECONDS
@@ -101,7 +108,7 @@ class _Watch:
         """What one rank can do with no store."""
         self._watchers.finite.attempt(_finite.say_alone, self._watchers.finite)
         stalls = _stalls.LoneStalls(self._watchers.stalls, self._probe)
-        while self._sleeps_on(_tick_seconds()):
+        while self._sleeps_on(self._tick_seconds()):
             self._watchers.stalls.attempt(stalls.look)
             self._watchers.stalls.attempt(stalls.tick)
 
@@ -116,11 +123,6 @@ def _run_of(answers: dict[int, Any]) -> int:
     return min((each[2] for each in answers.values() if each), default=0)
 
 
-def _tick_seconds() -> float:
-    groups = dist.distributed_c10d._world.pg_names.copy()
-    return _stalls.tick_for(min((timeout_of(group).total_seconds() for group in groups), default=math.inf))
-
-
 _current: _Watch | None = None
 _names: Slot[str] = Slot("watched groups")
 _groups_so_far = 0
@@ -128,7 +130,7 @@ _exit_is_heard_in = 0
 _is_exiting = False
 
 
-def follow(watchers: Watchers) -> None:
+def follow(watchers: Watchers, is_new: bool) -> None:
     """Start or stop the thread, as the default group has come or gone."""
     global _current, _groups_so_far, _exit_is_heard_in
     group = dist.group.WORLD if job.has_own_group() else None
@@ -146,7 +148,7 @@ def follow(watchers: Watchers) -> None:
         atexit.register(_on_exit)
         multiprocessing.util.Finalize(None, _on_exit, exitpriority=0)  # Its forks skip `atexit`.
     _progress.thread = threading.current_thread()
-    (watch := _Watch(watchers, group, _names.get(group) or "watch")).thread.start()
+    (watch := _Watch(watchers, group, _names.get(group) or "watch", is_new)).thread.start()
     _current, _finite.has_a_thread = watch, True
 
 

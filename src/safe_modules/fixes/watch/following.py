@@ -37,15 +37,15 @@ FOLLOWING = Fix(
 @FOLLOWING.looks_at(C10D, "_update_default_pg")
 def _default_group_changes(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
-    FOLLOWING.attempt(_follow_the_group)
+    FOLLOWING.attempt(_follow_the_group, is_new=True)
 
 
-def _follow_the_group() -> None:
+def _follow_the_group(is_new: bool = False) -> None:
     """Also called later, since a script may patch after it has made its group."""
     if sys.modules["torch.distributed"].is_available():
         from safe_modules.fixes.watch import _thread
 
-        _thread.follow(_thread.Watchers(FOLLOWING, STALLED, NOT_FINITE))
+        _thread.follow(_thread.Watchers(FOLLOWING, STALLED, NOT_FINITE), is_new)
 
 
 @FOLLOWING.precedes(C10D, "destroy_process_group", "group")
