@@ -12,14 +12,16 @@ from safe_modules.fixes import CATALOGUE
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "support"
 LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "peft", "datasets")
+ONLY_IN_THE_STACKS = ("lightning",)
 
 FIXED, NOT_NEEDED, NOT_JUDGED = "fixed", "not needed", "not judged"
 IDLE, OFF, FAILS = "on, though its repro finds no fault", "off, or incompatible", "fails"
 PROBLEMS = (IDLE, OFF, FAILS)
 
 _RELEASES = f"""
-import importlib.metadata, json, platform
+import importlib.metadata, importlib.util, json, platform
 releases = {{name: importlib.metadata.version(name).partition("+")[0] for name in {(*LIBRARIES, "torchao")}}}
+releases |= {{name: importlib.metadata.version(name) for name in {ONLY_IN_THE_STACKS} if importlib.util.find_spec(name)}}
 print(json.dumps({{"python": platform.python_version()}} | releases))
 """
 
@@ -89,7 +91,7 @@ def named(name):
 def on_the_installed_releases():
     """`None` on releases that have not been swept together, as under `make test-latest`."""
     installed = {name: (installed_release(name) or "").partition("+")[0] for name in LIBRARIES}
-    whole = (run for run in recorded() if set(run.libraries) == set(LIBRARIES))
+    whole = (run for run in recorded() if set(run.libraries) >= set(LIBRARIES))
     return next((run for run in whole if installed.items() <= run.releases.items()), None)
 
 

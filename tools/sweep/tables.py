@@ -8,7 +8,7 @@ import textwrap
 
 from safe_modules.engine.upstream import release_numbers
 from safe_modules.fixes import CATALOGUE, SUBJECT_OF
-from sweep.runs import FIXED, IDLE, LIBRARIES, NOT_JUDGED, NOT_NEEDED, PROBLEMS, ROOT, recorded
+from sweep.runs import FIXED, IDLE, LIBRARIES, NOT_JUDGED, NOT_NEEDED, ONLY_IN_THE_STACKS, PROBLEMS, ROOT, recorded
 
 _HEAD = """# Supported releases
 
@@ -53,7 +53,7 @@ def tested_releases(library, runs):
 def module(runs):
     lines = ['"""What the sweep of releases has shown. `make docs` writes this file from the runs in support/."""', ""]
     lines += ['# Any other is labelled "untested", and patched all the same.', "TESTED_RELEASES = {"]
-    for library in sorted(LIBRARIES):
+    for library in sorted([*LIBRARIES, *ONLY_IN_THE_STACKS]):
         lines += [f'    "{library}": (', *(f'        "{each}",' for each in tested_releases(library, runs)), "    ),"]
     lines += ["}", "", "AFFECTED = {"]
     lines += [f'    "{fix.id}": {json.dumps(affected(fix, runs))},' for fix in CATALOGUE]
@@ -100,7 +100,11 @@ def page(runs):
     by_age = sorted(runs, key=lambda run: [release_numbers(run.releases[name]) for name in ("transformers", "torch")])
     rows = map(_row_of, by_age)
     note = "For a release in brackets, the run checked only that its library's fixes are compatible.\n\n"
-    parts = [_HEAD, *(_library_table(library, runs) for library in LIBRARIES), _not_judged(runs)]
+    parts = [
+        _HEAD,
+        *(_library_table(library, runs) for library in (*LIBRARIES, *ONLY_IN_THE_STACKS)),
+        _not_judged(runs),
+    ]
     return "".join([*parts, "\n## The runs\n\n", note, _table(["Run", "Python", *LIBRARIES], rows)])
 
 

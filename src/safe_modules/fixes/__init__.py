@@ -17,19 +17,20 @@ from safe_modules.fixes.watch.following import FOLLOWING
 _FILES = {
     "autocast": "prepared_models stale_weights",
     "ddp": "gloo reentrant_checkpointing static_graph unaveraged_gradients unused_parameters",
-    "fsdp": "clipping optimizer_before_sharding scaler skipped_layers",
+    "fsdp": "checkpoint_rng clipping flat_optimizer optimizer_before_sharding scaler skipped_layers stale_weights",
     "tp": "fused_layer heads loading lora mixed_tensors partial_gradients position_bias quantized rowwise",
     "zero": """
         branches bucket_swap discarded_batch empty_saves frozen_parameters gathering ignored_settings linear loading
-        reused_block skipped_layers
+        matrix_optimizers reused_block skipped_layers universal
     """,
     "nvme": "buffers checkpoints partitions",
     "saves": "accelerate_state dcp_overwrite deepspeed_tag sigterm torch_save trainer_checkpoint",
     "resume": "dcp_fresh_optimizer fsdp_optimizer fsdp_weights optimizer_state renamed_weights",
     "data": """
-        data_order epochs gathering resumed_draws sharded_twice shared_shuffle shuffle_buffer trainer_position
+        data_order epochs gathering lightning_epoch resumed_draws sharded_twice shared_shuffle shuffle_buffer
+        trainer_position
     """,
-    "training": "adapters eval_loss loss_history loss_scale schedules short_accumulation",
+    "training": "adapters eval_loss loss_history loss_scale pipeline_scale schedules short_accumulation",
     "watch": "following non_finite parted_replicas stalled_ranks unit_order",
 }
 

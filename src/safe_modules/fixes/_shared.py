@@ -17,6 +17,13 @@ ONLY_READS_A_NORM = 1e4
 UNTRACED = Names("torch", "_C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy")
 """What `untraced` and `untraced_itself` rely on."""
 
+READING_TENSORS = (
+    Names("torch", "_C", "_DisableAutocast _functorch _get_tracing_state _len_torch_dispatch_stack"),
+    Names("torch", "_C._functorch", "peek_interpreter_stack"),
+    Names("torch.distributed.tensor", "DTensor", "_local_tensor"),
+)
+"""What `_probes.fingerprints` relies on."""
+
 RANKS = (
     Names(_C10D, "", "_get_process_group_store _get_object_coll_device"),
     Names(_C10D, "ProcessGroup", "_get_backend _device_types"),
@@ -91,6 +98,27 @@ def ranks_of_trainer(arguments: Any) -> Any:
 
 def active_fixes() -> list[str]:
     return [entry.id for entry in Registry.main.status() if entry.state == "active"]
+
+
+def works_by_layer(optimizer: Any) -> str | None:
+    """The name of its class, if that is a known one whose update of a weight depends on the rest of the weight's tensor.
+
+    DeepSpeed's Muon and Distributed Shampoo know of shards, and put their matrices together.
+    """
+    import re
+
+    words = (
+        "adafactor lamb lars larc muon shampoo soap novograd came sm3 adamp sgdp kron psgd galore apollo stableadamw"
+    )
+    inner = getattr(optimizer, "base_optimizer", None) or getattr(optimizer, "optimizer", None)
+    for kind in (*type(optimizer).__mro__, *type(inner).__mro__):
+        if kind.__module__.startswith(("deepspeed.runtime.zero.muon", "distributed_shampoo")):
+            return None
+        pieces = [each.lower() for each in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", kind.__name__)]
+        runs = {"".join(pieces[start:stop]) for stop in range(len(pieces) + 1) for start in range(stop)}
+        if not runs.isdisjoint(words.split()):
+            return kind.__name__
+    return None
 
 
 def at_steps(fix: Fix, when: Literal["pre", "post"]) -> Callable[[Function], Function]:

@@ -10,15 +10,13 @@ ask the other ranks through `_roll_call`, and speak through `_findings`.
 """
 
 from safe_modules.engine.fix import Names
-from safe_modules.fixes._shared import UNTRACED
+from safe_modules.fixes._shared import READING_TENSORS, UNTRACED
 
 C10D = "torch.distributed.distributed_c10d"
 
 LOOKING = (
     UNTRACED,
-    Names("torch", "_C", "_DisableAutocast _functorch _get_tracing_state _len_torch_dispatch_stack"),
-    Names("torch", "_C._functorch", "peek_interpreter_stack"),
-    Names("torch.distributed.tensor", "DTensor", "_local_tensor"),
+    *READING_TENSORS,
     Names("torch", "nn.Module", "_parameters _modules"),
     Names("torch.distributed.fsdp._common_utils", "_FSDPState", "_handle _is_root"),
     Names("torch.distributed.fsdp._flat_param", "FlatParamHandle", "flat_param uses_sharded_strategy"),

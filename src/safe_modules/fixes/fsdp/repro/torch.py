@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -164,3 +165,41 @@ def _train_with_an_early_optimizer(device: str) -> Outcome:
 def optimizer_before_sharding(device: str) -> Outcome:
     """An optimizer that was built before `fully_shard` trains the model, or an error says why it cannot."""
     return on_ranks(_train_with_an_early_optimizer, 2, device)[0]
+
+
+def _averages_outputs(device: str, version: int) -> Tensor:
+    model = two_layers(device)
+    average = copy.deepcopy(model).requires_grad_(False)
+    if version == 1:
+        model, average = shard(model), shard(average)
+    elif dist.get_world_size() > 1:
+        for each in (model, average):
+            fully_shard(each, mesh=init_device_mesh(device, (2,)))
+    pairs = list(zip(average.parameters(), model.parameters(), strict=True))
+    outputs_of(average, device)
+    with torch.no_grad():
+        for slow, fast in pairs:
+            slow.lerp_(fast * 2, 0.5)
+    return outputs_of(average, device)
+
+
+def fsdp_stale_weights(device: str) -> Outcome:
+    """A moving average that is updated between two forwards gives one process's outputs, under FSDP1 and FSDP2."""
+    (expected,) = on_ranks(_averages_outputs, 1, device, 1)
+    errors = [float((on_ranks(_averages_outputs, 2, device, each)[0] - expected).abs().max()) for each in (1, 2)]
+    return Outcome(max(errors) < 1e-6, "its outputs are off by {:.1e} and {:.1e}".format(*errors))
+
+
+def _train_with_adafactor(device: str) -> tuple[Tensor, str]:
+    warnings, model = Warnings(), shard(two_layers(device), use_orig_params=True)
+    optimizer = torch.optim.Adafactor([each for each in model.parameters() if each.numel()], lr=0.1)
+    loss_of(model, 0, device).backward()
+    optimizer.step()
+    return outputs_of(model, device), warnings.text
+
+
+def fsdp_flat_optimizer(device: str) -> Outcome:
+    """Adafactor's step under FSDP1 is that of one process, or a warning names Adafactor."""
+    (expected, _), (got, said) = (on_ranks(_train_with_adafactor, size, device)[0] for size in (1, 2))
+    error, is_named = float((got - expected).abs().max()), "Adafactor" in said
+    return Outcome(error < 1e-5 or is_named, f"outputs are off by {error:.1e}, named: {is_named}")

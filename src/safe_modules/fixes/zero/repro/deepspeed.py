@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import argparse
+import importlib.util
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -336,3 +338,92 @@ def zero_world_size(device: str) -> Outcome:
                 return Outcome(True, "the error names the world size")
             return fault_named("The size of tensor a", failure)
     return Outcome(False, "it was loaded with no error")
+
+
+def _layers(device: str) -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).to(device)
+
+
+def _engine(model: nn.Module, stage: int, own: Any = None, **more: Any) -> Any:
+    start_deepspeed()
+    zero = CONFIG["zero_optimization"] | {"stage": stage, "reduce_scatter": False}  # type: ignore[operator]
+    config = CONFIG | {"zero_optimization": zero} | more
+    return deepspeed.initialize(model=model, model_parameters=model.parameters(), optimizer=own, config=config)[0]
+
+
+def _take_steps(engine: Any, steps: range) -> Tensor:
+    for step in steps:
+        x = random_tensor(12, 8, seed=step, device=engine.device).chunk(dist.get_world_size())[dist.get_rank()]
+        engine.backward((engine(x) - x).square().mean() / 10)
+        engine.step()
+    return gathered_weights(engine.module)
+
+
+def train_in_groups(device: str, folder: str, resumes: bool, stage: int = 3, is_split: bool = True) -> Tensor:
+    model = _layers(device)
+    matrices, biases = ([each for each in model.parameters() if each.dim() == dim] for dim in (2, 1))
+    groups: Any = [{"params": matrices}, {"params": biases, "weight_decay": 0.0, "lr": 1e-3}]
+    optimizer = torch.optim.AdamW(groups if is_split else model.parameters(), lr=1e-2, weight_decay=0.1)
+    engine = _engine(model, stage, optimizer, checkpoint={"load_universal": resumes})
+    if resumes:
+        engine.load_checkpoint(folder)
+    else:
+        _take_steps(engine, range(2))
+        engine.save_checkpoint(folder, "sharded")
+    return _take_steps(engine, range(2, 5))
+
+
+def convert(device: str, folder: str) -> None:
+    from deepspeed.checkpoint import ds_to_universal
+
+    options = {"num_extract_workers": 1, "num_merge_workers": 1, "keep_temp_folder": False, "strict": True}
+    places = {"input_folder": f"{folder}/sharded", "output_folder": f"{folder}/universal"}
+    ds_to_universal.main(argparse.Namespace(**options, **places, inject_missing_state=True))
+
+
+def zero_universal_groups(device: str) -> Outcome:
+    """With two optimizer groups, one rank goes on from a universal checkpoint as the two that saved it do."""
+    with tempfile.TemporaryDirectory() as folder:
+        expected = on_ranks(train_in_groups, 2, device, folder, False)[0]
+        try:
+            on_ranks(convert, 1, device, folder)
+        except RankFailure as failure:
+            if "exceeds dimension size" not in failure.errors[0]:
+                raise
+            return Outcome(True, "this release raises when it converts a checkpoint with several groups")
+        error = float((on_ranks(train_in_groups, 1, device, folder, True)[0] - expected).abs().max())
+    return Outcome(error < 1e-5, f"weights are off by {error:.1e}")
+
+
+def train_with(device: str, stage: int, make_optimizer: Callable[..., Any]) -> tuple[Tensor, str]:
+    warnings, model = Warnings(), _layers(device)
+    return _take_steps(_engine(model, stage, make_optimizer(model.parameters(), lr=0.1)), range(2)), warnings.text
+
+
+def zero_flat_optimizer(device: str) -> Outcome:
+    """Adafactor's steps under ZeRO-3 are those without ZeRO, or a warning names Adafactor."""
+    (expected, _), (got, said) = (on_ranks(train_with, 2, device, each, torch.optim.Adafactor)[0] for each in (0, 3))
+    error, is_named = float((got - expected).abs().max()), "Adafactor" in said
+    return Outcome(error < 1e-5 or is_named, f"weights are off by {error:.1e}, named: {is_named}")
+
+
+def moved_by_muon(device: str, stage: int, clip: float) -> tuple[float, str]:
+    torch._dynamo.config.disable = True  # Or each rank would compile Muon's kernels.
+    warnings, model = Warnings(), _layers(device)
+    before = gathered_weights(model)
+    muon = {"type": "Muon", "params": {"lr": 0.02, "torch_adam": True}}
+    after = _take_steps(_engine(model, stage, optimizer=muon, gradient_clipping=clip), range(1))
+    return float((after - before)[:64].norm()), warnings.text
+
+
+@stands_on(ZERO_2)
+def zero_muon_clip(device: str) -> Outcome:
+    """A clip that is far above the gradient's norm leaves Muon's step under ZeRO-2 as it is, or a warning says so."""
+    if importlib.util.find_spec("deepspeed.runtime.zero.muon") is None:
+        return Outcome(True, "this release has no Muon")
+    (expected, _), (got, said) = (on_ranks(moved_by_muon, 2, device, 2, clip)[0] for clip in (0.0, 1.0))
+    is_named = "Muon" in said
+    return Outcome(
+        got > 0.99 * expected or is_named, f"the step is {got / expected:.2f} times as large, named: {is_named}"
+    )
