@@ -20,8 +20,8 @@ PROBLEMS = (IDLE, OFF, FAILS)
 
 _RELEASES = f"""
 import importlib.metadata, importlib.util, json, platform
-releases = {{name: importlib.metadata.version(name).partition("+")[0] for name in {(*LIBRARIES, "torchao")}}}
-releases |= {{name: importlib.metadata.version(name) for name in {ONLY_IN_THE_STACKS} if importlib.util.find_spec(name)}}
+names = [*{(*LIBRARIES, "torchao")}, *filter(importlib.util.find_spec, {ONLY_IN_THE_STACKS})]
+releases = {{name: importlib.metadata.version(name).partition("+")[0] for name in names}}
 print(json.dumps({{"python": platform.python_version()}} | releases))
 """
 

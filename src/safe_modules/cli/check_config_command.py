@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import json
 import os
@@ -26,6 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--world-size must be at least 1, not {world_size}")
     with stdout_to_stderr():
         content, config = _read(Path(os.path.expanduser(arguments.file)))
+    with stdout_to_stderr(), _deepspeeds_warnings() as warnings:
         problems = [*config_checks.file_problems(content, config.content), *_content_problems(config)]
         problems += config_checks.nvme_problems(config)
         problems += config_checks.batch_problems(config, world_size)
@@ -34,13 +36,33 @@ def main(arguments: argparse.Namespace) -> int:
             problems += config_checks.buffer_problems(config, _empty_model(model_config), world_size or 1)
         problems += config_checks.head_problems(config, model_config and model_config.get_text_config(), world_size)
         faults = dict(_known_faults(config))
+    notes = [*config_checks.batch_notes(config), *warnings]
     if arguments.json:
-        print(json.dumps({"problems": problems, "known_faults": faults}, indent=2))
+        print(json.dumps({"problems": problems, "notes": notes, "known_faults": faults}, indent=2))
     else:
         lines = [f"problem: {problem}" for problem in problems] or ["No problems found."]
+        lines += [f"note: {note}" for note in notes]
         lines += [f"note: unless patch_all() applies {fix_id}: {symptom}" for fix_id, symptom in faults.items()]
         print(*map(fit, lines), sep="\n")
     return int(bool(problems))
+
+
+@contextlib.contextmanager
+def _deepspeeds_warnings() -> Iterator[dict[str, None]]:
+    """Each once. Its parser is asked several times, and would log a deprecation every time."""
+    from deepspeed.utils import logger
+
+    def keep(record: Any) -> bool:
+        if is_deprecation := "deprecated" in record.getMessage():
+            warnings[record.getMessage()] = None
+        return not is_deprecation
+
+    warnings: dict[str, None] = {}
+    logger.addFilter(keep)
+    try:
+        yield warnings
+    finally:
+        logger.removeFilter(keep)
 
 
 def _content_problems(config: Config) -> list[str]:

@@ -59,12 +59,19 @@ def wrong_values(config: Config) -> Iterator[str]:
             yield f"{name}: {error}"
 
 
+def batch_notes(config: Config) -> Iterator[str]:
+    is_chosen = config.get("autotuning.enabled") or config.get("elasticity.enabled")
+    if not is_chosen and all(config.content.get(key) is None for key in BATCH_KEYS[:2]):
+        yield (
+            f"DeepSpeed needs {BATCH_KEYS[0]} or {BATCH_KEYS[1]}, unless Lightning or your script adds it. Under "
+            'Trainer or accelerate it may be "auto".'
+        )
+
+
 def batch_problems(config: Config, world_size: int | None) -> Iterator[str]:
     """DeepSpeed's own check needs the job's ranks. Without their number, this finds what is wrong for any."""
     if config.get("autotuning.enabled") or config.get("elasticity.enabled"):  # They choose the sizes.
         return
-    if all(config.content.get(key) is None for key in BATCH_KEYS[:2]):
-        yield f'DeepSpeed needs {BATCH_KEYS[0]} or {BATCH_KEYS[1]}. Under Trainer or accelerate it may be "auto".'
     given = {key: config.get(key) for key in BATCH_KEYS}
     if wrong := {key: size for key, size in given.items() if not (size is None or (type(size) is int and size > 0))}:
         yield from (f"{key} must be a whole number above 0, not {size!r}." for key, size in wrong.items())

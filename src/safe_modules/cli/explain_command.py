@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import difflib
 import gzip
+import itertools
 import json
 import os
 import sys
@@ -22,6 +23,16 @@ from safe_modules.fixes import CATALOGUE, REPAIRED
 
 _RECORDS = {fix.id: fix for fix in (*CATALOGUE, *REPAIRED)}
 _GZIP, _OTHER_COMPRESSION = b"\x1f\x8b", (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+_WHAT_A_WATCHER_SHOWS = {
+    "torch.stalled-ranks": "Before the time-out, this watcher would have shown each rank's line and step, whom they "
+    "waited for, and any loader that ran out.",
+    "torch.unit-order": "This watcher would have shown the step, and the module that each side ran.",
+    "torch.non-finite-weights": "If the weights became NaN, this watcher would have shown the first step and rank.",
+}
+_ADVICE = {
+    "loss scale already at minimum": "The gradients overflow at any scale, so the forward itself is not finite. A "
+    "model that was trained in bf16 often overflows in fp16: use bf16.",
+}
 _NOUNS = {"repairs": "repair", "refuses": "refusal", "warns": "warning", "notes": "note"}
 
 
@@ -80,6 +91,10 @@ def _explain_log(findings: Findings, as_json: bool) -> int:
         {"id": fix.id, "line": line, "text": text, **_describe(fix), "ours": False}
         for fix, line, text in sorted(findings.symptoms, key=lambda sighting: sighting.line)
     ]
+    candidates = [
+        {"id": fix.id, "line": line, "text": text, **_describe(fix), "ours": False, "candidate": True}
+        for fix, line, text in sorted(findings.candidates, key=lambda sighting: sighting.line)
+    ]
     ours: list[dict[str, Any]] = [
         {
             "id": fix_id or "safe_modules",
@@ -92,12 +107,15 @@ def _explain_log(findings: Findings, as_json: bool) -> int:
     ]
     ours = [(_describe(_RECORDS[row["id"]]) if row["id"] in _RECORDS else {}) | row | {"action": ""} for row in ours]
     if as_json:
-        print(json.dumps(faults + ours, indent=2))
+        print(json.dumps(faults + candidates + ours, indent=2))
         return int(bool(faults))
     for row in faults:
         _print_fault(row)
         print()
-    if not faults:
+    for (line, text), rows in itertools.groupby(candidates, lambda row: (row["line"], row["text"])):
+        _print_candidates(line, text, list(rows))
+        print()
+    if not faults and not candidates:
         print(fit("No known symptom. Many faults are silent: see safe-modules doctor."), end="\n\n" if ours else "\n")
     if ours:
         print("What safe_modules logged")
@@ -105,6 +123,19 @@ def _explain_log(findings: Findings, as_json: bool) -> int:
         lines = [f"Line {row['line']}: {row['text']}", *([f"Unpatched: {row['symptom']}"] if "symptom" in row else [])]
         print_block(row["id"] + (f", on {spell_ranks(row['ranks'])}" if row["ranks"] else ""), lines, indent=2)
     return int(bool(faults))
+
+
+def _print_candidates(line: int, text: str, rows: list[dict[str, Any]]) -> None:
+    lines = [f"Line {line}: {text}"]
+    for row in rows:
+        lines.append(f"Candidate {row['id']}: {row['symptom']}")
+        lines += [_WHAT_A_WATCHER_SHOWS[row["id"]]] if row["id"] in _WHAT_A_WATCHER_SHOWS else []
+    lines += [advice for words, advice in _ADVICE.items() if words in text]
+    if any(row["id"] in _WHAT_A_WATCHER_SHOWS for row in rows):
+        lines.append("To turn the watchers on, call safe_modules.patch_all() on every rank, or use safe-modules run.")
+    else:
+        lines.append("To tell, run the job with safe-modules run: a fix logs a line if it acts.")
+    print_block("This error has several causes, and the log does not show which", lines)
 
 
 def _describe(fix: Fix) -> dict[str, Any]:

@@ -40,7 +40,10 @@ class OurLine:
 @dataclasses.dataclass
 class Findings:
     symptoms: list[Sighting] = dataclasses.field(default_factory=list)
-    """The first sighting of each fault."""
+    """The first sighting of each fault that the log tells from all others."""
+
+    candidates: list[Sighting] = dataclasses.field(default_factory=list)
+    """Those whose error has other causes too, unless a symptom explains its line."""
 
     ours: dict[str | None, OurLine] = dataclasses.field(default_factory=dict)
 
@@ -57,9 +60,22 @@ def _phrase(text: str) -> _Phrase:
     return _Phrase(context, line.split(b"..."))
 
 
+def _terms(rule: str) -> dict[str, bool]:
+    """Whether each must be in the log, or must not. The first is the error itself."""
+    return {each.removeprefix("!"): not each.startswith("!") for each in rule.split(" && ")}
+
+
+def _sighting(fix: Fix, rules: Iterable[str], seen: dict[str, tuple[int, str]]) -> Sighting | None:
+    met = (terms for terms in map(_terms, rules) if all((words in seen) == must for words, must in terms.items()))
+    return min((Sighting(fix, *seen[next(iter(terms))]) for terms in met), key=lambda each: each.line, default=None)
+
+
 def search(log: Any, fixes: Iterable[Fix]) -> Findings:
     """`log` has a `read` that gives bytes."""
-    wanted = {fix: list(map(_phrase, fix.log_lines)) for fix in fixes if fix.log_lines}
+    fixes = list(fixes)
+    rules = [rule for fix in fixes for rule in (*fix.log_lines, *fix.shared_lines)]
+    wanted = {words: _phrase(words) for rule in rules for words in _terms(rule)}
+    seen: dict[str, tuple[int, str]] = {}
     findings, tail, lines_before = Findings(), b"", 0
     while chunk := log.read(_CHUNK):
         # The symptoms are ASCII, so UTF-16 in either byte order differs from UTF-8 only by its zeros.
@@ -68,13 +84,17 @@ def search(log: Any, fixes: Iterable[Fix]) -> Findings:
         text = _COLOUR.sub(b"", text) if b"\x1b" in text else text
         _note_our_lines(text, lines_before, findings.ours)
         for reading in _readings(text):
-            for fix, phrases in list(wanted.items()):
-                if places := [place for phrase in phrases if (place := _find(phrase, reading)) is not None]:
-                    del wanted[fix]
-                    line = lines_before + reading.count(b"\n", 0, min(places)) + 1
-                    findings.symptoms.append(Sighting(fix, line, _excerpt(reading, min(places), _EXCERPT // 3)))
+            for words, phrase in list(wanted.items()):
+                if (place := _find(phrase, reading)) is not None:
+                    del wanted[words]
+                    line = lines_before + reading.count(b"\n", 0, place) + 1
+                    seen[words] = line, _excerpt(reading, place, _EXCERPT // 3)
         tail = text[-_OVERLAP:]
         lines_before += text.count(b"\n") - tail.count(b"\n")
+    findings.symptoms = [each for fix in fixes if (each := _sighting(fix, fix.log_lines, seen))]
+    named, explained = ({each[field] for each in findings.symptoms} for field in (0, 1))
+    candidates = (_sighting(fix, fix.shared_lines, seen) for fix in fixes if fix not in named)
+    findings.candidates = [each for each in candidates if each and each.line not in explained]
     return findings
 
 

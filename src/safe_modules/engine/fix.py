@@ -109,6 +109,7 @@ class Fix(Reporter):
         affected: str = "",
         links: tuple[str, ...] = (),
         log_lines: tuple[str, ...] = (),
+        shared_lines: tuple[str, ...] = (),
         relies_on: tuple[Names, ...] = (),
         changes_results: bool = False,
         acts_together: bool = False,
@@ -122,7 +123,9 @@ class Fix(Reporter):
             added_in: The release of ours that added it.
             affected: The releases known to have the fault. A fix gets it from the sweep's runs, and does not say it.
             log_lines: Words by which `explain` knows the fault in a log, with `...` for what varies. For an error
-                that has many causes, put words from its traceback and a line break first.
+                that has many causes, put words from its traceback and a line break first. ` && ` joins words that
+                must all be in the log, or with a `!` must not. Together they tell this fault from all others.
+            shared_lines: In the same form: errors that other faults give too, for which it is only a candidate.
             relies_on: Checked as each module is imported. If one is missing, the whole fix stays off.
             changes_results: Where it repairs, stock may have gone on, to other numbers.
             acts_together: Its wrappers keep in step with other ranks, so one rank cannot stand down by itself, and
@@ -135,7 +138,8 @@ class Fix(Reporter):
         self.id, self.kinds, self.added_in = id, kinds, added_in
         self.library, _, self.fault = id.partition(".")
         self.symptom, self.cause, self.remedy = symptom, cause, remedy
-        self.affected, self.links, self.log_lines = affected, links, log_lines
+        self.affected, self.links = affected, links
+        self.log_lines, self.shared_lines = log_lines, shared_lines
         self.relies_on, self.changes_results, self.acts_together = relies_on, changes_results, acts_together
         self.only_where_targets_exist, self.serves = only_where_targets_exist, serves
 

@@ -219,7 +219,7 @@ class Registry:
 
 def _risk(fix: Fix) -> str:
     """What a job without the fix is open to, if it would not be told. A fault that raises speaks for itself."""
-    if not fix.kinds or (fix.log_lines and not fix.changes_results):
+    if not fix.kinds or ((fix.log_lines or fix.shared_lines) and not fix.changes_results and fix.kinds != ("warns",)):
         return ""
     if fix.kinds == ("warns",):
         return f"This fault will not be pointed out: {fix.symptom} "

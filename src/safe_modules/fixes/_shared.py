@@ -101,7 +101,7 @@ def active_fixes() -> list[str]:
 
 
 def works_by_layer(optimizer: Any) -> str | None:
-    """The name of its class, if that is a known one whose update of a weight depends on the rest of the weight's tensor.
+    """The name of its class, if that is a known one whose update of a value depends on the rest of its tensor.
 
     DeepSpeed's Muon and Distributed Shampoo know of shards, and put their matrices together.
     """

@@ -118,7 +118,6 @@ def test_files_as_people_save_them(check, tmp_path, encoding, problems):
     ("config", "words"),
     [
         ({"train_batch_size": "32"}, "train_batch_size must be a whole number"),
-        ({"train_batch_size": None}, "DeepSpeed needs train_batch_size or"),
         ({"gradient_accumulation_steps": 0}, "above 0, not 0"),
         ({"train_micro_batch_size_per_gpu": 5}, "24, which is no multiple of 5"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "simultaneously"),
@@ -126,7 +125,7 @@ def test_files_as_people_save_them(check, tmp_path, encoding, problems):
         ({"activation_checkpointing": True}, "refuses it over activation_checkpointing"),
         ({"communication_data_type": "bfloat"}, "refuses it over communication_data_type"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_what_deepspeeds_parser_refuses(check, config, words):
     with pytest.raises((AssertionError, AttributeError, TypeError, ValueError, ZeroDivisionError)):
@@ -223,3 +222,23 @@ def _warnings_of_two_engines(device, config):
 @pytest.mark.parametrize(("key", "count"), [("steps_per_pint", 1), ("steps_per_print", 0)])
 def test_initialize_warns_once(key, count):
     assert patched(_warnings_of_two_engines, 1, "cpu", {key: 5})[0].count("is not a key") == count
+
+
+def test_a_missing_batch_size_is_only_noted(check):
+    code, report = check({"train_batch_size": None})
+    assert code == 0 and ["unless Lightning" in note for note in report["notes"]] == [True]
+
+
+def test_a_deprecation_is_said_once(check):
+    warnings = Warnings("DeepSpeed")
+    _, report = check({"zero_optimization": {"stage": 3, "stage3_gather_fp16_weights_on_model_save": True}})
+    assert ["deprecated" in note for note in report["notes"]] == [True] and "deprecated" not in warnings.text
+
+
+def test_a_section_that_was_removed_gets_deepspeeds_reason(check):
+    code, report = check({"amp": {"enabled": False}})
+    is_removed = "amp" in getattr(deepspeed.runtime.config, "_REMOVED_TOP_LEVEL_CONFIG_KEYS", ())
+    assert (
+        code == is_removed
+        and ["torch_autocast" in each and "msamp" not in each for each in report["problems"]] == [True] * code
+    )

@@ -20,9 +20,49 @@ NVME = "RuntimeError: start (0) + length (33554432) exceeds dimension size (1)."
 DIM = "deepspeed.zero-linear-dim"
 
 
-def found(content):
+PUBLIC_ERRORS = json.loads((Path(__file__).parents[2] / "fixtures/public_errors.json").read_text(encoding="utf-8"))
+"""Retyped in short from public reports, and model-labelled from excerpts of their threads."""
+
+
+def found(content, kind="symptoms"):
     findings = log_search.search(io.BytesIO(content), (*CATALOGUE, *REPAIRED))
-    return [(fix.id, line) for fix, line, _ in findings.symptoms]
+    return [(fix.id, line) for fix, line, _ in getattr(findings, kind)]
+
+
+@pytest.mark.parametrize("report", PUBLIC_ERRORS, ids=lambda report: report["source"].partition(".com/")[2])
+def test_a_public_error_gets_its_fix_and_no_other(report):
+    """Where the same lines come from other causes too, the fix is among the candidates."""
+    log = "\n".join(report["log"]).encode()
+    named, candidates = ([fix_id for fix_id, _ in found(log, kind)] for kind in ("symptoms", "candidates"))
+    if report.get("only_a_candidate"):
+        assert not named and report["fix"] in candidates
+    else:
+        assert named == [report["fix"]] * bool(report["fix"])
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        ("[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(", ["each rank's line", "patch_all()"]),
+        ("Invalidate trace cache @ step 1\nWatchdog caught collective operation timeout", ["module that each side"]),
+        ("Exception: Current loss scale already at minimum - cannot decrease scale anymore", ["use bf16"]),
+        (
+            "shape '[4, 178, -1, 128]' is invalid for input of size 45568",
+            ["Candidate torch.", "Candidate transformers."],
+        ),
+    ],
+    ids=range(4),
+)
+def test_an_error_of_several_causes_is_said_to_be_one(tmp_path, capsys, log, words):
+    (tmp_path / "log").write_text(log)
+    assert cli.main(["explain", str(tmp_path / "log")]) == 0
+    printed = capsys.readouterr().out
+    assert all(each in printed for each in ["does not show which", *words])
+
+
+def test_shapes_that_rule_a_fault_out_leave_no_candidate():
+    (log,) = (each["log"] for each in PUBLIC_ERRORS if each["source"].endswith("trl/issues/4314"))
+    assert found("\n".join(log).encode(), "candidates") == []
 
 
 @pytest.mark.parametrize(
@@ -57,7 +97,7 @@ def test_logs_as_launchers_write_them(content):
     ],
 )
 def test_symptoms_that_no_repro_prints(line, fix_id):
-    ((found_id, _),) = found(line.encode())
+    ((found_id, _),) = found(line.encode()) or found(line.encode(), "candidates")
     assert found_id.endswith(fix_id)
 
 
@@ -74,8 +114,10 @@ def test_near_misses_and_our_own_lines_are_no_findings():
 
 def test_an_error_with_many_causes_needs_its_traceback():
     error = b"RuntimeError: The size of tensor a (2) must match the size of tensor b (4) at non-singleton dimension 2"
-    assert found(error) == []
-    assert found(b"    result = result + lora_B(lora_A(dropout(x))) * scaling\n" + error) == [("peft.tp-lora", 2)]
+    assert found(error) == found(error, "candidates") == []
+    traceback = b"    result = result + lora_B(lora_A(dropout(x))) * scaling\n" + error
+    assert found(traceback) == [] and found(traceback, "candidates") == [("peft.tp-lora", 2)]
+    assert found(b"loaded with tp_plan='auto'\n" + b"\n" * log_search._CHUNK + traceback)[0][0] == "peft.tp-lora"
 
 
 def test_our_own_lines_as_launchers_prefix_them():

@@ -14,6 +14,8 @@ RUN = runs.on_the_installed_releases()
 
 # These repros meet their fault in a silent form, catch its error themselves, or log it past pytest's capture.
 NOT_IN_THE_LOG = {
+    *("torch.fsdp-stale-weights", "torch.non-finite-weights", "torch.stalled-ranks", "torch.unit-order"),
+    *("peft.zero-empty-adapter", "transformers.zero-empty-save"),
     "accelerate.fsdp2-full-load",
     "accelerate.torn-save-state",
     "deepspeed.nvme-stand-in",
@@ -41,6 +43,9 @@ def test_fails_on_stock_and_passes_patched(fix, capfdbinary, record_property):
     assert patched.verdict == "right", patched
     if RUN is not None:
         assert stock.verdict == ("right" if fix.id in RUN.spared() else "fault"), stock
-    is_loud = (fix.log_lines and fix.id not in SOMETIMES_SILENT) or stock.figure.startswith("raises")
+    is_loud = ((fix.log_lines or fix.shared_lines) and fix.id not in SOMETIMES_SILENT) or stock.figure.startswith(
+        "raises"
+    )
     if stock.verdict == "fault" and is_loud and fix.id not in NOT_IN_THE_LOG:
-        assert search(log, [fix]).symptoms, "explain does not know this fault's error"
+        found = search(log, CATALOGUE)
+        assert fix in [each.fix for each in found.symptoms or found.candidates], "explain does not know this error"

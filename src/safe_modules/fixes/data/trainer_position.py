@@ -24,7 +24,8 @@ POSITION = Fix(
     ),
     cause="With no length to divide by, it skips the batches of all passes within the first.",
     remedy="Read the pass, and the position in it, from the epoch that the checkpoint records.",
-    log_lines=("a single sample in your epoch_iterator",),
+    log_lines=("a single sample in your epoch_iterator && Continuing training from",),
+    shared_lines=("a single sample in your epoch_iterator && !stopping training at step 0!",),
     links=("https://github.com/huggingface/transformers/issues/26413",),
     relies_on=(Names("transformers.trainer", "Trainer", "_load_rng_state"),),
 )

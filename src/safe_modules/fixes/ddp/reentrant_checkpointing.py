@@ -23,7 +23,8 @@ FIX = Fix(
         "https://github.com/huggingface/transformers/issues/23728",
         "https://github.com/huggingface/accelerate/issues/3536",
     ),
-    log_lines=("Expected to mark a variable ready only once", "has been marked as ready twice"),
+    log_lines=("ready only once && transformers/trainer.py && checkpoint.py", "marked as ready twice && lora_"),
+    shared_lines=("Expected to mark a variable ready only once", "has been marked as ready twice"),
     relies_on=(
         Names("transformers.modeling_utils", "PreTrainedModel", "_gradient_checkpointing_func?"),
         Names("accelerate.accelerator", "Accelerator", "ddp_handler"),

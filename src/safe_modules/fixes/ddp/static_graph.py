@@ -15,7 +15,8 @@ FIX = Fix(
     cause="The first backward of a static graph always reduces, but no_sync() has left the reducer unarmed.",
     remedy="Arm it for that one backward. Averaging a micro-batch early does not change the step's sum.",
     links=("https://github.com/pytorch/pytorch/issues/143580",),
-    log_lines=("expect_autograd_hooks_",),
+    log_lines=("expect_autograd_hooks_ && no_sync", "expect_autograd_hooks_ && accumul"),
+    shared_lines=("expect_autograd_hooks_", "run_backward... returned NULL without setting an exception"),
     relies_on=(
         Names(
             MODULE,

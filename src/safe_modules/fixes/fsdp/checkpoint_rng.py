@@ -17,7 +17,7 @@ FIX = Fix(
     kinds=("repairs",),
     added_in="0.3.0",
     changes_results=True,
-    symptom="With FSDP2's activation_checkpointing and any dropout, LoRA's too, the loss is right and the gradient wrong.",
+    symptom="With FSDP2's activation_checkpointing and dropout, even LoRA's, the gradient is silently wrong.",
     cause="Each layer is wrapped with preserve_rng_state=False, so backward recomputes it with other masks.",
     remedy="Preserve the random state in those wrappers.",
     links=("https://github.com/allenai/OLMo-core/issues/828",),

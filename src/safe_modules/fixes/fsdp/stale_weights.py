@@ -19,10 +19,15 @@ FIX = Fix(
     kinds=("repairs", "refuses", "warns"),
     added_in="0.3.0",
     changes_results=True,
-    symptom="Under FSDP1 or FSDP2, a moving average or a teacher keeps the weights of its first forward, with no error.",
+    symptom="Under FSDP1 or FSDP2, a moving average or a teacher silently keeps the weights of its first forward.",
     cause="The root unit stays gathered for a backward that never comes, and later forwards reuse that copy.",
     remedy="Gather a unit again once its shards have been changed in place. Warn of a change through .data.",
     links=("https://github.com/pytorch/pytorch/issues/117742", "https://github.com/pytorch/pytorch/issues/144289"),
+    shared_lines=(
+        "aten.lerp_... got mixed torch.Tensor and DTensor",
+        "aten.add_... got mixed torch.Tensor and DTensor",
+        "aten.copy_... got mixed torch.Tensor and DTensor",
+    ),
     relies_on=(
         UNTRACED,
         *READING_TENSORS,

@@ -103,7 +103,8 @@ PARAMETER = Fix(
     cause="It copies each sub-group into its buffer in memory, and one that lives on disk has none.",
     remedy="Write those sub-groups to their files, as the optimizer's step does.",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/1858",),
-    log_lines=("fp16_param.data.copy_(fp32_param.data)",),
+    log_lines=("fp16_param.data.copy_(fp32_param.data) && nvme",),
+    shared_lines=("fp16_param.data.copy_(fp32_param.data)",),
     relies_on=(
         *PARTITIONS,
         Names(

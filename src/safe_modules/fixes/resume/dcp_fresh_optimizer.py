@@ -22,7 +22,10 @@ FIX = Fix(
         "https://github.com/pytorch/pytorch/issues/140898",
         "https://github.com/pytorch/pytorch/issues/192307",
     ),
-    log_lines=("Missing key in checkpoint state_dict: ...state.",),
+    log_lines=(
+        "Missing key in checkpoint state_dict: ...state.",
+        "Missing key in checkpoint state_dict:\noptim....state.",
+    ),
     relies_on=(
         Names("torch.optim.optimizer", "Optimizer", "_optimizer_step_pre_hooks _optimizer_step_post_hooks"),
         Names("torch.distributed.checkpoint.state_dict", "_StateDictInfo", "fsdp_modules fqn_param_mapping"),

@@ -22,7 +22,10 @@ FIX = Fix(
         "https://github.com/huggingface/transformers/issues/48805",
         "https://github.com/huggingface/transformers/issues/43701",
     ),
-    log_lines=("There were missing keys in the checkpoint model loaded: ['...', '",),
+    log_lines=("There were missing keys in the checkpoint model loaded: ['...', ' && There were unexpected keys",),
+    shared_lines=(
+        "There were missing keys in the checkpoint model loaded: ['...', ' && !missing keys...'lm_head.weight'].",
+    ),
     relies_on=(
         Names("transformers.trainer", "Trainer", "_issue_warnings_after_load"),
         Names("torch.nn.modules.module", "", "_IncompatibleKeys"),

@@ -32,7 +32,8 @@ TORN = Fix(
     ),
     cause="Old checkpoints are deleted first, files are overwritten in place, and nothing records that a save ended.",
     remedy="Keep the old files until a manifest of the new ones is committed, rotate after that, and check on load.",
-    log_lines=(
+    log_lines=("Error while deserializing header:  && in load_state",),
+    shared_lines=(
         "Error while deserializing header: ...ncomplete",
         "Error while deserializing header: HeaderTooSmall",
         "Error while deserializing header: header too small",

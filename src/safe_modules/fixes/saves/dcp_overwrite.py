@@ -24,7 +24,7 @@ FIX = Fix(
     ),
     cause="Shards are rewritten under the names that the old .metadata lists, and it is deleted before its successor.",
     remedy="Give new shards other names, replace .metadata in one step, then remove the old ones. Check on load.",
-    log_lines=("No such file or directory: '.../.metadata'",),
+    shared_lines=("No such file or directory: '.../.metadata'",),
     relies_on=(
         Names(MODULE, "_FileSystemWriter", "fs path save_id"),
         Names(MODULE, "FileSystemReader", "fs path storage_data"),

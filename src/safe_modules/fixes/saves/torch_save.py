@@ -20,6 +20,11 @@ FIX = Fix(
     remedy="Write the same bytes to a new file in a hidden folder beside it, and replace the old one in one step.",
     links=("https://github.com/Lightning-AI/pytorch-lightning/issues/688",),
     log_lines=(
+        "PytorchStreamReader failed && PytorchStreamWriter failed",
+        "PytorchStreamReader failed && No space left on device",
+        "PytorchStreamReader failed && resum",
+    ),
+    shared_lines=(
         "PytorchStreamReader failed locating file data.pkl",
         "PytorchStreamReader failed reading zip archive: failed finding central directory",
     ),

@@ -39,7 +39,8 @@ FIX = Fix(
         "https://github.com/huggingface/transformers/issues/35782",
         "https://github.com/huggingface/transformers/issues/40790",
     ),
-    log_lines=("No such file or directory: '...trainer_state.json", "Can't find a valid checkpoint at"),
+    log_lines=("No such file or directory: '...checkpoint-...trainer_state.json",),
+    shared_lines=("No such file or directory: '...trainer_state.json", "Can't find a valid checkpoint at"),
     relies_on=(
         *RANKS,
         Names("transformers.trainer", "Trainer", "_get_output_dir _push_from_checkpoint _load_from_checkpoint"),

@@ -26,7 +26,11 @@ TORCH_HEADS = Fix(
     cause="ColwiseParallel cuts equal chunks, which pass through a head unless the ranks divide the key heads.",
     remedy="Leave the weights as they are, and exchange activations so that each rank computes whole heads.",
     links=("https://github.com/pytorch/torchtitan/issues/932",),
-    log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
+    log_lines=(
+        "shape '[..., -1, ...]' is invalid for input of size && parallelize_module",
+        "shape '[..., -1, ...]' is invalid for input of size && ColwiseParallel && !tp_plan",
+    ),
+    shared_lines=("shape '[..., -1, ...]' is invalid for input of size",),
 )
 
 _refusals: Slot[Any] = Slot("refusal")
@@ -64,7 +68,8 @@ HEAD_SPLIT = Fix(
         "https://github.com/huggingface/transformers/issues/48307",
         "https://github.com/vllm-project/vllm/issues/11797",
     ),
-    log_lines=("shape '[..., -1, ...]' is invalid for input of size",),
+    log_lines=("shape '[..., -1, ...]' is invalid for input of size && tp_plan",),
+    shared_lines=("shape '[..., -1, ...]' is invalid for input of size",),
     relies_on=(Names("transformers.core_model_loading", "", "Chunk", new_in="5"),),
 )
 

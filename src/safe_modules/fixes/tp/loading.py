@@ -19,7 +19,8 @@ TIED = Fix(
     ),
     cause="The output layer gets the hooks of a sharded layer, and then the embeddings' unsharded weight.",
     remedy="Leave a tied output layer unsharded.",
-    log_lines=("mm.default... got mixed torch.Tensor and DTensor", "loss_utils.py\nExpected input batch_size"),
+    log_lines=("mm.default... got mixed torch.Tensor and DTensor && lm_head( && tp_plan",),
+    shared_lines=("mm.default... got mixed torch.Tensor and DTensor", "loss_utils.py\nExpected input batch_size"),
     relies_on=(Names("transformers.modeling_utils", "PreTrainedModel", "_tp_plan"),),
     only_where_targets_exist=True,
 )

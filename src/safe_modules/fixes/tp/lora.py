@@ -27,6 +27,10 @@ FIX = Fix(
     cause="The layer takes or gives only this rank's slice. The adapter is whole, or its parts are not summed.",
     remedy="Keep the adapter whole on every rank, and gather its input or slice its output.",
     log_lines=(
+        "result + lora_B(lora_A(\nmust match the size of tensor && tp_plan",
+        "result + lora_B(lora_A(\nis invalid for input of size && tp_plan",
+    ),
+    shared_lines=(
         "result + lora_B(lora_A(\nmust match the size of tensor",
         "result + lora_B(lora_A(\nis invalid for input of size",
     ),

@@ -63,7 +63,10 @@ FOREACH = Fix(
     cause="The foreach and fused kernels get all parameters of one device and dtype in one call, sharded or not.",
     remedy="Make one call for the DTensors and one for the rest.",
     links=("https://github.com/pytorch/pytorch/issues/183207",),
-    log_lines=("aten._foreach_... got mixed torch.Tensor and DTensor", "aten._fused_... got mixed torch.Tensor"),
+    log_lines=(
+        "aten._foreach_... got mixed torch.Tensor and DTensor && !aten._foreach_norm",
+        "aten._fused_... got mixed torch.Tensor",
+    ),
     relies_on=(Names("torch.distributed.tensor._api", "DTensor._op_dispatcher", "_allow_implicit_replication"),),
 )
 

@@ -13,6 +13,10 @@ FIX = Fix(
     cause="Each rank computes some of the heads, but the attention still counts all of them, and has a bias for each.",
     remedy="Give each rank its own heads' bias, and sum the table's gradient, unless the script has sharded it.",
     log_lines=(
+        "modeling_t5.py\nmust match the size of tensor b (...) at non-singleton dimension 1 && parallelize_module",
+        "self.n_heads, self.key_value_proj_dim)\nis invalid for input of size && parallelize_module",
+    ),
+    shared_lines=(
         "modeling_t5.py\nmust match the size of tensor b (...) at non-singleton dimension 1",
         "self.n_heads, self.key_value_proj_dim)\nis invalid for input of size",
     ),

@@ -26,7 +26,11 @@ TORCH_WIDTH = Fix(
     cause="RowwiseParallel takes its input's full width to be the local width times the ranks.",
     remedy="Wrap the input as a DTensor of the layer's own width first.",
     links=("https://github.com/pytorch/pytorch/issues/150336",),
-    log_lines=("a and b must have same reduction dim",),
+    log_lines=(
+        "a and b must have same reduction dim && distributed/tensor/ && !transformers/",
+        "a and b must have same reduction dim && RowwiseParallel && !transformers/",
+    ),
+    shared_lines=("a and b must have same reduction dim",),
 )
 
 
@@ -40,7 +44,11 @@ WIDTH = Fix(
     symptom="With tp_plan=\"auto\", an MLP whose width the ranks do not divide raises 'must have same reduction dim'.",
     cause="The row-wise style takes its input's full width to be the local width times the ranks.",
     remedy="Wrap the input as a DTensor of the layer's own width first.",
-    log_lines=("a and b must have same reduction dim",),
+    log_lines=(
+        "a and b must have same reduction dim && tp_plan",
+        "a and b must have same reduction dim && distributed/tensor/ && transformers/models/",
+    ),
+    shared_lines=("a and b must have same reduction dim",),
     only_where_targets_exist=True,
 )
 

@@ -17,6 +17,7 @@ NOT_FINITE = Fix(
     symptom="Every rank's weights become NaN, the job trains on, and nothing says in which step or rank that began.",
     cause="One rank's NaN reaches all the others with the next reduction of the gradients.",
     remedy="Note which losses and gradients are not finite, and once the weights follow, name the first step and rank.",
+    shared_lines=("Current loss scale already at minimum", "'grad_norm': nan", "'loss': nan"),
     relies_on=(*LOOKING, Names(PARAMETERS, "Init", "ds_tensor? ds_numel? ds_process_group final_location?")),
 )
 

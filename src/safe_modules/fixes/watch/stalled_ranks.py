@@ -21,6 +21,12 @@ STALLED = Fix(
         "https://github.com/pytorch/pytorch/issues/141069",
         "https://github.com/Lightning-AI/pytorch-lightning/issues/20404",
     ),
+    shared_lines=(
+        "Watchdog caught collective operation timeout",
+        "Timed out waiting ...ms for",
+        "Application timeout caused pair closure",
+        "failed to pass monitoredBarrier",
+    ),
     relies_on=(
         UNTRACED,
         Names(_LOADER, "_BaseDataLoaderIter", "_num_yielded"),

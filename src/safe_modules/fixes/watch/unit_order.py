@@ -21,6 +21,13 @@ ORDER = Fix(
     cause="Collectives are paired by their order alone, so one module's shards are gathered with another's.",
     remedy="Compare the order of the modules between ranks, and name the step and each side's module.",
     links=("https://github.com/QwenLM/Qwen3-VL/issues/126", "https://github.com/modelscope/ms-swift/issues/3213"),
+    shared_lines=(
+        "Invalidate trace cache @ && timeout",
+        "Invalidate trace cache @ && Timed out",
+        "disagreement between rank0 and rank",
+        "Forward order differs across ranks",
+        "still have inflight params",
+    ),
     relies_on=(
         UNTRACED,
         Names(FSDP2_PARAMETER, "FSDPParam", "_param_fqn"),

@@ -161,6 +161,9 @@ class UnknownKey(NamedTuple):
     nearest: str | None
 
     def __str__(self) -> str:
+        table = {(): "_REMOVED_TOP_LEVEL_CONFIG_KEYS", ("zero_optimization",): "_REMOVED_ZERO_CONFIG_KEYS"}
+        if (reason := (_find(f"runtime.config:{table.get(self.path[:-1])}") or {}).get(self.path[-1])) is not None:
+            return f"{'.'.join(self.path)} is no longer a key of DeepSpeed, which says: {reason.strip()}"
         hint = f" Did you mean {self.nearest}?" if self.nearest else ""
         return f"{'.'.join(self.path)} is not a key of this DeepSpeed.{hint}"
 

@@ -22,6 +22,8 @@ MODEL = Fix(
         "transformers 4, keep the other ranks from writing them over the main one's file."
     ),
     links=("https://github.com/deepspeedai/DeepSpeed/issues/7900", "https://github.com/huggingface/trl/issues/4416"),
+    log_lines=("copying a param with shape torch.Size([0]) from checkpoint && !lora_ && !distributed/fsdp",),
+    shared_lines=("copying a param with shape torch.Size([0]) from checkpoint && !lora_",),
 )
 
 
@@ -55,6 +57,8 @@ ADAPTER = Fix(
     cause="Between steps, a partitioned parameter is an empty stand-in, and that is what the state dict holds.",
     remedy="Refuse before the adapter is written, or warn if the script has just gathered weights of its own.",
     links=("https://github.com/huggingface/peft/issues/2892", "https://github.com/huggingface/trl/issues/4416"),
+    log_lines=("lora_...copying a param with shape torch.Size([0]) from checkpoint && !distributed/fsdp",),
+    shared_lines=("lora_...copying a param with shape torch.Size([0]) from checkpoint",),
 )
 
 

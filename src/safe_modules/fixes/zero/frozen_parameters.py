@@ -76,7 +76,8 @@ EMPTY_GROUP = Fix(
         "https://github.com/hiyouga/LlamaFactory/issues/10144",
         "https://github.com/deepspeedai/DeepSpeedExamples/issues/756",
     ),
-    log_lines=("lr_scheduler.py\nValueError: zip() argument 2 is longer than argument 1",),
+    log_lines=("lr_scheduler.py\nValueError: zip() argument 2 is longer than argument 1 && deepspeed",),
+    shared_lines=("ValueError: zip() argument 2 is longer than argument 1 && lr_scheduler.py",),
     relies_on=(
         Names(_SCHEDULERS, "LRScheduler", "base_lrs _last_lr"),
         Names(_SCHEDULERS, "SequentialLR", "_schedulers"),

@@ -59,7 +59,11 @@ RECOMPUTE = Fix(
         "https://github.com/huggingface/transformers/issues/47254",
         "https://github.com/deepspeedai/DeepSpeed/pull/8148",
     ),
-    log_lines=("Recomputed values for the following tensors have different metadata",),
+    log_lines=(
+        "recomputed ...'shape': torch.Size([0]) && Recomputed values for the following tensors && !distributed/fsdp",
+        "recomputed ...'shape': [0] && Recomputed values for the following tensors && !distributed/fsdp",
+    ),
+    shared_lines=("Recomputed values for the following tensors && !recomputed ...'shape'",),
     relies_on=(
         Names("torch.utils.checkpoint", "_CheckpointFrame", "metadata_fn"),
         Names(PARAMETERS, "Init", "ds_shape?"),

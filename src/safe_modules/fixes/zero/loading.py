@@ -181,7 +181,10 @@ WORLD_SIZE = Fix(
     cause="Frozen parameters' shards are copied before the world size is checked, and a new rank finds no file.",
     remedy="When such a load fails, name both world sizes and the way to convert the checkpoint.",
     links=("https://github.com/deepspeedai/DeepSpeed/issues/2898",),
-    log_lines=("in load_module_state_dict\nThe size of tensor a",),
+    log_lines=(
+        "in load_module_state_dict\nThe size of tensor a",
+        "The checkpoint being loaded used a DP world size of",
+    ),
     relies_on=(Names(ENGINE, "DeepSpeedEngine", "_get_ckpt_name checkpoint_engine seq_dp_world_size"),),
 )
 

@@ -19,6 +19,7 @@ def _relative_error(device: str) -> float:
     schedule = ScheduleGPipe(PipelineStage(model[rank], rank, 2, weight.device), 4, mse_loss)
     for x in batches:
         schedule.step(target=x) if rank else schedule.step(x)
+    assert weight.grad is not None
     return float((weight.grad - expected).norm() / expected.norm())
 
 
