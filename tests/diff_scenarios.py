@@ -17,6 +17,7 @@ SCENARIOS = {
         *.test_state_and_losses*fsdp1* *.test_trainer?1? *.test_drop_in_rollback*fsdp1* *.test_full_state_dict_is_left*
     """,
     "accelerate.fsdp-rank-files": "*.test_full_state_dict?*fsdp1?",
+    "accelerate.fsdp2-checkpoint-rng": "TestCheckpointedDropout.*",
     "accelerate.fsdp2-early-state": "*.test_state_from_before_prepare* *.test_adagrad_resumes* *steps_local_shards*",
     "accelerate.gather-dict": "*.test_gathering_dicts*",
     "accelerate.pickled-autocast": "TestAutocast.test_a_pickled* *.test_other_copies_are_as_before*",

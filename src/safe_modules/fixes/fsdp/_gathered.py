@@ -1,20 +1,29 @@
-"""Knows which units are still gathered, and whether their shards have changed since.
+"""Knows which units a forward has left gathered, and whether their shards have changed since.
 
-To reshard after every forward that has no backward would make generation and frozen models gather again and again. So
-it takes evidence. A change in place raises a version counter on all ranks alike, and they gather again together. One
-through `.data` shows only in the values, which differ by rank and reach the host late, so that is only warned of.
+To reshard after every forward that has no backward would make generation and frozen models gather again and again, and
+would hang ranks that run such a model alone. So it takes evidence that all ranks have:
+
+- Most changes in place raise a version counter.
+- One through `.data`, or a foreach on DTensors, shows only in the values. After 1, 2, 4 and so on steps, the ranks
+  compare fingerprints of their shards with earlier ones. They tell each other only in a forward that communicates
+  anyway. In any other, each warns.
+
+A unit that has been seen to change is resharded after every step from then on.
 """
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.distributed.fsdp._common_utils import _is_fsdp_flattened
 
 from safe_modules._probes import fingerprints
-from safe_modules._runtime.events import Reporter
+from safe_modules._probes.models import is_dtensor
+from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
+from safe_modules.engine.fix import Fix
 
 _MOST_STEPS_BETWEEN_LOOKS = 512
 
@@ -23,6 +32,10 @@ class Fsdp1:
     """What is done to a `FlatParamHandle`."""
 
     CURE = "Update the parameters themselves, in place under torch.no_grad(), and not their .data."
+
+    @staticmethod
+    def group(handle: Any) -> Any:
+        return handle.process_group
 
     @staticmethod
     def is_gathered(handle: Any) -> bool:
@@ -48,6 +61,10 @@ class Fsdp2:
     CURE = "Call reshard() on that module before you update it."
 
     @staticmethod
+    def group(unit: Any) -> Any:
+        return getattr(unit.mesh_info, "shard_process_group", None)
+
+    @staticmethod
     def is_gathered(unit: Any) -> bool:
         return not unit.is_sharded and unit._all_gather_result is None
 
@@ -65,100 +82,108 @@ class Fsdp2:
         unit._to_sharded()
 
 
-class _Gathering:
-    def __init__(self, kind: Any, versions: list[int]) -> None:
-        self.kind, self.versions = kind, versions
-        self.steps = self.steps_at_last_look = 0
-        self.fingerprints: fingerprints.Download | None = None
-        """Of the shards, at the first step that the unit has stayed gathered through."""
+class _Kept:
+    """A unit that stays gathered after its forward."""
+
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+        self.versions: list[int] | None = None
+        self.awaits_backward = self.is_the_scripts_choice = self.communicates = False
+        self.keeps_changing = self.is_due = False
+        self.steps, self.next_look = 0, 1
+        self.fingerprints: list[Tensor] | None = None
 
 
-_gatherings: Slot[_Gathering] = Slot("gatherings")
-_without_a_baseline: Slot[bool] = Slot("new units")
-_baselines: Slot[list[int]] = Slot("baselines")
-"""An FSDP2 unit's versions after the first step of its life. By then a frozen model has been loaded."""
-
-_downloads = fingerprints.Downloads()
+_kept: Slot[_Kept] = Slot("kept")
+_is_sharded: Slot[bool] = Slot("sharded optimizers")
 
 
-def _versions(unit: Any, kind: Any) -> list[int]:
-    return [0 if each.is_inference() else each._version for each in kind.holders(unit)]
+def note_gathered(unit: Any, by_the_script: bool | None = None) -> None:
+    """FSDP2 calls it with `by_the_script` when it has gathered the unit, and FSDP1 after each forward."""
+    if (kept := _kept.get(unit)) is not None:
+        kept.versions = _versions(unit, kept)
+        if by_the_script is not None:
+            kept.is_the_scripts_choice, kept.fingerprints = by_the_script, None
 
 
-def note_new(unit: Any) -> None:
-    _without_a_baseline.set(unit, True)
+def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) -> None:
+    for unit in (each for each in units if kind.group(each) is not None):
+        if (kept := _kept.get(unit)) is None:
+            kept = _kept.set(unit, _Kept(kind))
+            Ranks.of(kind.group(unit)).announce(fix.id)
+        kept.communicates = communicates
+        kept.awaits_backward = torch.is_grad_enabled() and any(each.requires_grad for each in kind.holders(unit))
+        if kind.is_gathered(unit) and kept.versions not in (None, _versions(unit, kept)):
+            _follow_from_now_on(fix, unit, kept)
+        elif kept.is_due and kept.fingerprints is not None and fingerprints.may_look():
+            _look(fix, unit, kept)
+        kept.is_due = False
+        if not kind.is_gathered(unit):
+            kept.fingerprints = None
 
 
-def note(unit: Any, kind: Any) -> None:
-    """FSDP1 calls it after each forward, whether that has gathered the unit or not."""
-    if kind is Fsdp1 and (gathering := _gatherings.get(unit)) is not None:
-        gathering.versions = _versions(unit, kind)
-    else:
-        _gatherings.set(unit, _Gathering(kind, _versions(unit, kind)))
-
-
-def before_forward(fix: Reporter, unit: Any) -> None:
-    if (gathering := _gatherings.get(unit)) is None:
+def after_step(fix: Fix, optimizer: Any) -> None:
+    """Only a sharded optimizer's steps count. Any other may be one rank's own."""
+    if _kept.is_empty() or not _is_sharded.ensure(optimizer, lambda: _holds_shards(optimizer)):
         return
-    if not gathering.kind.is_gathered(unit):
-        _gatherings.pop(unit)
-    elif _versions(unit, gathering.kind) != gathering.versions:
-        _reshard(fix, unit, gathering)
-    elif gathering.fingerprints is not None and fingerprints.may_look():
-        last = gathering.steps_at_last_look
-        if gathering.steps >= max(last + 1, min(2 * last, last + _MOST_STEPS_BETWEEN_LOOKS)):
-            gathering.steps_at_last_look = gathering.steps
-            compare = functools.partial(_compare, fix, gathering.kind.CURE)
-            _downloads.add(compare, gathering.fingerprints, _fingerprints(unit, gathering.kind))
-        _downloads.collect()
+    for unit, kept in _kept.items():
+        if (
+            kept.awaits_backward
+            or kept.is_the_scripts_choice
+            or kept.versions is None
+            or not kept.kind.is_gathered(unit)
+        ):
+            continue
+        if kept.keeps_changing:
+            kept.kind.reshard(unit)
+        elif fingerprints.may_look():
+            kept.steps += 1
+            if kept.steps >= kept.next_look:
+                kept.is_due, kept.next_look = True, min(2 * kept.steps, kept.steps + _MOST_STEPS_BETWEEN_LOOKS)
+            kept.fingerprints = _fingerprints(unit, kept) if kept.fingerprints is None else kept.fingerprints
+            # The module shows the gathered copies, and a script that is about to update a teacher may list them.
+            if kept.steps == 1 and kept.kind is Fsdp2 and kept.communicates and _all_have(fix, unit, kept):
+                kept.kind.reshard(unit)
 
 
-def after_step(fix: Reporter) -> None:
-    for unit, _ in _without_a_baseline.items():
-        _without_a_baseline.pop(unit)
-        if hasattr(unit, "fsdp_params"):  # Its constructor may have raised.
-            _baselines.set(unit, _versions(unit, Fsdp2))
-    for unit, gathering in _gatherings.items():
-        if not gathering.kind.is_gathered(unit):
-            _gatherings.pop(unit)
-        elif gathering.kind is Fsdp2 and _is_an_average(unit):
-            # The module shows the gathered copies, and the script may be about to list its parameters.
-            _reshard(fix, unit, gathering)
-        else:
-            gathering.steps += 1
-            if gathering.fingerprints is None and fingerprints.may_look():
-                gathering.fingerprints = _fingerprints(unit, gathering.kind)
+def _holds_shards(optimizer: Any) -> bool:
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    return any(is_dtensor(each) or _is_fsdp_flattened(each) for each in parameters)
 
 
-def _is_an_average(unit: Any) -> bool:
-    """Its shards change as the job goes on, and yet no backward has reached it."""
-    baseline = _baselines.get(unit)
-    has_changed = baseline is not None and baseline != _versions(unit, Fsdp2)
-    return has_changed and all(each.grad is None for each in Fsdp2.shards(unit))
+def _versions(unit: Any, kept: _Kept) -> list[int]:
+    return [0 if each.is_inference() else each._version for each in kept.kind.holders(unit)]
 
 
-def _reshard(fix: Reporter, unit: Any, gathering: _Gathering) -> None:
-    _gatherings.pop(unit)
-    gathering.kind.reshard(unit)
-    fix.repaired("resharded a unit that a forward had left gathered, so that it sees the updates of its shards")
-
-
-def _fingerprints(unit: Any, kind: Any) -> fingerprints.Download:
+def _fingerprints(unit: Any, kept: _Kept) -> list[Tensor]:
     with fingerprints.looking():
-        readable = (each for each in map(fingerprints.plain_values, kind.shards(unit)) if each is not None)
-        return fingerprints.Download(list(map(fingerprints.fingerprint, readable)))
+        readable = (each for each in map(fingerprints.plain_values, kept.kind.shards(unit)) if each is not None)
+        return list(map(fingerprints.fingerprint, readable))
 
 
-def _compare(fix: Reporter, cure: str, before: list[int], now: list[int]) -> None:
-    if before != now:
-        fix.warn(
-            "the shards of a unit have been changed through .data, but it is still gathered from an earlier forward "
-            f"that had no backward, so its forwards use the old weights. {cure}"
-        )
+def _all_have(fix: Fix, unit: Any, kept: _Kept) -> bool:
+    return Ranks.of(kept.kind.group(unit)).all_have(fix.id, have_met=True)
 
 
-def is_a_gathered_copy(tensor: Any) -> bool:
-    units = (unit for unit, each in _gatherings.items() if each.kind is Fsdp2 and each.steps and not unit.is_sharded)
-    copies = (getattr(each, "_unsharded_param", None) for unit in units for each in unit.fsdp_params)
-    address = fingerprints.plain_values(tensor)
-    return address is not None and any(each is not None and each.data_ptr() == address.data_ptr() for each in copies)
+def _look(fix: Fix, unit: Any, kept: _Kept) -> None:
+    """It waits for the device."""
+    before, now = ([each.item() for each in values or ()] for values in (kept.fingerprints, _fingerprints(unit, kept)))
+    stale = "it was still gathered from an earlier forward that had no backward"
+    if not kept.communicates or not _all_have(fix, unit, kept):
+        if before != now:
+            fix.warn(f"a unit's shards have changed while {stale}, so it runs on its old weights. {kept.kind.CURE}")
+    elif Ranks.of(kept.kind.group(unit)).largest([before != now])[0]:
+        _follow_from_now_on(fix, unit, kept)
+        if kept.steps > 2:
+            fix.warn(
+                f"a unit's shards have changed while {stale}. It follows them from now on, but for some steps it "
+                f"may have run on its old weights. {kept.kind.CURE}"
+            )
+
+
+def _follow_from_now_on(fix: Fix, unit: Any, kept: _Kept) -> None:
+    if _all_have(fix, unit, kept):
+        kept.keeps_changing = True
+        if kept.kind.is_gathered(unit):
+            kept.kind.reshard(unit)
+        fix.repaired("resharded a unit that a forward had left gathered, so that it sees the updates of its shards")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safe_modules.engine.fix import Fix, Names
-from safe_modules.fixes._shared import READING_TENSORS, UNTRACED, at_steps
+from safe_modules.fixes._shared import RANKS, READING_TENSORS, UNTRACED, at_steps
 from safe_modules.fixes.fsdp import FSDP2_PARAMETER, FSDP2_UNIT
 
 _FSDP1, _FLAT = "torch.distributed.fsdp._runtime_utils", "torch.distributed.fsdp._flat_param"
@@ -16,12 +16,12 @@ _LOGIC = "safe_modules.fixes.fsdp._gathered"
 
 FIX = Fix(
     id="torch.fsdp-stale-weights",
-    kinds=("repairs", "refuses", "warns"),
+    kinds=("repairs", "warns"),
     added_in="0.3.0",
     changes_results=True,
     symptom="Under FSDP1 or FSDP2, a moving average or a teacher silently keeps the weights of its first forward.",
     cause="The root unit stays gathered for a backward that never comes, and later forwards reuse that copy.",
-    remedy="Gather a unit again once its shards have been changed in place. Warn of a change through .data.",
+    remedy="Gather a unit again once its shards have changed, and reshard it after each step from then on.",
     links=("https://github.com/pytorch/pytorch/issues/117742", "https://github.com/pytorch/pytorch/issues/144289"),
     shared_lines=(
         "aten.lerp_... got mixed torch.Tensor and DTensor",
@@ -29,84 +29,73 @@ FIX = Fix(
         "aten.copy_... got mixed torch.Tensor and DTensor",
     ),
     relies_on=(
+        *RANKS,
         UNTRACED,
         *READING_TENSORS,
         Names("torch", "Tensor", "_version"),
         Names(_FLAT, "FlatParamHandle", "flat_param needs_unshard uses_sharded_strategy _skipped_use_sharded_views"),
-        Names(_FLAT, "FlatParamHandle", "_free_unsharded_flat_param"),
+        Names(_FLAT, "FlatParamHandle", "_free_unsharded_flat_param _sharding_strategy process_group"),
+        Names(_FLAT, "", "RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES"),
+        Names("torch.distributed.fsdp._common_utils", "_FSDPState", "_handle _is_root _all_handles"),
+        Names("torch.distributed.fsdp._common_utils", "", "_is_fsdp_flattened"),
+        Names(FSDP2_UNIT, "FSDPParamGroup", "mesh_info _training_state _reshard_after_forward _use_post_forward_mesh"),
         Names(_FLAT, "FlatParameter", "_local_shard? _params?"),
         Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params is_sharded _to_sharded _all_gather_result"),
-        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param _unsharded_param?"),
+        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param"),
         Names(_FSDP2_STATE, "FSDPState", "_fsdp_param_groups|_fsdp_param_group _state_ctx _is_root"),
         Names(_FSDP2_STATE, "FSDPStateContext", "all_states"),
     ),
 )
 
 
-@FIX.precedes(_FSDP2_STATE, "FSDPState._root_pre_forward")
-def _fsdp2_forward_begins(state: Any, /, *_: Any, **__: Any) -> None:
+@FIX.looks_at(_FSDP2_STATE, "FSDPState._root_pre_forward")
+def _fsdp2_forward(original: Callable[..., Any], state: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(state, *args, **kwargs)
+    if state._is_root:
+        FIX.attempt(_fsdp2_forward_begins, state._state_ctx.all_states)
+    return result
+
+
+def _fsdp2_forward_begins(states: list[Any]) -> None:
     """The root looks at all its units, before any is prefetched."""
     from safe_modules.fixes.fsdp import _gathered
 
-    for each in state._state_ctx.all_states if state._is_root else [state]:
-        for unit in getattr(each, "_fsdp_param_groups", None) or filter(
-            None, [getattr(each, "_fsdp_param_group", None)]
-        ):
-            _gathered.before_forward(FIX, unit)
+    lists = (getattr(each, "_fsdp_param_groups", None) or [getattr(each, "_fsdp_param_group", None)] for each in states)
+    units = [unit for each in lists for unit in each if unit is not None]
+    kept = [unit for unit in units if not unit._reshard_after_forward or unit._use_post_forward_mesh]
+    _gathered.before_forward(FIX, _gathered.Fsdp2, kept, communicates=len(kept) < len(units))
 
 
 @FIX.precedes(FSDP2_UNIT, "FSDPParamGroup._to_unsharded")
 def _fsdp2_is_gathered(unit: Any, /, *_: Any, **__: Any) -> None:
+    if gathered := sys.modules.get(_LOGIC):
+        gathered.note_gathered(unit, by_the_script=unit._training_state.name == "IDLE")
+
+
+@FIX.looks_at(_FSDP1, "_root_pre_forward", "state")
+def _fsdp1_forward(original: Callable[..., Any], /, state: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(state, *args, **kwargs)
+    if state._is_root:
+        FIX.attempt(_fsdp1_forward_begins, state)
+    return result
+
+
+def _fsdp1_forward_begins(root: Any) -> None:
     from safe_modules.fixes.fsdp import _gathered
 
-    _gathered.note(unit, _gathered.Fsdp2)
-
-
-@FIX.precedes(_FSDP1, "_root_pre_forward", "state")
-def _fsdp1_forward_begins(state: Any, *_: Any, **__: Any) -> None:
-    from safe_modules.fixes.fsdp import _gathered
-
-    if state._handle:
-        _gathered.before_forward(FIX, state._handle)
+    sharded = [each for each in root._all_handles if each.uses_sharded_strategy]
+    resharding = sys.modules[_FLAT].RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES
+    kept = [each for each in sharded if each is root._handle or each._sharding_strategy not in resharding]
+    _gathered.before_forward(FIX, _gathered.Fsdp1, kept, communicates=len(kept) < len(sharded))
 
 
 @FIX.precedes(_FSDP1, "_post_forward_reshard", "state", "handle")
 def _fsdp1_forward_ends(state: Any, handle: Any, *_: Any, **__: Any) -> None:
-    from safe_modules.fixes.fsdp import _gathered
-
-    if handle and handle.uses_sharded_strategy:
-        _gathered.note(handle, _gathered.Fsdp1)
-
-
-@FIX.precedes(FSDP2_UNIT, "FSDPParamGroup.__init__")
-def _fsdp2_is_built(unit: Any, /, *_: Any, **__: Any) -> None:
-    from safe_modules.fixes.fsdp import _gathered
-
-    _gathered.note_new(unit)
+    if gathered := sys.modules.get(_LOGIC):
+        gathered.note_gathered(handle)
 
 
 @at_steps(FIX, "post")
-def _has_stepped(*_: Any) -> None:
+def _has_stepped(optimizer: Any, *_: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
-        gathered.after_step(FIX)
-
-
-@FIX.wraps(
-    "torch.distributed.tensor._dispatch",
-    "OpDispatcher._try_replicate_spec_for_scalar_tensor",
-    "self",
-    "op_call",
-    "tensor_arg",
-)
-def _meets_a_plain_tensor(
-    original: Callable[..., Any], dispatcher: Any, /, op_call: Any, tensor_arg: Any, *args: Any, **kwargs: Any
-) -> Any:
-    try:
-        return original(dispatcher, op_call, tensor_arg, *args, **kwargs)
-    except RuntimeError as error:
-        if (gathered := sys.modules.get(_LOGIC)) and gathered.is_a_gathered_copy(tensor_arg):
-            raise FIX.refusal(
-                f"{error} The plain one is a weight that FSDP2 has left gathered after a forward with no backward. "
-                "Call reshard() on that module before you update it."
-            ) from error
-        raise
+        gathered.after_step(FIX, optimizer)

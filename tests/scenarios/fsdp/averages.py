@@ -1,0 +1,177 @@
+"""A second model under FSDP that has forwards and no backward, and optimizers and checkpoints that FSDP changes."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+
+from safe_modules.fixes._repro import Warnings
+from safe_modules.fixes._shared import works_by_layer
+from safe_modules.fixes.fsdp.repro.torch import loss_of, outputs_of, two_layers
+from scenarios import fired, patched, recorded_collectives, stock
+
+STALE = "torch.fsdp-stale-weights"
+WRAPPINGS = ["fsdp1", "fsdp1-orig", "fsdp1-grad-op", "fsdp2", "fsdp2-kept"]
+
+
+def _wrap(model, wrapping):
+    device = next(model.parameters()).device
+    if dist.get_world_size() == 1:
+        return model
+    if wrapping.startswith("fsdp2"):
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        options = {"reshard_after_forward": False} if "kept" in wrapping else {}
+        for unit in (model[0], model):
+            fully_shard(unit, mesh=mesh, **options)
+        return model
+    strategy = {"grad-op": ShardingStrategy.SHARD_GRAD_OP, "no-shard": ShardingStrategy.NO_SHARD}.get(wrapping[6:])
+    options = {
+        "device_id": device,
+        "use_orig_params": wrapping[6:] in ("orig", "no-shard"),
+        "sharding_strategy": strategy,
+    }
+    model[0] = FullyShardedDataParallel(model[0], **options)
+    return FullyShardedDataParallel(model, **options)
+
+
+def _train_with_an_average(device, wrapping, how="held", first_forward=2):
+    warnings, model = Warnings(), two_layers(device)
+    average, model = _wrap(copy.deepcopy(model).requires_grad_(False), wrapping), _wrap(model, wrapping)
+    optimizer, pairs = (
+        torch.optim.SGD(model.parameters(), lr=0.5),
+        list(zip(average.parameters(), model.parameters(), strict=True)),
+    )
+    outputs = [outputs_of(average, device)] if first_forward == 0 else []
+    for step in range(1, 8):
+        with recorded_collectives() as collectives:
+            loss_of(model, step, device).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            listed = list(zip(average.parameters(), model.parameters(), strict=True)) if how == "listed" else pairs
+            with torch.no_grad():
+                if how == "foreach":
+                    torch._foreach_lerp_(*map(list, zip(*listed, strict=True)), 0.5)
+                for slow, fast in listed if how in ("held", "listed", "data") else ():
+                    (slow.data if how == "data" else slow).lerp_(fast, 0.5)
+            outputs += [outputs_of(average, device) for _ in range(2 * (step >= first_forward))]
+    gathers = sum("allgather" in name for name in collectives)
+    return torch.stack(outputs), gathers, warnings.text, set(fired())
+
+
+def _run_a_reference_alone(device, wrapping):
+    model, reference = _wrap(two_layers(device), wrapping), _wrap(two_layers(device).requires_grad_(False), wrapping)
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.5), [outputs_of(reference, device).tolist()]
+    for step in range(3):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        outputs += [outputs_of(reference, device).tolist()] if dist.get_rank() == 0 else []
+    return outputs, fired()
+
+
+def _evaluate_before_the_step(device, wrapping):
+    model = _wrap(two_layers(device), wrapping)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in range(3):
+        loss_of(model, step, device).backward()
+        outputs_of(model, device)
+        optimizer.step()
+        optimizer.zero_grad()
+    return outputs_of(model, device)
+
+
+class TestAverages:
+    @pytest.mark.parametrize(
+        ("wrapping", "how", "first_forward"),
+        [
+            *((each, "held", 0) for each in WRAPPINGS),
+            *((each, how, 0) for each in ("fsdp1", "fsdp1-orig", "fsdp2") for how in ("foreach", "listed", "data")),
+            *(("fsdp2", how, 2) for how in ("foreach", "listed")),
+        ],
+    )
+    def test_an_average_is_that_of_one_process(self, device, wrapping, how, first_forward):
+        (expected, *_), *_ = stock(_train_with_an_average, 1, device, wrapping, how, first_forward)
+        for outputs, _, _, acted in patched(_train_with_an_average, 2, device, wrapping, how, first_forward):
+            torch.testing.assert_close(outputs, expected)
+            assert acted == {STALE}
+
+    @pytest.mark.parametrize("wrapping", WRAPPINGS)
+    def test_a_frozen_model_is_not_gathered_again(self, device, wrapping):
+        before, after = (
+            launch(_train_with_an_average, 2, device, wrapping, "never", 0)[0] for launch in (stock, patched)
+        )
+        assert after[0].equal(before[0]) and after[1] == before[1] and not after[3]
+
+    @pytest.mark.parametrize(("wrapping", "how"), [("fsdp1-grad-op", "data"), ("fsdp2-kept", "foreach")])
+    def test_a_change_that_no_counter_shows_in_a_model_that_never_communicates(self, device, wrapping, how):
+        assert "runs on its old weights" in patched(_train_with_an_average, 2, device, wrapping, how, 0)[0][2]
+
+    @pytest.mark.parametrize("wrapping", ["fsdp1-grad-op", "fsdp2-kept"])
+    def test_one_rank_may_run_a_frozen_model_that_stays_gathered(self, device, wrapping):
+        before, after = (launch(_run_a_reference_alone, 2, device, wrapping) for launch in (stock, patched))
+        assert after == before
+
+    @pytest.mark.parametrize("wrapping", ["fsdp1", "fsdp2-kept"])
+    def test_an_evaluation_between_backward_and_the_step(self, device, wrapping):
+        (expected,) = stock(_evaluate_before_the_step, 1, device, wrapping)
+        torch.testing.assert_close(patched(_evaluate_before_the_step, 2, device, wrapping)[0], expected)
+
+
+class Lamb(torch.optim.SGD):
+    """Only its name counts."""
+
+
+def _step(device, wrapping, kind):
+    warnings, model = Warnings(), _wrap(two_layers(device), wrapping)
+    optimizer = kind(model.parameters(), lr=0.1)
+    loss_of(model, 0, device).backward()
+    optimizer.step()
+    return warnings.text
+
+
+class TestOptimizersByLayer:
+    @pytest.mark.parametrize("wrapping", ["fsdp1", "fsdp1-orig", "fsdp1-grad-op"])
+    def test_flat_shards_are_warned_of(self, device, wrapping):
+        assert "Lamb works by layer or by matrix, but FSDP1" in patched(_step, 2, device, wrapping, Lamb)[0]
+
+    @pytest.mark.parametrize(
+        ("wrapping", "kind"), [("fsdp1-no-shard", Lamb), ("fsdp2", Lamb), ("fsdp1", torch.optim.AdamW)]
+    )
+    def test_whole_tensors_and_other_optimizers_are_not(self, device, wrapping, kind):
+        assert "by layer" not in patched(_step, 2, device, wrapping, kind)[0]
+
+    def test_which_names_are_known(self):
+        known = [
+            "Adafactor",
+            "FusedLAMB",
+            "LAMB8bit",
+            "LARS",
+            "MuonWithAdam",
+            "AdamP",
+            "GaLoreAdamW",
+            "NovoGrad",
+            "SOAP",
+        ]
+        others = ["AdamW", "PagedAdam", "LambdaSGD", "Lion", "SGD", "Prodigy", "ScalarSGD", "AdamPlus", "RMSprop"]
+        assert [name for name in known + others if works_by_layer(type(name, (), {})())] == known
+
+
+class TestCheckpointedDropout:
+    @pytest.fixture(autouse=True)
+    def _job(self):
+        from safe_modules.fixes.fsdp.repro.accelerate import gradient_with_dropout
+
+        self.job = gradient_with_dropout
+
+    def test_the_gradient_is_that_without_checkpointing(self, device):
+        assert patched(self.job, 2, device, True)[0].equal(stock(self.job, 2, device, False)[0])
+
+    def test_a_model_that_draws_nothing_keeps_its_bits(self, device):
+        gradient, acted = patched(_and_what_fired, 2, device, self.job, True, 0.0)[0]
+        assert gradient.equal(stock(self.job, 2, device, True, 0.0)[0]) and not acted
+
+
+def _and_what_fired(device, job, *args):
+    return job(device, *args), fired()
