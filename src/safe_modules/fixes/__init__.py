@@ -24,7 +24,7 @@ _FILES = {
         matrix_optimizers reused_block skipped_layers universal
     """,
     "nvme": "buffers checkpoints partitions",
-    "saves": "accelerate_state dcp_overwrite deepspeed_tag sigterm torch_save trainer_checkpoint",
+    "saves": "accelerate_state dcp_overwrite deepspeed_tag modules_to_save sigterm torch_save trainer_checkpoint",
     "resume": "dcp_fresh_optimizer fsdp_optimizer fsdp_weights optimizer_state renamed_weights",
     "data": """
         data_order epochs gathering lightning_epoch resumed_draws sharded_twice shared_shuffle shuffle_buffer

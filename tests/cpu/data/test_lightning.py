@@ -14,7 +14,26 @@ pytestmark = pytest.mark.slow
 ROWS = range(16)
 
 
-def _fit(device, folder, checkpoint, package="lightning.pytorch", by_hand=False, shuffle=True, **options):
+class Resuming(DistributedSampler):
+    """Its first pass leaves out what an earlier run has read."""
+
+    skipped = 2
+
+    def __iter__(self):
+        skipped, self.skipped = self.skipped, 0
+        return iter(list(super().__iter__())[skipped:])
+
+
+def _fit(
+    device,
+    folder,
+    checkpoint,
+    package="lightning.pytorch",
+    by_hand=False,
+    shuffle=True,
+    kind=DistributedSampler,
+    **options,
+):
     lightning = importlib.import_module(package)
     rows = {}
 
@@ -27,7 +46,7 @@ def _fit(device, folder, checkpoint, package="lightning.pytorch", by_hand=False,
             return torch.optim.SGD(self.parameters(), lr=0.01)
 
         def train_dataloader(self):
-            sampler = DistributedSampler(ROWS, shuffle=shuffle)
+            sampler = kind(ROWS, shuffle=shuffle)
             sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed * by_hand)
             return DataLoader(ROWS, sampler=sampler, **{"batch_size": 2} | options)
 
@@ -67,6 +86,13 @@ def test_the_resumed_epochs_are_the_unbroken_runs(tmp_path, checkpoint, options)
     for (expected, *_), (stock_rows, stock_draw, _), (rows, draw, acted) in zip(unbroken, before, after, strict=True):
         assert (rows[2], rows[3]) == (expected[2], expected[3]) != (stock_rows[2], stock_rows[3])
         assert draw == stock_draw and acted == {"lightning.resumed-epoch"}
+
+
+def test_a_sampler_with_a_place_of_its_own_keeps_it_and_is_warned_of(tmp_path):
+    options = {"num_workers": 1, "kind": Resuming}
+    run(stock, tmp_path, None, {})
+    (before, _), (after, _) = (run(launch, tmp_path, "epoch=1.ckpt", options) for launch in (stock, patched))
+    assert after[:2] == before[:2] and len(after[0][2]) == 3 and after[2] == {"lightning.resumed-epoch"}
 
 
 def test_a_resume_inside_an_epoch_is_the_same_with_workers_as_without(tmp_path):

@@ -14,7 +14,7 @@ from safe_modules.fixes.fsdp.repro.torch import loss_of, outputs_of, two_layers
 from scenarios import fired, patched, recorded_collectives, stock
 
 STALE = "torch.fsdp-stale-weights"
-WRAPPINGS = ["fsdp1", "fsdp1-orig", "fsdp1-grad-op", "fsdp2", "fsdp2-kept"]
+WRAPPINGS = ["fsdp1", "fsdp1-orig", "fsdp1-grad-op", "fsdp1-prefetch", "fsdp2", "fsdp2-kept"]
 
 
 def _wrap(model, wrapping):
@@ -33,6 +33,7 @@ def _wrap(model, wrapping):
         "use_orig_params": wrapping[6:] in ("orig", "no-shard"),
         "sharding_strategy": strategy,
     }
+    options["forward_prefetch"] = "prefetch" in wrapping
     model[0] = FullyShardedDataParallel(model[0], **options)
     return FullyShardedDataParallel(model, **options)
 
@@ -71,8 +72,45 @@ def _run_a_reference_alone(device, wrapping):
     return outputs, fired()
 
 
-def _evaluate_before_the_step(device, wrapping):
+def _load_between_evaluations(device, wrapping):
     model = _wrap(two_layers(device), wrapping)
+    best = {name: 2 * value for name, value in model.state_dict().items()}
+    outputs = [outputs_of(model, device)]
+    model.load_state_dict(best)
+    outputs.append(outputs_of(model, device))
+    if wrapping != "fsdp1-prefetch":  # torch itself cannot prefetch within `summon_full_params`.
+        with FullyShardedDataParallel.summon_full_params(model, recurse=False):
+            outputs.append(outputs_of(model, device))
+    return [each.tolist() for each in (*outputs, outputs_of(model, device))]
+
+
+def _two_models_and_a_private_one(device, wrapping):
+    generator, critic, probe = (
+        _wrap(two_layers(device), wrapping),
+        _wrap(two_layers(device), wrapping),
+        two_layers(device),
+    )
+    optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.1) for each in (generator, critic, probe)}
+
+    def step(model, loss):
+        model.zero_grad()
+        loss.backward()
+        optimizers[model].step()
+
+    for number in range(4):
+        fake = generator(torch.eye(8, device=device) + dist.get_rank())
+        step(critic, critic(fake.detach()).square().mean())
+        step(generator, critic(fake).mean())
+        outputs = outputs_of(generator, device)
+        if dist.get_rank() == 0:
+            step(probe, loss_of(probe, number, device))
+    return outputs.tolist()
+
+
+def _evaluate_before_the_step(device, wrapping):
+    model = two_layers(device)
+    model[2].weight.requires_grad_(wrapping != "fsdp1-orig")  # One rank's shard of the root then has no gradient.
+    model = _wrap(model, wrapping)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for step in range(3):
         loss_of(model, step, device).backward()
@@ -113,7 +151,14 @@ class TestAverages:
         before, after = (launch(_run_a_reference_alone, 2, device, wrapping) for launch in (stock, patched))
         assert after == before
 
-    @pytest.mark.parametrize("wrapping", ["fsdp1", "fsdp2-kept"])
+    @pytest.mark.parametrize("wrapping", ["fsdp1-orig", "fsdp1-prefetch", "fsdp2"])
+    @pytest.mark.parametrize("job", [_load_between_evaluations, _two_models_and_a_private_one])
+    def test_jobs_that_were_right_are_left_alone(self, device, wrapping, job):
+        assert patched(_and_what_fired, 2, device, job, wrapping) == [
+            (each, {}) for each in stock(job, 2, device, wrapping)
+        ]
+
+    @pytest.mark.parametrize("wrapping", ["fsdp1", "fsdp1-orig", "fsdp2-kept"])
     def test_an_evaluation_between_backward_and_the_step(self, device, wrapping):
         (expected,) = stock(_evaluate_before_the_step, 1, device, wrapping)
         torch.testing.assert_close(patched(_evaluate_before_the_step, 2, device, wrapping)[0], expected)

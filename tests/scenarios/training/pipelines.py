@@ -46,6 +46,8 @@ def _train(device, name, between="accumulate", micro_batches=4, wrapping=None):
                 gradient.data.zero_()
             elif between == "undo by hand":
                 gradient.mul_(micro_batches)
+            elif between == "undo through data":
+                gradient.data.mul_(micro_batches)
         schedule.step(target=x) if rank else schedule.step(x)
         if between == "evaluate":
             with torch.no_grad():
@@ -69,7 +71,9 @@ class TestPipelineAccumulation:
         for got, expected, _ in patched(_train, 2, device, "ScheduleGPipe", "evaluate"):
             torch.testing.assert_close(got, expected)
 
-    @pytest.mark.parametrize("between", ["zero", "zero in place", "zero through data", "undo by hand"])
+    @pytest.mark.parametrize(
+        "between", ["zero", "zero in place", "zero through data", "undo by hand", "undo through data"]
+    )
     def test_a_script_that_was_right_keeps_its_bits(self, device, between):
         before, after = (launch(_train, 2, device, "Schedule1F1B", between, 3) for launch in (stock, patched))
         for (expected, reference, _), (got, _, acted) in zip(before, after, strict=True):

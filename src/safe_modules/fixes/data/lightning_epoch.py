@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from safe_modules._runtime.events import no_way_back
+from safe_modules._runtime.functions import home_of, layers
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix, Names
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+_LIBRARIES = ("torch.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 
 FIX = Fix(
     id="lightning.resumed-epoch",
-    kinds=("repairs",),
+    kinds=("repairs", "warns"),
     added_in="0.3.0",
     changes_results=True,
     symptom="With loader workers, the first epoch after Lightning resumes has the order of epoch 0.",
@@ -24,6 +27,7 @@ FIX = Fix(
     relies_on=(
         *(Names(f"{each}.loops.fit_loop", "_FitLoop", "_combined_loader") for each in _PACKAGES),
         *(Names(f"{each}.utilities.combined_loader", "CombinedLoader", "_iterator flattened") for each in _PACKAGES),
+        *(Names(f"{each}.utilities.distributed", "_DatasetSamplerWrapper", "_sampler") for each in _FABRICS),
         Names("torch.utils.data.dataloader", "_BaseDataLoaderIter", "_sampler_iter"),
     ),
 )
@@ -56,19 +60,36 @@ def _epoch_begins(original: Callable[..., Any], loop: Any, /, data_fetcher: Any,
     combined = loop.trainer.fit_loop._combined_loader
     if combined is None or (before := _epochs.pop(combined._iterator)) is None:
         return result
-    now = _epochs_of(combined, unknown=loop.trainer.current_epoch)
-    is_stale = any(
-        then != epochs and _has_drawn(batches)
-        for then, epochs, batches in zip(before, now, combined._iterator.iterators, strict=False)
-    )
-    # A stateful loader has been given its own place, which a new iterator would not get.
-    if is_stale and not any(hasattr(loader, "load_state_dict") for loader in combined.flattened):
+    now, iterators = _epochs_of(combined, unknown=loop.trainer.current_epoch), combined._iterator.iterators
+    stale = [
+        sampler
+        for loader, then, epochs, batches in zip(combined.flattened, before, now, iterators, strict=False)
+        if then != epochs and _has_drawn(batches)
+        for sampler in _shuffling_samplers(loader)
+    ]
+    if stale and not all(map(_can_start_again, combined.flattened)):
+        if all(hasattr(each, "epoch") for each in stale):
+            FIX.warn(
+                f"the loader began before its {type(stale[0]).__name__} was told the epoch. If that sampler shuffles "
+                "by the epoch, this one repeats an earlier order. Call its set_epoch in train_dataloader, with "
+                "trainer.fit_loop.epoch_progress.current.processed."
+            )
+    elif stale:
         fetched = data_fetcher.fetched
         with no_way_back(), sys.modules["torch"].random.fork_rng(devices=[]):  # A loader draws its workers' seed.
             iter(data_fetcher)
         data_fetcher.fetched = fetched
         FIX.repaired("started the loader again, whose workers had been given the order of an earlier epoch")
     return result
+
+
+def _can_start_again(loader: Any) -> bool:
+    """A stateful loader, or a sampler of the script's own, may have used up the place from which it was to resume."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = [batch_sampler, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)]
+    samplers += [getattr(getattr(each, "dataset", None), "_sampler", None) for each in samplers]  # Lightning's wrapper.
+    homes = {home_of(list(layers(type(each).__iter__))[-1]) for each in samplers if hasattr(each, "__iter__")}
+    return not hasattr(loader, "load_state_dict") and all(home.startswith(_LIBRARIES) for home in homes)
 
 
 def _has_drawn(batches: Any) -> bool:

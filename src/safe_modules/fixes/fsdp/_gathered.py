@@ -3,7 +3,7 @@
 To reshard after every forward that has no backward would make generation and frozen models gather again and again, and
 would hang ranks that run such a model alone. So it takes evidence that all ranks have:
 
-- Most changes in place raise a version counter.
+- An optimizer that holds its parameters has stepped, or a change in place has raised a version counter.
 - One through `.data`, or a foreach on DTensors, shows only in the values. After 1, 2, 4 and so on steps, the ranks
   compare fingerprints of their shards with earlier ones. They tell each other only in a forward that communicates
   anyway. In any other, each warns.
@@ -39,8 +39,9 @@ class Fsdp1:
 
     @staticmethod
     def is_gathered(handle: Any) -> bool:
-        # While its views are skipped, the parameters show the gathered copy, and an update goes there.
-        return not handle.needs_unshard() and not handle._skipped_use_sharded_views
+        # Inside `summon_full_params`, or while its views are skipped, an update goes to the gathered copy.
+        shows_shards = handle.is_sharded(handle.flat_param) and not handle._skipped_use_sharded_views
+        return shows_shards and not handle.needs_unshard()
 
     @staticmethod
     def shards(handle: Any) -> list[Tensor]:
@@ -89,21 +90,30 @@ class _Kept:
         self.kind = kind
         self.versions: list[int] | None = None
         self.awaits_backward = self.is_the_scripts_choice = self.communicates = False
-        self.keeps_changing = self.is_due = False
+        self.keeps_changing = self.is_due = self.script_reshards = False
         self.steps, self.next_look = 0, 1
         self.fingerprints: list[Tensor] | None = None
 
 
 _kept: Slot[_Kept] = Slot("kept")
-_is_sharded: Slot[bool] = Slot("sharded optimizers")
+_trained: Slot[set[int]] = Slot("trained")
+"""For each optimizer: the ids of its sharded parameters."""
 
 
-def note_gathered(unit: Any, by_the_script: bool | None = None) -> None:
-    """FSDP2 calls it with `by_the_script` when it has gathered the unit, and FSDP1 after each forward."""
+def note_forward(unit: Any) -> None:
     if (kept := _kept.get(unit)) is not None:
         kept.versions = _versions(unit, kept)
-        if by_the_script is not None:
-            kept.is_the_scripts_choice, kept.fingerprints = by_the_script, None
+
+
+def note_up_to_date(unit: Any, by_the_script: bool = False) -> None:
+    """The gathered copy and the shards have just been made equal."""
+    if (kept := _kept.get(unit)) is not None:
+        kept.versions, kept.fingerprints, kept.is_the_scripts_choice = _versions(unit, kept), None, by_the_script
+
+
+def note_scripts_reshard(unit: Any) -> None:
+    if (kept := _kept.get(unit)) is not None:
+        kept.script_reshards = True
 
 
 def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) -> None:
@@ -115,7 +125,7 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
         kept.awaits_backward = torch.is_grad_enabled() and any(each.requires_grad for each in kind.holders(unit))
         if kind.is_gathered(unit) and kept.versions not in (None, _versions(unit, kept)):
             _follow_from_now_on(fix, unit, kept)
-        elif kept.is_due and kept.fingerprints is not None and fingerprints.may_look():
+        elif kept.is_due and not kept.script_reshards and kept.fingerprints is not None and fingerprints.may_look():
             _look(fix, unit, kept)
         kept.is_due = False
         if not kind.is_gathered(unit):
@@ -124,7 +134,7 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
 
 def after_step(fix: Fix, optimizer: Any) -> None:
     """Only a sharded optimizer's steps count. Any other may be one rank's own."""
-    if _kept.is_empty() or not _is_sharded.ensure(optimizer, lambda: _holds_shards(optimizer)):
+    if _kept.is_empty() or not (trained := _trained.ensure(optimizer, lambda: _shards_of(optimizer))):
         return
     for unit, kept in _kept.items():
         if (
@@ -136,7 +146,10 @@ def after_step(fix: Fix, optimizer: Any) -> None:
             continue
         if kept.keeps_changing:
             kept.kind.reshard(unit)
-        elif fingerprints.may_look():
+        # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
+        elif any(id(each) in trained and each.requires_grad for each in kept.kind.holders(unit)):
+            _follow_from_now_on(fix, unit, kept)
+        elif not kept.script_reshards and fingerprints.may_look():
             kept.steps += 1
             if kept.steps >= kept.next_look:
                 kept.is_due, kept.next_look = True, min(2 * kept.steps, kept.steps + _MOST_STEPS_BETWEEN_LOOKS)
@@ -146,9 +159,9 @@ def after_step(fix: Fix, optimizer: Any) -> None:
                 kept.kind.reshard(unit)
 
 
-def _holds_shards(optimizer: Any) -> bool:
+def _shards_of(optimizer: Any) -> set[int]:
     parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return any(is_dtensor(each) or _is_fsdp_flattened(each) for each in parameters)
+    return {id(each) for each in parameters if is_dtensor(each) or _is_fsdp_flattened(each)}
 
 
 def _versions(unit: Any, kept: _Kept) -> list[int]:

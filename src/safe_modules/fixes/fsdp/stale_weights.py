@@ -34,7 +34,7 @@ FIX = Fix(
         *READING_TENSORS,
         Names("torch", "Tensor", "_version"),
         Names(_FLAT, "FlatParamHandle", "flat_param needs_unshard uses_sharded_strategy _skipped_use_sharded_views"),
-        Names(_FLAT, "FlatParamHandle", "_free_unsharded_flat_param _sharding_strategy process_group"),
+        Names(_FLAT, "FlatParamHandle", "_free_unsharded_flat_param _sharding_strategy process_group is_sharded"),
         Names(_FLAT, "", "RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES"),
         Names("torch.distributed.fsdp._common_utils", "_FSDPState", "_handle _is_root _all_handles"),
         Names("torch.distributed.fsdp._common_utils", "", "_is_fsdp_flattened"),
@@ -69,7 +69,13 @@ def _fsdp2_forward_begins(states: list[Any]) -> None:
 @FIX.precedes(FSDP2_UNIT, "FSDPParamGroup._to_unsharded")
 def _fsdp2_is_gathered(unit: Any, /, *_: Any, **__: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
-        gathered.note_gathered(unit, by_the_script=unit._training_state.name == "IDLE")
+        gathered.note_up_to_date(unit, by_the_script=unit._training_state.name == "IDLE")
+
+
+@FIX.precedes(FSDP2_UNIT, "FSDPParamGroup.reshard")
+def _fsdp2_is_resharded(unit: Any, /, *_: Any, **__: Any) -> None:
+    if unit._training_state.name == "IDLE" and (gathered := sys.modules.get(_LOGIC)):
+        gathered.note_scripts_reshard(unit)
 
 
 @FIX.looks_at(_FSDP1, "_root_pre_forward", "state")
@@ -92,7 +98,15 @@ def _fsdp1_forward_begins(root: Any) -> None:
 @FIX.precedes(_FSDP1, "_post_forward_reshard", "state", "handle")
 def _fsdp1_forward_ends(state: Any, handle: Any, *_: Any, **__: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
-        gathered.note_gathered(handle)
+        gathered.note_forward(handle)
+
+
+@FIX.looks_at("torch.distributed.fsdp._unshard_param_utils", "_writeback_to_local_shard", "handle")
+def _fsdp1_writes_back(original: Callable[..., Any], /, handle: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(handle, *args, **kwargs)
+    if gathered := sys.modules.get(_LOGIC):
+        FIX.attempt(gathered.note_up_to_date, handle)
+    return result
 
 
 @at_steps(FIX, "post")

@@ -8,6 +8,7 @@ from typing import Any
 from safe_modules._runtime.events import no_way_back
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix, Names
+from safe_modules.fixes._shared import READING_TENSORS
 
 _SCHEDULES, _STAGE = "torch.distributed.pipelining.schedules", "torch.distributed.pipelining.stage"
 
@@ -26,17 +27,52 @@ FIX = Fix(
         Names(_SCHEDULES, "PipelineScheduleMulti", "_stages"),
         Names(_STAGE, "_PipelineStageBase", "submod"),
         Names("torch", "Tensor", "_version"),
+        *READING_TENSORS,
     ),
 )
 
-_scaled: Slot[set[tuple[int, int]]] = Slot("scaled")
-"""For each stage, the id and version of each gradient as the last call left it."""
+_LOOKS = 8
+
+
+class _Scaled:
+    """A stage's gradients, as the last call left them."""
+
+    def __init__(self) -> None:
+        self.versions: set[tuple[int, int]] = set()
+        self.first_values: Any = None
+        """A change through `.data` raises no version. To compare these waits for the device, so it is done seldom."""
+
+        self.looks_left, self.is_the_scripts = _LOOKS, False
+
+
+_scaled: Slot[_Scaled] = Slot("scaled")
 
 _earlier: dict[int, tuple[list[Any], int]] = {}
 """For each stage whose call has begun and has had no backward yet: those gradients, and the call's divisor."""
 
-_looks_left = 8
-"""A look at the gradients waits for the device, and is only for the log."""
+
+def _first_values(gradients: list[Any]) -> Any:
+    from safe_modules._probes.fingerprints import first_values, plain_values
+
+    readable = (each for each in map(plain_values, reversed(gradients)) if each is not None)
+    return next((first_values(each, 1024).clone() for each in readable), None)
+
+
+def _left_by_earlier_calls(stage: Any) -> list[Any]:
+    """`zero_grad`, a clip or the script's own correction replaces a gradient, or raises its version."""
+    if (scaled := _scaled.get(stage)) is None or scaled.is_the_scripts:
+        return []
+    gradients = _gradients(stage)
+    earlier = [each for each in gradients if (id(each), each._version) in scaled.versions]
+    if earlier and scaled.looks_left and scaled.first_values is not None:
+        scaled.looks_left -= 1
+        if (now := _first_values(gradients)) is None or now.shape != scaled.first_values.shape or not now.any():
+            return earlier
+        scaled.is_the_scripts = not now.isclose(scaled.first_values, 0, 0, equal_nan=True).all()
+        if scaled.is_the_scripts:
+            return []
+        FIX.repaired("kept the gradients of a schedule's earlier calls from being divided again")
+    return earlier
 
 
 def _gradients(stage: Any) -> list[Any]:
@@ -46,11 +82,9 @@ def _gradients(stage: Any) -> list[Any]:
 @FIX.wraps(_SCHEDULES, "PipelineScheduleMulti.step")
 @FIX.wraps(_SCHEDULES, "PipelineScheduleSingle.step")
 def _step(original: Callable[..., Any], schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`zero_grad`, a clip or the script's own correction replaces a gradient, or raises its version."""
     stages = getattr(schedule, "_stages", None) or [schedule._stage]
     for stage in stages if schedule.scale_grads and schedule._n_microbatches > 1 else ():
-        scaled = _scaled.get(stage) or ()
-        if earlier := [each for each in _gradients(stage) if (id(each), each._version) in scaled]:
+        if earlier := _left_by_earlier_calls(stage):
             _earlier[id(stage)] = earlier, schedule._n_microbatches
     try:
         return original(schedule, *args, **kwargs)
@@ -71,18 +105,14 @@ def _scale(original: Callable[..., Any], stage: Any, /, *args: Any, **kwargs: An
     """A call with no backward, as `eval` makes, divides too."""
     _undo_the_coming_division(stage)
     result = original(stage, *args, **kwargs)
-    _scaled.set(stage, {(id(each), each._version) for each in _gradients(stage)})
+    scaled, gradients = _scaled.ensure(stage, _Scaled), _gradients(stage)
+    scaled.versions = {(id(each), each._version) for each in gradients}
+    scaled.first_values = _first_values(gradients) if scaled.looks_left else None
     return result
 
 
 def _undo_the_coming_division(stage: Any) -> None:
-    global _looks_left
     earlier, divisor = _earlier.pop(id(stage), ((), 1))
     with no_way_back():
         for gradient in earlier:
             gradient.detach().mul_(divisor)
-    if earlier and _looks_left:
-        _looks_left -= 1
-        local = (getattr(each, "_local_tensor", each) for each in earlier)
-        if any(each.is_sparse or each.any() for each in local):  # `.data.zero_()` leaves the version alone.
-            FIX.repaired("kept the gradients of a schedule's earlier calls from being divided again")
