@@ -24,6 +24,13 @@ class Resuming(DistributedSampler):
         return iter(list(super().__iter__())[skipped:])
 
 
+class Counting(DistributedSampler):
+    def __iter__(self):
+        indices = super().__iter__()
+        self.epoch += 1
+        return indices
+
+
 def _fit(
     device,
     folder,
@@ -110,3 +117,8 @@ def test_a_resume_inside_an_epoch_is_the_same_with_workers_as_without(tmp_path):
 def test_runs_that_were_right_are_unchanged(tmp_path, options):
     for checkpoint in (None, "epoch=1.ckpt"):
         assert run(patched, tmp_path, checkpoint, options) == run(stock, tmp_path, checkpoint, options)
+
+
+def test_a_fresh_run_whose_sampler_counts_its_own_epochs_is_not_warned_of(tmp_path):
+    options = {"num_workers": 1, "kind": Counting}
+    assert run(patched, tmp_path, None, options) == run(stock, tmp_path, None, options)

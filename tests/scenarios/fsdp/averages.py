@@ -1,5 +1,6 @@
 """A second model under FSDP that has forwards and no backward, and optimizers and checkpoints that FSDP changes."""
 
+import contextlib
 import copy
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.utils.flop_counter import FlopCounterMode
 
 from safe_modules.fixes._repro import Warnings
 from safe_modules.fixes._shared import works_by_layer
@@ -120,7 +122,60 @@ def _evaluate_before_the_step(device, wrapping):
     return outputs_of(model, device)
 
 
+def _distil(device, wrapping, habit):
+    model, teacher = _wrap(two_layers(device), wrapping), _wrap(two_layers(device).requires_grad_(False), wrapping)
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.5), [outputs_of(teacher, device)]
+    if habit == "unshard":
+        teacher.unshard()
+    for step in range(1, 10):
+        counts = habit == "rank 0 counts FLOPs" and step == 2 and dist.get_rank() == 0
+        with FlopCounterMode(display=False) if counts else contextlib.nullcontext():
+            loss_of(model, step, device).backward()
+            if (habit, step, dist.get_rank()) != ("one rank skips a step", 3, 1):
+                optimizer.step()
+            if habit == "load the student" and step % 4 == 0:
+                teacher.load_state_dict(model.state_dict())
+            if habit == "average the state":
+                for slow, fast in zip(teacher.state_dict().values(), model.state_dict().values(), strict=True):
+                    slow.lerp_(fast, 0.5)
+            if habit == "call the head":
+                outputs.append(teacher[2](torch.ones(teacher[2].in_features, device=device)))
+            else:
+                outputs.append(teacher[2].weight.sum() if habit == "unshard" else outputs_of(teacher, device))
+    return [each.tolist() for each in outputs], fired()
+
+
+def _step_in_backward(device):
+    model = _wrap(two_layers(device), "fsdp2")
+    for parameter in model.parameters():
+        optimizer = torch.optim.SGD([parameter], lr=0.5)
+        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step() or own.zero_grad())
+    for step in range(3):
+        loss = loss_of(model, step, device)
+        outputs_of(model, device)
+        loss.backward()
+    return outputs_of(model, device).tolist()
+
+
 class TestAverages:
+    @pytest.mark.parametrize(
+        ("wrapping", "habit"),
+        [
+            *(
+                (each, habit)
+                for each in ("fsdp1", "fsdp2")
+                for habit in ("rank 0 counts FLOPs", "one rank skips a step")
+            ),
+            *(("fsdp2", habit) for habit in ("load the student", "call the head", "unshard")),
+            ("fsdp2-kept", "average the state"),
+        ],
+    )
+    def test_a_teacher_that_was_right_is_left_alone(self, device, wrapping, habit):
+        assert patched(_distil, 2, device, wrapping, habit) == stock(_distil, 2, device, wrapping, habit)
+
+    def test_optimizers_that_step_in_backward(self, device):
+        assert patched(_step_in_backward, 2, device) == stock(_step_in_backward, 2, device)
+
     @pytest.mark.parametrize(
         ("wrapping", "how", "first_forward"),
         [

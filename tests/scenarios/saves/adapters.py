@@ -1,8 +1,9 @@
 """Trainer saves an adapter with `modules_to_save` under FSDP1."""
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
+from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from safe_modules.fixes._repro.trainer import SIZES, fsdp_settings, quiet_trainer, token_data
@@ -20,7 +21,23 @@ def _train_and_save(device, folder, is_sharded):
     trainer.save_model(folder)
 
 
+def _all_ranks_ask_and_one_has_the_state(device):
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleDict({"body": torch.nn.Linear(4, 4), "head": torch.nn.Linear(4, 2)}).to(device)
+    model = get_peft_model(layers, LoraConfig(target_modules=["body"], modules_to_save=["head"]))
+    copies, options = model.base_model.model.head.modules_to_save, {"device_id": layers.body.weight.device}
+    copies.default = FullyShardedDataParallel(copies.default, use_orig_params=True, **options)
+    sharded = FullyShardedDataParallel(model, use_orig_params=True, **options)
+    with sharded.state_dict_type(sharded, StateDictType.FULL_STATE_DICT, FullStateDictConfig(rank0_only=True)):
+        saved = get_peft_model_state_dict(model, sharded.state_dict())
+    return {name: tuple(value.shape) for name, value in saved.items()}
+
+
 class TestModulesToSave:
+    def test_all_ranks_may_ask_when_rank_0_alone_has_the_state(self, device):
+        first, second = patched(_all_ranks_ask_and_one_has_the_state, 2, device)
+        assert first["base_model.model.head.weight"] == (2, 4) and not second
+
     def test_the_file_is_that_of_ddp(self, device, tmp_path):
         stock(_train_and_save, 2, device, tmp_path / "ddp", False)
         patched(_train_and_save, 2, device, tmp_path / "fsdp", True)

@@ -48,6 +48,8 @@ def _train(device, name, between="accumulate", micro_batches=4, wrapping=None):
                 gradient.mul_(micro_batches)
             elif between == "undo through data":
                 gradient.data.mul_(micro_batches)
+        if between == "undo by the stage":
+            stages[0].scale_grads(1 / micro_batches)
         schedule.step(target=x) if rank else schedule.step(x)
         if between == "evaluate":
             with torch.no_grad():
@@ -72,7 +74,8 @@ class TestPipelineAccumulation:
             torch.testing.assert_close(got, expected)
 
     @pytest.mark.parametrize(
-        "between", ["zero", "zero in place", "zero through data", "undo by hand", "undo through data"]
+        "between",
+        ["zero", "zero in place", "zero through data", "undo by hand", "undo through data", "undo by the stage"],
     )
     def test_a_script_that_was_right_keeps_its_bits(self, device, between):
         before, after = (launch(_train, 2, device, "Schedule1F1B", between, 3) for launch in (stock, patched))

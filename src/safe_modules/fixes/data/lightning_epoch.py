@@ -58,7 +58,7 @@ def _epoch_begins(original: Callable[..., Any], loop: Any, /, data_fetcher: Any,
     """In any epoch but the first of a run, Lightning has just made a new iterator itself."""
     result = original(loop, data_fetcher, *args, **kwargs)
     combined = loop.trainer.fit_loop._combined_loader
-    if combined is None or (before := _epochs.pop(combined._iterator)) is None:
+    if combined is None or (before := _epochs.pop(combined._iterator)) is None or not loop.trainer.current_epoch:
         return result
     now, iterators = _epochs_of(combined, unknown=loop.trainer.current_epoch), combined._iterator.iterators
     stale = [

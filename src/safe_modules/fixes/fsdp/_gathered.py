@@ -5,8 +5,8 @@ would hang ranks that run such a model alone. So it takes evidence that all rank
 
 - An optimizer that holds its parameters has stepped, or a change in place has raised a version counter.
 - One through `.data`, or a foreach on DTensors, shows only in the values. After 1, 2, 4 and so on steps, the ranks
-  compare fingerprints of their shards with earlier ones. They tell each other only in a forward that communicates
-  anyway. In any other, each warns.
+  compare fingerprints of their shards with earlier ones. They tell each other only in the first two looks, and only in
+  a forward that communicates anyway. Otherwise each warns, since a rank that has skipped a step alone counts otherwise.
 
 A unit that has been seen to change is resharded after every step from then on.
 """
@@ -25,7 +25,7 @@ from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
 
-_MOST_STEPS_BETWEEN_LOOKS = 512
+_JOINT_LOOKS, _MOST_STEPS_BETWEEN_LOOKS = 2, 512
 
 
 class Fsdp1:
@@ -67,7 +67,7 @@ class Fsdp2:
 
     @staticmethod
     def is_gathered(unit: Any) -> bool:
-        return not unit.is_sharded and unit._all_gather_result is None
+        return not unit.is_sharded and unit._all_gather_result is None and unit._training_state.name == "IDLE"
 
     @staticmethod
     def shards(unit: Any) -> list[Tensor]:
@@ -91,7 +91,10 @@ class _Kept:
         self.versions: list[int] | None = None
         self.awaits_backward = self.is_the_scripts_choice = self.communicates = False
         self.keeps_changing = self.is_due = self.script_reshards = False
-        self.steps, self.next_look = 0, 1
+        self.steps, self.next_look, self.looks = 0, 1, 0
+        self.hooks: list[Any] = []
+        """While it is resharded in case the script lists its parameters: they gather it for a layer called alone."""
+
         self.fingerprints: list[Tensor] | None = None
 
 
@@ -111,6 +114,11 @@ def note_up_to_date(unit: Any, by_the_script: bool = False) -> None:
         kept.versions, kept.fingerprints, kept.is_the_scripts_choice = _versions(unit, kept), None, by_the_script
 
 
+def note_scripts_unshard(unit: Any) -> None:
+    if (kept := _kept.get(unit)) is not None:
+        kept.is_the_scripts_choice = True
+
+
 def note_scripts_reshard(unit: Any) -> None:
     if (kept := _kept.get(unit)) is not None:
         kept.script_reshards = True
@@ -125,9 +133,10 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
         kept.awaits_backward = torch.is_grad_enabled() and any(each.requires_grad for each in kind.holders(unit))
         if kind.is_gathered(unit) and kept.versions not in (None, _versions(unit, kept)):
             _follow_from_now_on(fix, unit, kept)
-        elif kept.is_due and not kept.script_reshards and kept.fingerprints is not None and fingerprints.may_look():
+        elif kept.is_due and not kept.script_reshards and (kind.is_gathered(unit) or kept.hooks) and not _is_captured():
             _look(fix, unit, kept)
         kept.is_due = False
+        _remove_hooks(kept)
         if not kind.is_gathered(unit):
             kept.fingerprints = None
 
@@ -149,14 +158,37 @@ def after_step(fix: Fix, optimizer: Any) -> None:
         # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
         elif any(id(each) in trained and each.requires_grad for each in kept.kind.holders(unit)):
             _follow_from_now_on(fix, unit, kept)
-        elif not kept.script_reshards and fingerprints.may_look():
+        elif not kept.script_reshards and not _is_captured():
             kept.steps += 1
-            if kept.steps >= kept.next_look:
+            if kept.steps >= kept.next_look or kept.looks < _JOINT_LOOKS:
                 kept.is_due, kept.next_look = True, min(2 * kept.steps, kept.steps + _MOST_STEPS_BETWEEN_LOOKS)
             kept.fingerprints = _fingerprints(unit, kept) if kept.fingerprints is None else kept.fingerprints
-            # The module shows the gathered copies, and a script that is about to update a teacher may list them.
             if kept.steps == 1 and kept.kind is Fsdp2 and kept.communicates and _all_have(fix, unit, kept):
-                kept.kind.reshard(unit)
+                _show_shards(unit, kept)
+
+
+def _show_shards(unit: Any, kept: _Kept) -> None:
+    """An FSDP2 module shows the gathered copies, and a script that is about to update a teacher may list them."""
+
+    def gather(*_: Any) -> None:
+        _remove_hooks(kept)
+        if unit.is_sharded:
+            unit.unshard()
+            unit.wait_for_unshard()
+
+    Fsdp2.reshard(unit)
+    layers = {each._module_info.module for each in unit.fsdp_params}
+    kept.hooks = [each.register_forward_pre_hook(gather) for each in layers]
+
+
+def _remove_hooks(kept: _Kept) -> None:
+    while kept.hooks:
+        kept.hooks.pop().remove()
+
+
+def _is_captured() -> bool:
+    """A graph with collectives is captured by all ranks, whereas a mode may be one rank's own."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _shards_of(optimizer: Any) -> set[int]:
@@ -168,7 +200,9 @@ def _versions(unit: Any, kept: _Kept) -> list[int]:
     return [0 if each.is_inference() else each._version for each in kept.kind.holders(unit)]
 
 
-def _fingerprints(unit: Any, kept: _Kept) -> list[Tensor]:
+def _fingerprints(unit: Any, kept: _Kept) -> list[Tensor] | None:
+    if not fingerprints.may_look():
+        return None
     with fingerprints.looking():
         readable = (each for each in map(fingerprints.plain_values, kept.kind.shards(unit)) if each is not None)
         return list(map(fingerprints.fingerprint, readable))
@@ -180,18 +214,17 @@ def _all_have(fix: Fix, unit: Any, kept: _Kept) -> bool:
 
 def _look(fix: Fix, unit: Any, kept: _Kept) -> None:
     """It waits for the device."""
-    before, now = ([each.item() for each in values or ()] for values in (kept.fingerprints, _fingerprints(unit, kept)))
-    stale = "it was still gathered from an earlier forward that had no backward"
-    if not kept.communicates or not _all_have(fix, unit, kept):
-        if before != now:
-            fix.warn(f"a unit's shards have changed while {stale}, so it runs on its old weights. {kept.kind.CURE}")
-    elif Ranks.of(kept.kind.group(unit)).largest([before != now])[0]:
-        _follow_from_now_on(fix, unit, kept)
-        if kept.steps > 2:
-            fix.warn(
-                f"a unit's shards have changed while {stale}. It follows them from now on, but for some steps it "
-                f"may have run on its old weights. {kept.kind.CURE}"
-            )
+    kept.looks += 1
+    before, now = kept.fingerprints, _fingerprints(unit, kept)
+    has_changed = before is not None and now is not None and [x.item() for x in before] != [x.item() for x in now]
+    if kept.looks <= _JOINT_LOOKS and kept.communicates and _all_have(fix, unit, kept):
+        if Ranks.of(kept.kind.group(unit)).largest([has_changed])[0]:
+            _follow_from_now_on(fix, unit, kept)
+    elif has_changed:
+        fix.warn(
+            "a unit's shards have changed while it was still gathered from an earlier forward that had no backward, "
+            f"so it runs on its old weights. {kept.kind.CURE}"
+        )
 
 
 def _follow_from_now_on(fix: Fix, unit: Any, kept: _Kept) -> None:

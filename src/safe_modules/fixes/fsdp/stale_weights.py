@@ -12,6 +12,7 @@ from safe_modules.fixes.fsdp import FSDP2_PARAMETER, FSDP2_UNIT
 
 _FSDP1, _FLAT = "torch.distributed.fsdp._runtime_utils", "torch.distributed.fsdp._flat_param"
 _FSDP2_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
+_FSDP2_MODULE = "torch.distributed.fsdp._fully_shard._fully_shard"
 _LOGIC = "safe_modules.fixes.fsdp._gathered"
 
 FIX = Fix(
@@ -40,9 +41,10 @@ FIX = Fix(
         Names("torch.distributed.fsdp._common_utils", "", "_is_fsdp_flattened"),
         Names(FSDP2_UNIT, "FSDPParamGroup", "mesh_info _training_state _reshard_after_forward _use_post_forward_mesh"),
         Names(_FLAT, "FlatParameter", "_local_shard? _params?"),
-        Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params is_sharded _to_sharded _all_gather_result"),
-        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param"),
+        Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params is_sharded _to_sharded _all_gather_result wait_for_unshard"),
+        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param _module_info"),
         Names(_FSDP2_STATE, "FSDPState", "_fsdp_param_groups|_fsdp_param_group _state_ctx _is_root"),
+        Names(_FSDP2_MODULE, "FSDPModule", "_get_fsdp_state"),
         Names(_FSDP2_STATE, "FSDPStateContext", "all_states"),
     ),
 )
@@ -56,12 +58,16 @@ def _fsdp2_forward(original: Callable[..., Any], state: Any, /, *args: Any, **kw
     return result
 
 
+def _units_of(state: Any) -> list[Any]:
+    units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return [each for each in units if each is not None]
+
+
 def _fsdp2_forward_begins(states: list[Any]) -> None:
     """The root looks at all its units, before any is prefetched."""
     from safe_modules.fixes.fsdp import _gathered
 
-    lists = (getattr(each, "_fsdp_param_groups", None) or [getattr(each, "_fsdp_param_group", None)] for each in states)
-    units = [unit for each in lists for unit in each if unit is not None]
+    units = [unit for each in states for unit in _units_of(each)]
     kept = [unit for unit in units if not unit._reshard_after_forward or unit._use_post_forward_mesh]
     _gathered.before_forward(FIX, _gathered.Fsdp2, kept, communicates=len(kept) < len(units))
 
@@ -70,6 +76,13 @@ def _fsdp2_forward_begins(states: list[Any]) -> None:
 def _fsdp2_is_gathered(unit: Any, /, *_: Any, **__: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
         gathered.note_up_to_date(unit, by_the_script=unit._training_state.name == "IDLE")
+
+
+@FIX.precedes(_FSDP2_MODULE, "FSDPModule.unshard")
+def _fsdp2_is_unsharded(module: Any, /, *_: Any, **__: Any) -> None:
+    if gathered := sys.modules.get(_LOGIC):
+        for unit in _units_of(module._get_fsdp_state()):
+            gathered.note_scripts_unshard(unit)
 
 
 @FIX.precedes(FSDP2_UNIT, "FSDPParamGroup.reshard")

@@ -31,7 +31,7 @@ def _get_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     call = arguments_of(original, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         for module in filter(_is_a_sharded_copy, call["model"].modules()) if call.get("state_dict") is not None else ():
-            from_given = functools.partial(_from_given, module.adapter_state_dict)
+            from_given = functools.partial(_from_given, module.adapter_state_dict, not call["state_dict"])
             stack.enter_context(shadowed(module, "adapter_state_dict", from_given))
         return original(*args, **kwargs)
 
@@ -43,8 +43,10 @@ def _is_a_sharded_copy(module: Any) -> bool:
 
 
 def _from_given(
-    stock: Callable[..., Any], adapter_name: str, state_dict: dict[str, Any], *args: Any, **kwargs: Any
+    stock: Callable[..., Any], is_empty: bool, adapter_name: str, state_dict: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
+    if is_empty:  # With `rank0_only`, the other ranks may make this call too. They must not gather without rank 0.
+        return {}
     prefix = f"modules_to_save.{adapter_name}."
     own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
     if not own or args or kwargs:

@@ -50,6 +50,9 @@ _scaled: Slot[_Scaled] = Slot("scaled")
 _earlier: dict[int, tuple[list[Any], int]] = {}
 """For each stage whose call has begun and has had no backward yet: those gradients, and the call's divisor."""
 
+_running: set[int] = set()
+"""The stages that are inside a call of their schedule."""
+
 
 def _first_values(gradients: list[Any]) -> Any:
     from safe_modules._probes.fingerprints import first_values, plain_values
@@ -86,10 +89,12 @@ def _step(original: Callable[..., Any], schedule: Any, /, *args: Any, **kwargs: 
     for stage in stages if schedule.scale_grads and schedule._n_microbatches > 1 else ():
         if earlier := _left_by_earlier_calls(stage):
             _earlier[id(stage)] = earlier, schedule._n_microbatches
+    _running.update(map(id, stages))
     try:
         return original(schedule, *args, **kwargs)
     finally:
         for stage in stages:
+            _running.discard(id(stage))
             _earlier.pop(id(stage), None)
 
 
@@ -103,6 +108,8 @@ def _backward(original: Callable[..., Any], stage: Any, /, *args: Any, **kwargs:
 @FIX.wraps(_STAGE, "_PipelineStageBase.scale_grads")
 def _scale(original: Callable[..., Any], stage: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call with no backward, as `eval` makes, divides too."""
+    if id(stage) not in _running:
+        return original(stage, *args, **kwargs)
     _undo_the_coming_division(stage)
     result = original(stage, *args, **kwargs)
     scaled, gradients = _scaled.ensure(stage, _Scaled), _gradients(stage)

@@ -377,6 +377,8 @@ def train_in_groups(device: str, folder: str, resumes: bool, stage: int = 3, is_
 def convert(device: str, folder: str) -> None:
     from deepspeed.checkpoint import ds_to_universal
 
+    if fast_io := getattr(ds_to_universal, "aio_io", None):
+        fast_io._available = False  # The converter would first compile DeepNVMe's op, which takes minutes.
     options = {"num_extract_workers": 1, "num_merge_workers": 1, "keep_temp_folder": False, "strict": True}
     places = {"input_folder": f"{folder}/sharded", "output_folder": f"{folder}/universal"}
     ds_to_universal.main(argparse.Namespace(**options, **places, inject_missing_state=True))
