@@ -17,6 +17,7 @@ class DeviceModule(types.ModuleType):
         self._library = library
         library.generator_state.restype = ctypes.POINTER(ctypes.c_uint64 * 2)
         self.random = self  # Trainer asks `torch.mlu.random` for the generator's state.
+        self._initialized = True  # Without it, `checkpoint` does not keep the device's random state.
         self.amp = types.SimpleNamespace(GradScaler=functools.partial(torch.amp.GradScaler, name))
         self.cnpx = None  # DeepSpeed's profiler marks.
 

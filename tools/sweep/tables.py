@@ -54,7 +54,11 @@ def module(runs):
     lines = ['"""What the sweep of releases has shown. `make docs` writes this file from the runs in support/."""', ""]
     lines += ['# Any other is labelled "untested", and patched all the same.', "TESTED_RELEASES = {"]
     for library in sorted([*LIBRARIES, *ONLY_IN_THE_STACKS]):
-        lines += [f'    "{library}": (', *(f'        "{each}",' for each in tested_releases(library, runs)), "    ),"]
+        releases = [f'"{each}",' for each in tested_releases(library, runs)]
+        if len(releases) == 1:  # As ruff lays it out.
+            lines += [f'    "{library}": ({releases[0]}),']
+        else:
+            lines += [f'    "{library}": (', *(f"        {each}" for each in releases), "    ),"]
     lines += ["}", "", "AFFECTED = {"]
     lines += [f'    "{fix.id}": {json.dumps(affected(fix, runs))},' for fix in CATALOGUE]
     return "\n".join([*lines, "}", ""])

@@ -88,7 +88,8 @@ def _can_start_again(loader: Any) -> bool:
     batch_sampler = getattr(loader, "batch_sampler", None)
     samplers = [batch_sampler, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)]
     samplers += [getattr(getattr(each, "dataset", None), "_sampler", None) for each in samplers]  # Lightning's wrapper.
-    homes = {home_of(list(layers(type(each).__iter__))[-1]) for each in samplers if hasattr(each, "__iter__")}
+    methods = [getattr(type(each), "__iter__", None) for each in samplers]
+    homes = {home_of(list(layers(method))[-1]) for method in methods if method is not None}
     return not hasattr(loader, "load_state_dict") and all(home.startswith(_LIBRARIES) for home in homes)
 
 

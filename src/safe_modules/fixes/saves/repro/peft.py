@@ -18,7 +18,7 @@ def _collectives_in_the_save(device: str) -> tuple[int, bool]:
     torch.manual_seed(0)
     layers = nn.ModuleDict({"body": nn.Linear(4, 4), "head": nn.Linear(4, 2)}).to(device)
     weight = layers.get_parameter("head.weight").detach().clone()
-    model = get_peft_model(layers, LoraConfig(target_modules=["body"], modules_to_save=["head"]))  # type: ignore[arg-type]
+    model = get_peft_model(layers, LoraConfig(target_modules=["body"], modules_to_save=["head"]))
     wrap = partial(FullyShardedDataParallel, device_id=weight.device, use_orig_params=True)
     copies = model.get_submodule("base_model.model.head.modules_to_save")
     copies.default = wrap(copies.get_submodule("default"))

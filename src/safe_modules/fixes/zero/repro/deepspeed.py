@@ -347,7 +347,8 @@ def _layers(device: str) -> nn.Module:
 
 def _engine(model: nn.Module, stage: int, own: Any = None, **more: Any) -> Any:
     start_deepspeed()
-    zero = CONFIG["zero_optimization"] | {"stage": stage, "reduce_scatter": False}  # type: ignore[operator]
+    is_muon = own is None  # DeepSpeed's Muon needs whole gradients.
+    zero = CONFIG["zero_optimization"] | {"stage": stage, "reduce_scatter": not is_muon}  # type: ignore[operator]
     config = CONFIG | {"zero_optimization": zero} | more
     return deepspeed.initialize(model=model, model_parameters=model.parameters(), optimizer=own, config=config)[0]
 
