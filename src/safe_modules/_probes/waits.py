@@ -204,6 +204,8 @@ def _recorders(groups: dict[str, Any]) -> list[Callable[[bool, bool, bool], byte
     found: list[Any] = [bindings._dump_fr_trace] if hasattr(bindings, "_dump_fr_trace") else []
     if found and "backend:" in (found[0].__doc__ or ""):  # Each back end then has one of its own.
         found = [partial(found[0], backend=name) for name in backends]
+    elif "gloo" not in backends:  # Its entries would pass for a sign that the device's collectives are recorded.
+        found = []
     uses_nccl = any(name.startswith("nccl") for name in backends) and hasattr(bindings, "_dump_nccl_trace")
     return [*found, bindings._dump_nccl_trace] if uses_nccl else found
 

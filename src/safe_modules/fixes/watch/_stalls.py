@@ -123,11 +123,16 @@ class Stalls(LoneStalls):
         deadlock = find_deadlock(lasting)
         late = [answers[rank] for rank, stage in stages.items() if stage.is_late]
         places = sorted({each.line for each in everyone.values() if each.wait.collectives})
-        if (deadlock or late) and self._calls.board.claim(f"said/stall/{_samples.digest_of(places)}/{bool(deadlock)}"):
-            if not deadlock and self._calls.board.read(f"said/stall/{_samples.digest_of(places)}/True"):
+        # Ranks that ran different modules are at fault, even if their wait cannot be proved endless.
+        modules = (
+            self._different_modules(answers) if deadlock or any(each.is_long for each in stages.values()) else None
+        )
+        key = f"said/stall/{_samples.digest_of(places)}"
+        if (deadlock or late or modules) and self._calls.board.claim(f"{key}/{bool(deadlock)}"):
+            if not deadlock and self._calls.board.read(f"{key}/True"):
                 return
             longest = max(late or answers.values(), key=lambda each: each.get("seconds", 0))
-            cause = self._different_modules(answers) or _loaders.find_uneven(_each(answers, "passes"))
+            cause = modules or _loaders.find_uneven(_each(answers, "passes"))
             times = longest["seconds"], longest["timeout"]
             self._calls.say(self._watcher, describe(everyone, self._calls.size, deadlock, cause, *times))
 
