@@ -175,9 +175,11 @@ class WaitProbe:
             name = next(each.function for each in stack.frames if _is_a_call(each))
         elif stack.phase == "new_group":
             name = "new_group"
+        elif top.is_in("futures", "distributed/rpc"):
+            pass  # A future may be of anything.
         elif is_on_host and is_idle and not is_recorded and top.is_in("autograd", "nn/parallel", "distributed/utils"):
             name, is_blocked = "a collective", True
-        elif is_on_host and is_idle and ".wait()" in _text_of(top) and not top.is_in("futures", "distributed/rpc"):
+        elif is_on_host and is_idle and ".wait()" in _text_of(top):
             name = "wait"  # As for an `isend`.
         elif not is_on_host and not is_recorded and _is_blocked(stack, on_a_device=True):
             # The device may only be slow, unless a rank that has left has made fewer collectives.
