@@ -113,7 +113,7 @@ def _note(tensor: Any, what: str) -> None:
             return
         value = values.view(()) if values.numel() == 1 else values.sum(dtype=torch.float32)
         if value.is_cpu:
-            _keep_the_bad([(_progress.backwards, what)], [value.item()])
+            _keep_the_bad([(_progress.backwards, what)], value.view(1).tolist())
             return
         if value.device not in _gathered:
             _gathered[value.device] = torch.zeros(_ROOM, dtype=torch.float32, device=value.device).unbind(), []
