@@ -24,8 +24,12 @@ def may_look() -> bool:
         torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
         or torch._C._functorch.peek_interpreter_stack() is not None
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or is_capturing()
     )
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @contextlib.contextmanager

@@ -133,7 +133,12 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
         kept.awaits_backward = torch.is_grad_enabled() and any(each.requires_grad for each in kind.holders(unit))
         if kind.is_gathered(unit) and kept.versions not in (None, _versions(unit, kept)):
             _follow_from_now_on(fix, unit, kept)
-        elif kept.is_due and not kept.script_reshards and (kind.is_gathered(unit) or kept.hooks) and not _is_captured():
+        elif (
+            kept.is_due
+            and not kept.script_reshards
+            and (kind.is_gathered(unit) or kept.hooks)
+            and not fingerprints.is_capturing()
+        ):
             _look(fix, unit, kept)
         kept.is_due = False
         _remove_hooks(kept)
@@ -158,7 +163,8 @@ def after_step(fix: Fix, optimizer: Any) -> None:
         # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
         elif any(id(each) in trained and each.requires_grad for each in kept.kind.holders(unit)):
             _follow_from_now_on(fix, unit, kept)
-        elif not kept.script_reshards and not _is_captured():
+        # A graph with collectives is captured by all ranks, whereas a mode may be one rank's own.
+        elif not kept.script_reshards and not fingerprints.is_capturing():
             kept.steps += 1
             if kept.steps >= kept.next_look or kept.looks < _JOINT_LOOKS:
                 kept.is_due, kept.next_look = True, min(2 * kept.steps, kept.steps + _MOST_STEPS_BETWEEN_LOOKS)
@@ -184,11 +190,6 @@ def _show_shards(unit: Any, kept: _Kept) -> None:
 def _remove_hooks(kept: _Kept) -> None:
     while kept.hooks:
         kept.hooks.pop().remove()
-
-
-def _is_captured() -> bool:
-    """A graph with collectives is captured by all ranks, whereas a mode may be one rank's own."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _shards_of(optimizer: Any) -> set[int]:
