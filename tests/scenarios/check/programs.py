@@ -24,8 +24,9 @@ def programs():
 
 
 def assert_finds_what_is_expected(file, name, expected, device, folder):
-    if device == "cpu" and expected.verdicts.get("hang", "").startswith("wrong") and not RECORDS_GLOO:
-        pytest.skip("this torch has no Flight Recorder for gloo")
+    has_a_recorder = RECORDS_GLOO if device == "cpu" else device == "cuda"
+    if expected.verdicts.get("hang", "").startswith("wrong") and not has_a_recorder:
+        pytest.skip("this torch has no Flight Recorder for this back end")
     if name == "replicas_of_fsdp2_have_seeds_of_their_own":
         require_hybrid_fsdp2(device)
     if name == "scripted" and not hasattr(torch.jit, "script"):
@@ -36,7 +37,7 @@ def assert_finds_what_is_expected(file, name, expected, device, folder):
 
     for check_name, finding in report.as_it_is.items():
         verdict, _, words = expected.verdicts.get(check_name, "").partition(": ")
-        if check_name == "hang" and device == "cpu" and not RECORDS_GLOO:
+        if check_name == "hang" and not has_a_recorder:
             verdict, words = "", ""  # A short job may end before anyone has looked for the recorder.
         allowed = verdict.split(" or ") if verdict else ("verified", "not checked")
         assert finding.verdict in allowed and words in finding.detail, (check_name, finding)

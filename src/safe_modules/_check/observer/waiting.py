@@ -31,9 +31,7 @@ def _watch(probe: Any, write: Callable[[object], None], stopping: threading.Even
             if not sys.modules["torch.distributed"].is_initialized():
                 continue
             if not has_looked and not probe.has_a_recorder():
-                write(
-                    r.Trouble("collectives", "torch's Flight Recorder cannot be read: this release has none for gloo")
-                )
+                write(r.Trouble("collectives", "this release of torch has no Flight Recorder for the job's back end"))
             has_looked = True
             probe.look(threading.main_thread())
             current = r.Waiting(probe.wait, probe.stack.users_line) if probe.wait.collectives else r.Waiting()
