@@ -12,16 +12,20 @@ from safe_modules._runtime.state import shadowed
 from safe_modules.engine.fix import Fix, Names, arguments_of
 from safe_modules.fixes.fsdp import FSDP1
 
-_OTHER = "peft.utils.other"
+_OTHER, _FSDP1_NAMES = "peft.utils.other", "torch.distributed.fsdp._common_utils"
 
 FIX = Fix(
     id="peft.fsdp-modules-to-save",
-    kinds=("repairs",),
+    kinds=("repairs", "refuses"),
     added_in="0.3.0",
     symptom="Under FSDP1, the save of an adapter with modules_to_save, such as a classifier's head, hangs or aborts.",
     cause="The saving rank is given the whole state, but asks that module for its own, and so gathers it alone.",
     remedy="Take the module's keys from the state that was given.",
-    relies_on=(Names(_OTHER, "ModulesToSaveWrapper", "adapter_state_dict modules_to_save?"),),
+    relies_on=(
+        Names(_OTHER, "ModulesToSaveWrapper", "adapter_state_dict modules_to_save?"),
+        Names(_FSDP1_NAMES, "", "_get_param_to_fqns clean_tensor_name"),
+        Names("torch.nn.modules.module", "Module", "_buffers? _non_persistent_buffers_set?"),
+    ),
 )
 
 
@@ -31,7 +35,7 @@ def _get_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     call = arguments_of(original, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         for module in filter(_is_a_sharded_copy, call["model"].modules()) if call.get("state_dict") is not None else ():
-            from_given = functools.partial(_from_given, module.adapter_state_dict, not call["state_dict"])
+            from_given = functools.partial(_from_given, module, module.adapter_state_dict, not call["state_dict"])
             stack.enter_context(shadowed(module, "adapter_state_dict", from_given))
         return original(*args, **kwargs)
 
@@ -43,7 +47,13 @@ def _is_a_sharded_copy(module: Any) -> bool:
 
 
 def _from_given(
-    stock: Callable[..., Any], is_empty: bool, adapter_name: str, state_dict: dict[str, Any], *args: Any, **kwargs: Any
+    wrapper: Any,
+    stock: Callable[..., Any],
+    is_empty: bool,
+    adapter_name: str,
+    state_dict: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if is_empty:  # With `rank0_only`, the other ranks may make this call too. They must not gather without rank 0.
         return {}
@@ -51,5 +61,23 @@ def _from_given(
     own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
     if not own or args or kwargs:
         return stock(adapter_name, state_dict, *args, **kwargs)
+    module = wrapper.modules_to_save[adapter_name]
+    if missing := [name for name in _parameter_names(module) if name not in own]:
+        raise FIX.refusal(f"the state that was given lacks {prefix}{missing[0]}, which the adapter needs.", KeyError)
     FIX.repaired("took a saved module's weights from the given state, where peft would gather them on this rank")
-    return own
+    return _saved_buffers(module) | own
+
+
+def _parameter_names(module: Any) -> list[str]:
+    """As in a state dict, also for those that a flat parameter stands for."""
+    return [name for names in sys.modules[_FSDP1_NAMES]._get_param_to_fqns(module).values() for name in names]
+
+
+def _saved_buffers(module: Any) -> dict[str, Any]:
+    """FSDP does not shard them, so a script may leave them out of the state that it gathers."""
+    return {
+        sys.modules[_FSDP1_NAMES].clean_tensor_name(f"{path}.{name}".lstrip(".")): buffer
+        for path, layer in module.named_modules(remove_duplicate=False)
+        for name, buffer in layer._buffers.items()
+        if buffer is not None and name not in layer._non_persistent_buffers_set
+    }
