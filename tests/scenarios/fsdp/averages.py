@@ -40,7 +40,7 @@ def _wrap(model, wrapping):
     return FullyShardedDataParallel(model, **options)
 
 
-def _train_with_an_average(device, wrapping, how="held", first_forward=2):
+def _train_with_an_average(device, wrapping, how="held", first_forward=2, micro_batches=1):
     warnings, model = Warnings(), two_layers(device)
     average, model = _wrap(copy.deepcopy(model).requires_grad_(False), wrapping), _wrap(model, wrapping)
     optimizer, pairs = (
@@ -50,6 +50,9 @@ def _train_with_an_average(device, wrapping, how="held", first_forward=2):
     outputs = [outputs_of(average, device)] if first_forward == 0 else []
     for step in range(1, 8):
         with recorded_collectives() as collectives:
+            for _ in range(micro_batches - 1):
+                loss_of(model, step, device).backward()
+                outputs.append(outputs_of(average, device))
             loss_of(model, step, device).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -59,6 +62,9 @@ def _train_with_an_average(device, wrapping, how="held", first_forward=2):
                     torch._foreach_lerp_(*map(list, zip(*listed, strict=True)), 0.5)
                 for slow, fast in listed if how in ("held", "listed", "data") else ():
                     (slow.data if how == "data" else slow).lerp_(fast, 0.5)
+                for slow, fast in listed if how == "bias alone" else ():
+                    if slow is pairs[-1][0] and slow.numel():  # Under FSDP1, only one rank has a part of it.
+                        slow.lerp_(fast, 0.5)
             outputs += [outputs_of(average, device) for _ in range(2 * (step >= first_forward))]
     gathers = sum("allgather" in name for name in collectives)
     return torch.stack(outputs), gathers, warnings.text, set(fired())
@@ -131,13 +137,19 @@ def _distil(device, wrapping, habit):
         counts = habit == "rank 0 counts FLOPs" and step == 2 and dist.get_rank() == 0
         with FlopCounterMode(display=False) if counts else contextlib.nullcontext():
             loss_of(model, step, device).backward()
-            if (habit, step, dist.get_rank()) != ("one rank skips a step", 3, 1):
+            if habit != f"rank {dist.get_rank()} skips step {step}":
                 optimizer.step()
             if habit == "load the student" and step % 4 == 0:
                 teacher.load_state_dict(model.state_dict())
             if habit == "average the state":
                 for slow, fast in zip(teacher.state_dict().values(), model.state_dict().values(), strict=True):
                     slow.lerp_(fast, 0.5)
+            if habit == "read the head":
+                outputs.append(torch.ones(teacher[2].in_features, device=device) @ teacher[2].weight.T)
+            if habit == "edit the head":
+                teacher[2].weight.mul_(2)
+            if habit == "rank 0 calls the head" and dist.get_rank() == 0:
+                teacher[2](torch.ones(teacher[2].in_features, device=device))
             if habit == "call the head":
                 outputs.append(teacher[2](torch.ones(teacher[2].in_features, device=device)))
             else:
@@ -164,9 +176,10 @@ class TestAverages:
             *(
                 (each, habit)
                 for each in ("fsdp1", "fsdp2")
-                for habit in ("rank 0 counts FLOPs", "one rank skips a step")
+                for habit in ("rank 0 counts FLOPs", *(f"rank 1 skips step {step}" for step in (1, 2, 3)))
             ),
-            *(("fsdp2", habit) for habit in ("load the student", "call the head", "unshard")),
+            *(("fsdp2", habit) for habit in ("load the student", "unshard", "rank 0 calls the head")),
+            *(("fsdp2", f"{verb} the head") for verb in ("call", "read", "edit")),
             ("fsdp2-kept", "average the state"),
         ],
     )
@@ -181,7 +194,8 @@ class TestAverages:
         [
             *((each, "held", 0) for each in WRAPPINGS),
             *((each, how, 0) for each in ("fsdp1", "fsdp1-orig", "fsdp2") for how in ("foreach", "listed", "data")),
-            *(("fsdp2", how, 2) for how in ("foreach", "listed")),
+            *(("fsdp2", how, first_forward) for how in ("foreach", "listed") for first_forward in (2, 5)),
+            ("fsdp1-orig", "bias alone", 0),
         ],
     )
     def test_an_average_is_that_of_one_process(self, device, wrapping, how, first_forward):
@@ -189,6 +203,11 @@ class TestAverages:
         for outputs, _, _, acted in patched(_train_with_an_average, 2, device, wrapping, how, first_forward):
             torch.testing.assert_close(outputs, expected)
             assert acted == {STALE}
+
+    @pytest.mark.parametrize("wrapping", ["fsdp1", "fsdp2"])
+    def test_a_teacher_that_runs_in_every_micro_batch(self, device, wrapping):
+        (expected, *_), *_ = stock(_train_with_an_average, 1, device, wrapping, "data", 0, 3)
+        torch.testing.assert_close(patched(_train_with_an_average, 2, device, wrapping, "data", 0, 3)[0][0], expected)
 
     @pytest.mark.parametrize("wrapping", WRAPPINGS)
     def test_a_frozen_model_is_not_gathered_again(self, device, wrapping):

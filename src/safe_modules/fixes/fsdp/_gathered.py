@@ -1,21 +1,25 @@
 """Knows which units a forward has left gathered, and whether their shards have changed since.
 
 To reshard after every forward that has no backward would make generation and frozen models gather again and again, and
-would hang ranks that run such a model alone. So it takes evidence that all ranks have:
+would hang ranks that run such a model alone. So a unit is resharded only as a forward begins, and only on evidence:
 
-- An optimizer that holds its parameters has stepped, or a change in place has raised a version counter.
-- One through `.data`, or a foreach on DTensors, shows only in the values. After 1, 2, 4 and so on steps, the ranks
-  compare fingerprints of their shards with earlier ones. They tell each other only in the first two looks, and only in
-  a forward that communicates anyway. Otherwise each warns, since a rank that has skipped a step alone counts otherwise.
+- An optimizer that trains it has stepped, or a change in place has raised a version counter.
+- A change through `.data`, or by a foreach on DTensors, shows only in the values, so their fingerprints are compared.
 
-A unit that has been seen to change is resharded after every step from then on.
+Values may change in one rank's shard alone, so the ranks must compare together. Steps cannot tell them when, since a
+rank may skip one alone. They do it in a forward that gathers other units anyway, if they have reduced a gradient since
+the last one, until one of them has seen two steps. A unit that has changed by then is gathered in every forward. Later
+each rank compares by itself, at growing intervals, and can only warn.
 """
 
 from __future__ import annotations
 
+import collections
+import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp._common_utils import _is_fsdp_flattened
 
@@ -25,7 +29,11 @@ from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
 
-_JOINT_LOOKS, _MOST_STEPS_BETWEEN_LOOKS = 2, 512
+_STEPS_COMPARED_TOGETHER = 2
+_MOST_COMPARISONS_TOGETHER = 512
+"""For a job that steps rarely, or with no optimizer."""
+
+_MOST_STEPS_BETWEEN_COMPARISONS = 512
 
 
 class Fsdp1:
@@ -86,21 +94,46 @@ class Fsdp2:
 class _Kept:
     """A unit that stays gathered after its forward."""
 
-    def __init__(self, kind: Any) -> None:
-        self.kind = kind
-        self.versions: list[int] | None = None
-        self.awaits_backward = self.is_the_scripts_choice = self.communicates = False
-        self.keeps_changing = self.is_due = self.script_reshards = False
-        self.steps, self.next_look, self.looks = 0, 1, 0
-        self.hooks: list[Any] = []
-        """While it is resharded in case the script lists its parameters: they gather it for a layer called alone."""
+    def __init__(self, kind: Any, members: frozenset[int]) -> None:
+        self.kind, self.members = kind, members
+        self.all_have_the_fix: bool | None = None
+        self.has_changed = self.keeps_changing = False
+        """Whether it has ever been stale, and whether the ranks have agreed to gather it in every forward."""
 
+        self.listed: list[tuple[weakref.ref[Any], str]] = []
+        """The modules and names under which `_list_the_shards` has put a shard."""
+
+        # As of its last forward.
+        self.versions: list[int] | None = None
         self.fingerprints: list[Tensor] | None = None
+        self.reductions = _reductions[members]
+        self.awaits_backward = self.communicates = False
+
+        self.trained: set[int] = set()
+        """The ids of its parameters that have awaited a gradient."""
+
+        self.is_stepped = self.follows_a_step = False
+        """Whether its own optimizer, and whether any, has stepped since its last forward."""
+
+        self.gatherings = self.steps = 0
+        self.comparisons_together_left, self.next_comparison_alone = _MOST_COMPARISONS_TOGETHER, 1
 
 
 _kept: Slot[_Kept] = Slot("kept")
-_trained: Slot[set[int]] = Slot("trained")
+_sharded: Slot[set[int]] = Slot("sharded")
 """For each optimizer: the ids of its sharded parameters."""
+
+_reductions: collections.Counter[frozenset[int]] = collections.Counter()
+"""By the ranks that made them, since two models on the same ranks may each have a process group of their own."""
+
+
+def _members(group: Any) -> frozenset[int]:
+    return Ranks.of(group).once("members", lambda: frozenset(dist.get_process_group_ranks(group)))
+
+
+def note_reduction(group: Any) -> None:
+    if group is not None and group.size() > 1:
+        _reductions[_members(group)] += 1
 
 
 def note_forward(unit: Any) -> None:
@@ -108,88 +141,117 @@ def note_forward(unit: Any) -> None:
         kept.versions = _versions(unit, kept)
 
 
-def note_up_to_date(unit: Any, by_the_script: bool = False) -> None:
+def note_up_to_date(unit: Any, by_the_script: bool) -> None:
     """The gathered copy and the shards have just been made equal."""
     if (kept := _kept.get(unit)) is not None:
-        kept.versions, kept.fingerprints, kept.is_the_scripts_choice = _versions(unit, kept), None, by_the_script
+        kept.versions, kept.is_stepped = _versions(unit, kept), False
+        kept.fingerprints = None if by_the_script else kept.fingerprints
 
 
-def note_scripts_unshard(unit: Any) -> None:
-    if (kept := _kept.get(unit)) is not None:
-        kept.is_the_scripts_choice = True
+def note_step(optimizer: Any) -> None:
+    """Only a sharded optimizer's steps count. Any other may be one rank's own."""
+    if not _kept.is_empty() and (sharded := _sharded.ensure(optimizer, lambda: _shards_of(optimizer))):
+        for unit, kept in _kept.items():
+            may_be_updated = kept.has_changed or (kept.communicates and kept.steps < _STEPS_COMPARED_TOGETHER)
+            if kept.kind is Fsdp2 and may_be_updated and not (kept.listed or kept.trained) and Fsdp2.is_gathered(unit):
+                _list_the_shards(unit, kept)
+            kept.follows_a_step = True
+            # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
+            kept.is_stepped |= not kept.trained.isdisjoint(sharded)
 
 
-def note_scripts_reshard(unit: Any) -> None:
-    if (kept := _kept.get(unit)) is not None:
-        kept.script_reshards = True
+def _list_the_shards(unit: Any, kept: _Kept) -> None:
+    """A gathered FSDP2 module lists its copies, on which an update by `parameters()` raises, or is lost.
+
+    Until the next forward it lists its shards, as its other units do. Its attributes are still the copies, so a script
+    can go on reading a whole weight or calling a layer, also on one rank alone.
+    """
+    for each in unit.fsdp_params:
+        where = each._module_info
+        for module, name in zip(
+            [where.module, *where.shared_modules], [where.param_name, *where.shared_param_names], strict=True
+        ):
+            if name in module._parameters and name not in vars(module):
+                vars(module)[name], module._parameters[name] = module._parameters[name], each.sharded_param
+                kept.listed.append((weakref.ref(module), name))
+
+
+def list_the_copies_again(unit: Any) -> None:
+    kept = _kept.get(unit)
+    while kept is not None and kept.listed:
+        reference, name = kept.listed.pop()
+        if (module := reference()) is not None and name in vars(module):
+            module._parameters[name] = vars(module).pop(name)
 
 
 def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) -> None:
-    for unit in (each for each in units if kind.group(each) is not None):
-        if (kept := _kept.get(unit)) is None:
-            kept = _kept.set(unit, _Kept(kind))
-            Ranks.of(kind.group(unit)).announce(fix.id)
-        kept.communicates = communicates
-        kept.awaits_backward = torch.is_grad_enabled() and any(each.requires_grad for each in kind.holders(unit))
-        if kind.is_gathered(unit) and kept.versions not in (None, _versions(unit, kept)):
-            _follow_from_now_on(fix, unit, kept)
-        elif (
-            kept.is_due
-            and not kept.script_reshards
-            and (kind.is_gathered(unit) or kept.hooks)
-            and not fingerprints.is_capturing()
-        ):
-            _look(fix, unit, kept)
-        kept.is_due = False
-        _remove_hooks(kept)
-        if not kind.is_gathered(unit):
-            kept.fingerprints = None
-
-
-def after_step(fix: Fix, optimizer: Any) -> None:
-    """Only a sharded optimizer's steps count. Any other may be one rank's own."""
-    if _kept.is_empty() or not (trained := _trained.ensure(optimizer, lambda: _shards_of(optimizer))):
-        return
-    for unit, kept in _kept.items():
-        if (
-            kept.awaits_backward
-            or kept.is_the_scripts_choice
-            or kept.versions is None
-            or not kept.kind.is_gathered(unit)
-        ):
+    """`communicates` says that this forward gathers other units, so that all ranks are in it."""
+    for unit in units:
+        if (group := kind.group(unit)) is None or group.size() == 1:
             continue
-        if kept.keeps_changing:
-            kept.kind.reshard(unit)
-        # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
-        elif any(id(each) in trained and each.requires_grad for each in kept.kind.holders(unit)):
-            _follow_from_now_on(fix, unit, kept)
-        # A graph with collectives is captured by all ranks, whereas a mode may be one rank's own.
-        elif not kept.script_reshards and not fingerprints.is_capturing():
-            kept.steps += 1
-            if kept.steps >= kept.next_look or kept.looks < _JOINT_LOOKS:
-                kept.is_due, kept.next_look = True, min(2 * kept.steps, kept.steps + _MOST_STEPS_BETWEEN_LOOKS)
-            kept.fingerprints = _fingerprints(unit, kept) if kept.fingerprints is None else kept.fingerprints
-            if kept.steps == 1 and kept.kind is Fsdp2 and kept.communicates and _all_have(fix, unit, kept):
-                _show_shards(unit, kept)
+        if (kept := _kept.get(unit)) is None:
+            kept = _kept.set(unit, _Kept(kind, _members(group)))
+            Ranks.of(group).announce(fix.id)
+        kept.steps, kept.communicates = kept.steps + kept.follows_a_step, communicates
+        list_the_copies_again(unit)
+        if kind.is_gathered(unit) and _is_stale(fix, unit, kept):
+            kept.has_changed = True
+            kind.reshard(unit)
+            fix.repaired("gathered again a unit that a forward had left gathered, since its shards had changed")
+        _begin_forward(unit, kept)
 
 
-def _show_shards(unit: Any, kept: _Kept) -> None:
-    """An FSDP2 module shows the gathered copies, and a script that is about to update a teacher may list them."""
-
-    def gather(*_: Any) -> None:
-        _remove_hooks(kept)
-        if unit.is_sharded:
-            unit.unshard()
-            unit.wait_for_unshard()
-
-    Fsdp2.reshard(unit)
-    layers = {each._module_info.module for each in unit.fsdp_params}
-    kept.hooks = [each.register_forward_pre_hook(gather) for each in layers]
+def _begin_forward(unit: Any, kept: _Kept) -> None:
+    kept.reductions, kept.is_stepped, kept.follows_a_step = _reductions[kept.members], False, False
+    trained = {id(each) for each in kept.kind.holders(unit) if each.requires_grad} if torch.is_grad_enabled() else set()
+    kept.trained, kept.awaits_backward = trained or kept.trained, bool(trained)
+    if not kept.kind.is_gathered(unit):
+        kept.gatherings += not trained
+        # A unit that the script or its backward reshards again and again would be read each time, for nothing.
+        is_worth_reading = not trained and not kept.keeps_changing and kept.gatherings <= _STEPS_COMPARED_TOGETHER
+        kept.fingerprints = _fingerprints(unit, kept) if is_worth_reading else None
 
 
-def _remove_hooks(kept: _Kept) -> None:
-    while kept.hooks:
-        kept.hooks.pop().remove()
+def _is_stale(fix: Fix, unit: Any, kept: _Kept) -> bool:
+    if kept.communicates and kept.keeps_changing:
+        return True
+    has_changed = kept.is_stepped or kept.versions not in (None, _versions(unit, kept))
+    # A graph with collectives is captured by all ranks, whereas a mode may be one rank's own.
+    may_wait = not fingerprints.is_capturing()
+    all_are_here = kept.communicates and kept.reductions != _reductions[kept.members] and not kept.awaits_backward
+    if may_wait and all_are_here and kept.comparisons_together_left and _all_have(fix, unit, kept):
+        own = [has_changed or _values_have_changed(unit, kept), kept.steps]
+        has_changed_anywhere, steps = Ranks.of(kept.kind.group(unit)).largest(own)
+        kept.comparisons_together_left = kept.comparisons_together_left - 1 if steps < _STEPS_COMPARED_TOGETHER else 0
+        kept.keeps_changing = bool(has_changed_anywhere)
+        return kept.keeps_changing
+    if has_changed:
+        return _all_have(fix, unit, kept)
+    if may_wait and kept.steps >= kept.next_comparison_alone:
+        kept.next_comparison_alone = kept.steps + min(kept.steps, _MOST_STEPS_BETWEEN_COMPARISONS)
+        if _values_have_changed(unit, kept):
+            fix.warn(
+                "a unit's shards have changed while it was still gathered from an earlier forward that had no "
+                f"backward, so it runs on its old weights. {kept.kind.CURE}"
+            )
+    return False
+
+
+def _values_have_changed(unit: Any, kept: _Kept) -> bool:
+    """It waits for the device."""
+    if (now := _fingerprints(unit, kept)) is None:
+        return False
+    before = kept.fingerprints = kept.fingerprints or now
+    return not all(map(torch.equal, before, now))
+
+
+def _all_have(fix: Fix, unit: Any, kept: _Kept) -> bool:
+    if kept.all_have_the_fix is None:
+        if not fingerprints.is_capturing():
+            # Every peer has announced the fix once the unit's all-gather has ended, and the host may be ahead of that.
+            torch.zeros((), device=unit.device).item()
+        kept.all_have_the_fix = Ranks.of(kept.kind.group(unit)).all_have(fix.id, have_met=True)
+    return kept.all_have_the_fix
 
 
 def _shards_of(optimizer: Any) -> set[int]:
@@ -207,30 +269,3 @@ def _fingerprints(unit: Any, kept: _Kept) -> list[Tensor] | None:
     with fingerprints.looking():
         readable = (each for each in map(fingerprints.plain_values, kept.kind.shards(unit)) if each is not None)
         return list(map(fingerprints.fingerprint, readable))
-
-
-def _all_have(fix: Fix, unit: Any, kept: _Kept) -> bool:
-    return Ranks.of(kept.kind.group(unit)).all_have(fix.id, have_met=True)
-
-
-def _look(fix: Fix, unit: Any, kept: _Kept) -> None:
-    """It waits for the device."""
-    kept.looks += 1
-    before, now = kept.fingerprints, _fingerprints(unit, kept)
-    has_changed = before is not None and now is not None and [x.item() for x in before] != [x.item() for x in now]
-    if kept.looks <= _JOINT_LOOKS and kept.communicates and _all_have(fix, unit, kept):
-        if Ranks.of(kept.kind.group(unit)).largest([has_changed])[0]:
-            _follow_from_now_on(fix, unit, kept)
-    elif has_changed:
-        fix.warn(
-            "a unit's shards have changed while it was still gathered from an earlier forward that had no backward, "
-            f"so it runs on its old weights. {kept.kind.CURE}"
-        )
-
-
-def _follow_from_now_on(fix: Fix, unit: Any, kept: _Kept) -> None:
-    if _all_have(fix, unit, kept):
-        kept.keeps_changing = True
-        if kept.kind.is_gathered(unit):
-            kept.kind.reshard(unit)
-        fix.repaired("resharded a unit that a forward had left gathered, so that it sees the updates of its shards")

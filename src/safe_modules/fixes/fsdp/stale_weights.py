@@ -12,7 +12,6 @@ from safe_modules.fixes.fsdp import FSDP2_PARAMETER, FSDP2_UNIT
 
 _FSDP1, _FLAT = "torch.distributed.fsdp._runtime_utils", "torch.distributed.fsdp._flat_param"
 _FSDP2_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
-_FSDP2_MODULE = "torch.distributed.fsdp._fully_shard._fully_shard"
 _LOGIC = "safe_modules.fixes.fsdp._gathered"
 
 FIX = Fix(
@@ -22,7 +21,7 @@ FIX = Fix(
     changes_results=True,
     symptom="Under FSDP1 or FSDP2, a moving average or a teacher silently keeps the weights of its first forward.",
     cause="The root unit stays gathered for a backward that never comes, and later forwards reuse that copy.",
-    remedy="Gather a unit again once its shards have changed, and reshard it after each step from then on.",
+    remedy="Gather a unit again once its shards have changed.",
     links=("https://github.com/pytorch/pytorch/issues/117742", "https://github.com/pytorch/pytorch/issues/144289"),
     shared_lines=(
         "aten.lerp_... got mixed torch.Tensor and DTensor",
@@ -34,17 +33,18 @@ FIX = Fix(
         UNTRACED,
         *READING_TENSORS,
         Names("torch", "Tensor", "_version"),
-        Names(_FLAT, "FlatParamHandle", "flat_param needs_unshard uses_sharded_strategy _skipped_use_sharded_views"),
+        Names(_FLAT, "FlatParamHandle", "flat_param needs_unshard uses_sharded_strategy device"),
+        Names(_FLAT, "FlatParamHandle", "_skipped_use_sharded_views"),
         Names(_FLAT, "FlatParamHandle", "_free_unsharded_flat_param _sharding_strategy process_group is_sharded"),
         Names(_FLAT, "", "RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES"),
         Names("torch.distributed.fsdp._common_utils", "_FSDPState", "_handle _is_root _all_handles"),
         Names("torch.distributed.fsdp._common_utils", "", "_is_fsdp_flattened"),
         Names(FSDP2_UNIT, "FSDPParamGroup", "mesh_info _training_state _reshard_after_forward _use_post_forward_mesh"),
         Names(_FLAT, "FlatParameter", "_local_shard? _params?"),
-        Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params is_sharded _to_sharded _all_gather_result wait_for_unshard"),
+        Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params is_sharded _to_sharded _all_gather_result device"),
         Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param _module_info"),
+        Names("torch.nn.modules.module", "Module", "_parameters?"),
         Names(_FSDP2_STATE, "FSDPState", "_fsdp_param_groups|_fsdp_param_group _state_ctx _is_root"),
-        Names(_FSDP2_MODULE, "FSDPModule", "_get_fsdp_state"),
         Names(_FSDP2_STATE, "FSDPStateContext", "all_states"),
     ),
 )
@@ -78,17 +78,16 @@ def _fsdp2_is_gathered(unit: Any, /, *_: Any, **__: Any) -> None:
         gathered.note_up_to_date(unit, by_the_script=unit._training_state.name == "IDLE")
 
 
-@FIX.precedes(_FSDP2_MODULE, "FSDPModule.unshard")
-def _fsdp2_is_unsharded(module: Any, /, *_: Any, **__: Any) -> None:
+@FIX.precedes(FSDP2_UNIT, "foreach_reduce", "fsdp_params", "unsharded_grads", "reduce_scatter_group")
+def _fsdp2_reduces(fsdp_params: Any, unsharded_grads: Any, reduce_scatter_group: Any, *_: Any, **__: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
-        for unit in _units_of(module._get_fsdp_state()):
-            gathered.note_scripts_unshard(unit)
+        gathered.note_reduction(reduce_scatter_group)
 
 
-@FIX.precedes(FSDP2_UNIT, "FSDPParamGroup.reshard")
+@FIX.precedes(FSDP2_UNIT, "FSDPParamGroup._to_sharded")
 def _fsdp2_is_resharded(unit: Any, /, *_: Any, **__: Any) -> None:
-    if unit._training_state.name == "IDLE" and (gathered := sys.modules.get(_LOGIC)):
-        gathered.note_scripts_reshard(unit)
+    if gathered := sys.modules.get(_LOGIC):
+        gathered.list_the_copies_again(unit)
 
 
 @FIX.looks_at(_FSDP1, "_root_pre_forward", "state")
@@ -108,6 +107,12 @@ def _fsdp1_forward_begins(root: Any) -> None:
     _gathered.before_forward(FIX, _gathered.Fsdp1, kept, communicates=len(kept) < len(sharded))
 
 
+@FIX.precedes(_FSDP1, "_reduce_grad", "state", "handle")
+def _fsdp1_reduces(state: Any, handle: Any, *_: Any, **__: Any) -> None:
+    if gathered := sys.modules.get(_LOGIC):
+        gathered.note_reduction(handle.process_group)
+
+
 @FIX.precedes(_FSDP1, "_post_forward_reshard", "state", "handle")
 def _fsdp1_forward_ends(state: Any, handle: Any, *_: Any, **__: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
@@ -118,11 +123,11 @@ def _fsdp1_forward_ends(state: Any, handle: Any, *_: Any, **__: Any) -> None:
 def _fsdp1_writes_back(original: Callable[..., Any], /, handle: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(handle, *args, **kwargs)
     if gathered := sys.modules.get(_LOGIC):
-        FIX.attempt(gathered.note_up_to_date, handle)
+        FIX.attempt(gathered.note_up_to_date, handle, by_the_script=True)
     return result
 
 
 @at_steps(FIX, "post")
 def _has_stepped(optimizer: Any, *_: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
-        gathered.after_step(FIX, optimizer)
+        gathered.note_step(optimizer)
