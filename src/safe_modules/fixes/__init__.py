@@ -17,7 +17,9 @@ from safe_modules.fixes.watch.following import FOLLOWING
 _FILES = {
     "autocast": "prepared_models stale_weights",
     "ddp": "gloo reentrant_checkpointing static_graph unaveraged_gradients unused_parameters",
-    "fsdp": "checkpoint_rng clipping flat_optimizer optimizer_before_sharding scaler skipped_layers stale_weights",
+    "fsdp": """
+        adafactor checkpoint_rng clipping flat_optimizer optimizer_before_sharding scaler skipped_layers stale_weights
+    """,
     "tp": "fused_layer heads loading lora mixed_tensors partial_gradients position_bias quantized rowwise",
     "zero": """
         branches bucket_swap discarded_batch empty_saves frozen_parameters gathering ignored_settings linear loading

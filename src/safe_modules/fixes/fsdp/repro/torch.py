@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -203,3 +203,28 @@ def fsdp_flat_optimizer(device: str) -> Outcome:
     (expected, _), (got, said) = (on_ranks(_train_with_adafactor, size, device)[0] for size in (1, 2))
     error, is_named = float((got - expected).abs().max()), "Adafactor" in said
     return Outcome(error < 1e-5 or is_named, f"outputs are off by {error:.1e}, named: {is_named}")
+
+
+def _train_under_fsdp2(device: str, kind: Callable[..., torch.optim.Optimizer]) -> Tensor:
+    model = two_layers(device)
+    if dist.get_world_size() > 1:
+        fully_shard(model, mesh=init_device_mesh(device, (2,)))
+    optimizer = kind(model.parameters(), lr=0.1)
+    for step in range(2):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return outputs_of(model, device)
+
+
+def steps_as_in_one_process(device: str, kind: Callable[..., torch.optim.Optimizer]) -> Outcome:
+    expected, got = (on_ranks(_train_under_fsdp2, size, device, kind)[0] for size in (1, 2))
+    error = float((got - expected).abs().max())
+    return Outcome(error < 1e-5, f"outputs are off by {error:.1e}")
+
+
+@stands_on(FSDP2)
+@fault_if_raises("in-place operations that require placement changes")
+def fsdp2_adafactor(device: str) -> Outcome:
+    """Adafactor's steps under FSDP2 are those of one process."""
+    return steps_as_in_one_process(device, torch.optim.Adafactor)
