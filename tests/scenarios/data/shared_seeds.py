@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from safe_modules.fixes._repro import Warnings
 from safe_modules.fixes.data.repro.accelerate import prepared
 from scenarios import patched, stock
-from scenarios.accidents import keys_in_the_store, restart
+from scenarios.accidents import keys_in_the_store, restart, stop_the_watchers
 
 EXAMPLES = 40
 
@@ -61,6 +61,7 @@ def _ensemble(device):
 
 
 def _keys_left(device):
+    stop_the_watchers()
     accelerator, counts = _accelerator(device), []
     for seed in range(6):
         _epoch(_loader(accelerator, seed))

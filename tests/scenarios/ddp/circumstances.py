@@ -19,7 +19,7 @@ from safe_modules.ddp._globally_unused import unused_count_of
 from safe_modules.ddp._overlap import Overlap
 from safe_modules.fixes._repro import Warnings
 from scenarios import patched, stock
-from scenarios.accidents import keys_in_the_store, lose_the_store, restart
+from scenarios.accidents import keys_in_the_store, lose_the_store, restart, stop_the_watchers
 from scenarios.ddp.patterns import Mean
 
 queue = Variable._execution_engine.queue_callback
@@ -134,6 +134,7 @@ def _after_a_restart(device):
 
 
 def _keys_left(device):
+    stop_the_watchers()
     model, x = _build(device)
     counts = []
     for _ in range(2):

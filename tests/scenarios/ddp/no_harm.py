@@ -22,6 +22,7 @@ from safe_modules.ddp import allow_unused_parameters
 from safe_modules.fixes._repro.ranks import random_tensor
 from safe_modules.fixes.ddp.repro.torch import Detector, _train
 from scenarios import fired, patched, recorded_collectives, stock
+from scenarios.accidents import stop_the_watchers
 from scenarios.ddp.patterns import Mean
 
 ID = "torch.ddp-unused-parameters"
@@ -162,7 +163,9 @@ def _listen():
     return messages
 
 
-def _steady_state(device):
+def _steady_state(device, counts_keys=False):
+    if counts_keys:
+        stop_the_watchers()
     model = _ddp(device)
     store = dist.distributed_c10d._get_process_group_store(model.process_group)
     for step in range(12):  # Past the steps in which DDP itself takes timings.
@@ -182,7 +185,7 @@ def _steady_state(device):
     assert any("ddp/_steps.py" in call for call in calls) == any(
         ".ddp-" in e.id and e.state == "active" for e in safe_modules.status()
     )
-    assert store.num_keys() == keys
+    assert not counts_keys or store.num_keys() == keys
     for name in ("unused.py _key", "_set_own_flag", "_runtime/ranks.py", "mark_ready"):
         assert not any(name in call for call in calls)
     return launched[0] - before, sum(
@@ -299,8 +302,9 @@ class TestDdpNoHarm:
             assert got[1:] == expected[1:]
             assert got[1]
 
-    def test_a_step_overlaps_as_on_stock_with_no_store_call_or_sync(self, device):
-        got = patched(_steady_state, 2, device)
+    @pytest.mark.parametrize("counts_keys", [False, True])
+    def test_a_step_overlaps_as_on_stock_with_no_store_call_or_sync(self, device, counts_keys):
+        got = patched(_steady_state, 2, device, counts_keys)
         assert got == stock(_steady_state, 2, device)
         assert got[0][0] > 0
 

@@ -11,6 +11,7 @@ Python cannot subclass a back end, so the calls are caught on their way to it, a
 from __future__ import annotations
 
 import functools
+import threading
 import zlib
 from datetime import timedelta
 from typing import Any
@@ -56,14 +57,18 @@ class _Relay:
         if name in _BY_COUNT:
             copies = tree_map_only(Tensor, lambda tensor: tensor.view(-1), copies)
         returned = op.redispatch(_ON_CPU, *copies, self.host_group.boxed(), *options.values())
-        dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned).wait()
+        on_host = dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned)
         results = tree_leaves(operands[0])
+        future: Any = torch.futures.Future()
+        work = _c10d._create_work_from_future(future).boxed()
+        if name == "send":  # Neighbours in a pipeline both send before they receive.
+            threading.Thread(target=_finish_sending, args=(on_host, future, results), daemon=True).start()
+            return work
+        on_host.wait()
         for tensor, copy in zip(results, tree_leaves(copies[0]), strict=True):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.copy_(copy.view_as(tensor))  # A collective leaves the version counter alone.
-        future: Any = torch.futures.Future()
         future.set_result(results)
-        work = _c10d._create_work_from_future(future).boxed()
         return (operands[0], work) if isinstance(returned, tuple) else work
 
     def _check(self, tensor: Tensor) -> None:
@@ -83,6 +88,13 @@ class _Relay:
         self.gloo.allreduce(extremes, dist.ReduceOp.MAX).wait()
         if extremes.sum():
             raise RuntimeError(f"NCCL would hang or corrupt data: this rank's {call} met another collective")
+
+
+def _finish_sending(on_host: Any, future: Any, results: list[Tensor]) -> None:
+    try:
+        on_host.wait()
+    finally:
+        future.set_result(results)
 
 
 def _relay_of(group: Any) -> _Relay | None:
