@@ -154,6 +154,22 @@ class TestFsdp2Branches:
         for *exact, rounded in patched(_errors, world_size, device, [*jobs, job._replace(accumulation=3, bf16=True)]):
             assert max(exact) < 1e-5 and rounded < 2e-2, (exact, rounded)
 
+    @pytest.mark.parametrize("world_size", [2, 4])
+    def test_micro_batches_on_different_branches_that_wait_for_the_all_reduce(self, device, world_size):
+        require_hybrid_fsdp2(device)
+        job = Job(_routes(world_size), 3, replicas=2, scatters_each_batch=True)
+        alike = job._replace(routes=[[route] * world_size for route in ("a", "b", "c", "abc", "", "a")])
+        jobs = [job, alike, alike._replace(units=("towers.b",)), job._replace(bf16=True)]
+        for *exact, rounded in patched(_errors, world_size, device, jobs):
+            assert max(exact) < 1e-5 and rounded < 2e-2, (exact, rounded)
+
+    def test_micro_batches_that_use_the_same_parameters_keep_their_bits(self, device):
+        require_hybrid_fsdp2(device)
+        job = Job([["ca"] * 4] * 6, 3, replicas=2, scatters_each_batch=True)
+        one_skips_a_unit = job._replace(routes=[[route] * 4 for route in ("ab", "a", "ab")], units=("towers.b",))
+        jobs = [job, one_skips_a_unit]
+        assert patched(_updates, 4, device, jobs) == stock(_updates, 4, device, jobs)
+
     @pytest.mark.parametrize("units", [(), ("towers.b",)], ids=["in the root", "a unit of its own"])
     def test_a_layer_that_only_the_last_micro_batch_uses(self, device, units):
         job = Job([("a", "a"), ("ab", "ab"), ("ab", "ab"), ("a", "a")], 2, bf16=True, units=units)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
-from safe_modules.fixes.fsdp import _peers
+from safe_modules.fixes.fsdp import _partial_sums, _peers
 
 _last_task: Slot[int] = Slot("last_task")
 
@@ -45,6 +45,9 @@ def fill_gaps(fix_id: str, unit: Any, is_restricted: bool) -> list[Any]:
     is_anywhere = is_here if any(is_missing) else None
     if (shards := _shard_group(fix_id, unit)) is not None:
         is_anywhere = _any_rank(unit, is_anywhere, len(members), shards, unit.comm_ctx.reduce_scatter_stream)
+    if is_anywhere is not None and (any(is_anywhere) or unit.all_reduce_grads):
+        waiting = set(map(id, _partial_sums.waiting(unit)))
+        is_anywhere = [used or id(each) in waiting for each, used in zip(members, is_anywhere, strict=True)]
     # A replica with no gradient reduces nothing, and the others may not be here.
     if (is_anywhere is None or any(is_anywhere)) and (replicas := _replica_group(fix_id, unit)) is not None:
         is_anywhere = _any_rank(unit, is_anywhere, len(members), replicas, unit.comm_ctx.all_reduce_stream)
@@ -59,6 +62,14 @@ def fill_gaps(fix_id: str, unit: Any, is_restricted: bool) -> list[Any]:
         if has_accumulated and hasattr(each, "to_accumulated_grad_if_needed"):
             each.to_accumulated_grad_if_needed()
     return gaps
+
+
+def align_partial_sum(unit: Any) -> bool:
+    """After `fill_gaps`. Returns whether earlier micro-batches had left gradients of other parameters."""
+    if hasattr(unit, "_get_partial_reduce_grad") or (unit.all_reduce_grads and unit._partial_reduce_output is None):
+        return False
+    reduced = [each for each in unit.fsdp_params if hasattr(each, "_unsharded_param") and _has_gradient(unit, each)]
+    return bool(reduced) and _partial_sums.make_room(unit, reduced)
 
 
 def _has_gradient(unit: Any, parameter: Any) -> bool:

@@ -28,6 +28,7 @@ from safe_modules._probes.models import is_dtensor
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
+from safe_modules.fixes.fsdp import _peers
 
 _STEPS_COMPARED_TOGETHER = 2
 _MOST_COMPARISONS_TOGETHER = 512
@@ -96,7 +97,6 @@ class _Kept:
 
     def __init__(self, kind: Any, members: frozenset[int]) -> None:
         self.kind, self.members = kind, members
-        self.all_have_the_fix: bool | None = None
         self.has_changed = self.keeps_changing = False
         """Whether it has ever been stale, and whether the ranks have agreed to gather it in every forward."""
 
@@ -226,7 +226,7 @@ def _is_stale(fix: Fix, unit: Any, kept: _Kept) -> bool:
         kept.keeps_changing = bool(has_changed_anywhere)
         return kept.keeps_changing
     if has_changed:
-        return _all_have(fix, unit, kept)
+        return (may_wait or kept.has_changed) and _all_have(fix, unit, kept)  # It waits only the first time.
     if may_wait and kept.steps >= kept.next_comparison_alone:
         kept.next_comparison_alone = kept.steps + min(kept.steps, _MOST_STEPS_BETWEEN_COMPARISONS)
         if _values_have_changed(unit, kept):
@@ -246,12 +246,7 @@ def _values_have_changed(unit: Any, kept: _Kept) -> bool:
 
 
 def _all_have(fix: Fix, unit: Any, kept: _Kept) -> bool:
-    if kept.all_have_the_fix is None:
-        if not fingerprints.is_capturing():
-            # Every peer has announced the fix once the unit's all-gather has ended, and the host may be ahead of that.
-            torch.zeros((), device=unit.device).item()
-        kept.all_have_the_fix = Ranks.of(kept.kind.group(unit)).all_have(fix.id, have_met=True)
-    return kept.all_have_the_fix
+    return _peers.all_have(fix.id, Ranks.of(kept.kind.group(unit)), unit.device)
 
 
 def _shards_of(optimizer: Any) -> set[int]:

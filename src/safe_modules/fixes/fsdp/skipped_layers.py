@@ -28,7 +28,7 @@ BRANCHES = Fix(
             FSDP2_UNIT,
             "FSDPParamGroup",
             "fsdp_params mesh_info device device_handle comm_ctx reduce_grads all_reduce_grads "
-            "_reduce_scatter_process_group _training_state",
+            "_reduce_scatter_process_group _training_state _partial_reduce_output",
         ),
         Names(FSDP2_UNIT, "FSDPParamGroup", "_get_partial_reduce_grad", new_in="2.15"),
         Names("torch", "_C", "_current_graph_task_id"),
@@ -37,6 +37,7 @@ BRANCHES = Fix(
             FSDP2_PARAMETER,
             "FSDPParam",
             "sharded_param unsharded_param _unsharded_param? unsharded_accumulated_grad _param_fqn "
+            "padded_sharded_param_size "
             "to_accumulated_grad_if_needed|unsharded_grad_dtype",
         ),
         Names("torch.distributed.fsdp._fully_shard._fsdp_common", "FSDPMeshInfo", "shard_process_group"),
@@ -60,12 +61,15 @@ def _init(original: Callable[..., None], unit: Any, /, *args: Any, **kwargs: Any
 @BRANCHES.wraps(FSDP2_UNIT, "FSDPParamGroup.post_backward", prepare=untraced)
 def _post_backward(original: Callable[..., Any], unit: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_being_traced() and unit.reduce_grads and not getattr(unit, "reduce_scatter_unused_params", False):
-        from safe_modules.fixes.fsdp._branches import fill_gaps
+        from safe_modules.fixes.fsdp._branches import align_partial_sum, fill_gaps
 
         if gaps := fill_gaps(BRANCHES.id, unit, bool(_restricted_passes)):
             BRANCHES.repaired(
-                f"sent zeros for {listing((str(each._param_fqn) for each in gaps), 4)}, which only other ranks used"
+                f"sent zeros for {listing((str(each._param_fqn) for each in gaps), 4)}, which only other ranks or "
+                "earlier micro-batches used"
             )
+        if align_partial_sum(unit):
+            BRANCHES.repaired("made room in HSDP's partial sum for parameters that earlier micro-batches did not use")
     return original(unit, *args, **kwargs)
 
 

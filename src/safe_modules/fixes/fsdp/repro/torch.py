@@ -48,6 +48,8 @@ class Job(NamedTuple):
     units: tuple[str, ...] = ()
     """The modules that are sharded apart from the root."""
     replicas: int = 1
+    scatters_each_batch: bool = False
+    """It accumulates with `set_requires_all_reduce(False)`."""
 
 
 def shard_towers(device: str, job: Job) -> Any:
@@ -69,7 +71,7 @@ def train(device: str, job: Job, sharded: bool) -> Tensor:
     for batch, routes in enumerate(job.routes):
         is_last = (batch + 1) % job.accumulation == 0
         if sharded:
-            model.set_requires_gradient_sync(is_last)
+            (model.set_requires_all_reduce if job.scatters_each_batch else model.set_requires_gradient_sync)(is_last)
         shares = [dist.get_rank()] if sharded else range(len(routes))
         torch.stack([model(batch, share, routes[share]) for share in shares]).mean().backward()
         if is_last:
