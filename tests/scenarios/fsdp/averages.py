@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy, fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 
 from safe_modules.fixes._repro import Warnings
@@ -26,6 +26,7 @@ def _wrap(model, wrapping):
     if wrapping.startswith("fsdp2"):
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         options = {"reshard_after_forward": False} if "kept" in wrapping else {}
+        options |= {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)} if "bf16" in wrapping else {}
         for unit in (model[0], model):
             fully_shard(unit, mesh=mesh, **options)
         return model
@@ -62,6 +63,8 @@ def _train_with_an_average(device, wrapping, how="held", first_forward=2, micro_
                     torch._foreach_lerp_(*map(list, zip(*listed, strict=True)), 0.5)
                 for slow, fast in listed if how in ("held", "listed", "data") else ():
                     (slow.data if how == "data" else slow).lerp_(fast, 0.5)
+                for slow, fast in listed if how == "new data" else ():
+                    slow.data = slow.data.lerp(fast, 0.5)
                 for slow, fast in listed if how == "bias alone" else ():
                     if slow is pairs[-1][0] and slow.numel():  # Under FSDP1, only one rank has a part of it.
                         slow.lerp_(fast, 0.5)
@@ -169,7 +172,103 @@ def _step_in_backward(device):
     return outputs_of(model, device).tolist()
 
 
+def _use_an_average(device, wrapping, through_data, use):
+    """It is evaluated after the odd steps, and then used at the end."""
+    model = two_layers(device)
+    average, model = _wrap(copy.deepcopy(model).requires_grad_(False), wrapping), _wrap(model, wrapping)
+    optimizer, is_sharded = torch.optim.SGD(model.parameters(), lr=0.5), dist.get_world_size() > 1
+    pairs, outputs = list(zip(average.parameters(), model.parameters(), strict=True)), []
+    for step in range(1, 11):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            for slow, fast in pairs:
+                (slow.data if through_data else slow).lerp_(fast, 0.5)
+        if step % 2:
+            if use == "unshard" and is_sharded:
+                average.unshard()
+            outputs.append(outputs_of(average, device))
+            if use == "save the best" and step <= 5:
+                average.state_dict()
+    if use == "save":
+        return [each.cpu() for each in average.state_dict().values()]
+    if use == "summon":
+        with FullyShardedDataParallel.summon_full_params(average):
+            outputs.append(average[2].weight.detach().cpu().clone())
+    return [*outputs, outputs_of(average, device)]
+
+
+def _toggle_a_generator(device):
+    generator, critic = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device), "fsdp2")
+    optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.1) for each in (critic, generator)}
+    for _ in range(2):
+        for trained, optimizer in optimizers.items():
+            for each in optimizers:
+                each.requires_grad_(each is trained)
+            critic(generator(torch.eye(8, device=device))).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return outputs_of(generator, device).tolist()
+
+
+def _ask_a_teacher_for_its_dtype(device):
+    model, teacher = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device).requires_grad_(False), "fsdp2-bf16")
+    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for step in range(3):
+        outputs_of(teacher, device)
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        seen.append(next(teacher[2].parameters()).dtype)
+    return seen
+
+
+def _update_the_copies(device):
+    model, average = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device).requires_grad_(False), "fsdp2")
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for step in range(4):
+        outputs.append(outputs_of(average, device).tolist())
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        outputs_of(model, device)
+        with torch.no_grad():
+            for slow, fast in zip(average.parameters(), model.parameters(), strict=True):
+                slow.lerp_(fast, 0.5)
+    return outputs
+
+
+def _preview_on_one_rank(device):
+    model, average = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device).requires_grad_(False), "fsdp2")
+    outputs = []
+    for step in range(3):
+        loss_of(model, step, device).backward()
+        for unit in (average[0], average):
+            unit.unshard()
+        outputs += [outputs_of(average, device).tolist()] if dist.get_rank() == 0 else []
+        for unit in (average[0], average):
+            unit.reshard()
+    return outputs
+
+
 class TestAverages:
+    @pytest.mark.parametrize("through_data", [False, True])
+    @pytest.mark.parametrize(
+        ("wrapping", "use"),
+        [
+            *((each, use) for each in ("fsdp1", "fsdp1-orig") for use in ("save", "summon", "save the best")),
+            ("fsdp2", "unshard"),
+        ],
+    )
+    def test_what_else_reads_an_average_gets_its_new_weights(self, device, wrapping, through_data, use):
+        (expected,) = stock(_use_an_average, 1, device, wrapping, through_data, use)
+        torch.testing.assert_close(patched(_use_an_average, 2, device, wrapping, through_data, use)[0], expected)
+
+    @pytest.mark.parametrize(
+        "job", [_toggle_a_generator, _ask_a_teacher_for_its_dtype, _update_the_copies, _preview_on_one_rank]
+    )
+    def test_scripts_that_count_on_the_gathered_copies(self, device, job):
+        assert patched(job, 2, device) == stock(job, 2, device)
+
     @pytest.mark.parametrize(
         ("wrapping", "habit"),
         [
@@ -195,7 +294,7 @@ class TestAverages:
             *((each, "held", 0) for each in WRAPPINGS),
             *((each, how, 0) for each in ("fsdp1", "fsdp1-orig", "fsdp2") for how in ("foreach", "listed", "data")),
             *(("fsdp2", how, first_forward) for how in ("foreach", "listed") for first_forward in (2, 5)),
-            ("fsdp1-orig", "bias alone", 0),
+            *(("fsdp1-orig", how, 0) for how in ("bias alone", "new data")),
         ],
     )
     def test_an_average_is_that_of_one_process(self, device, wrapping, how, first_forward):

@@ -1,7 +1,7 @@
 """Knows which units a forward has left gathered, and whether their shards have changed since.
 
 To reshard after every forward that has no backward would make generation and frozen models gather again and again, and
-would hang ranks that run such a model alone. So a unit is resharded only as a forward begins, and only on evidence:
+would hang ranks that run such a model alone. So a unit is resharded only where it is about to be used, and on evidence:
 
 - An optimizer that trains it has stepped, or a change in place has raised a version counter.
 - A change through `.data`, or by a foreach on DTensors, shows only in the values, so their fingerprints are compared.
@@ -54,7 +54,10 @@ class Fsdp1:
 
     @staticmethod
     def shards(handle: Any) -> list[Tensor]:
-        return [handle.flat_param._local_shard]
+        """A parameter whose `.data` was replaced is written back to the flat one only in the next forward."""
+        flat = handle.flat_param
+        shows_shards = handle.is_sharded(flat) and not handle._skipped_use_sharded_views
+        return list(flat._params) if flat._params and shows_shards else [flat._local_shard]
 
     @staticmethod
     def holders(handle: Any) -> list[Tensor]:
@@ -100,8 +103,8 @@ class _Kept:
         self.has_changed = self.keeps_changing = False
         """Whether it has ever been stale, and whether the ranks have agreed to gather it in every forward."""
 
-        self.listed: list[tuple[weakref.ref[Any], str]] = []
-        """The modules and names under which `_list_the_shards` has put a shard."""
+        self.listed: list[tuple[weakref.ref[Any], str, bool]] = []
+        """The modules and names under which `_list_the_shards` has put a shard, and its `requires_grad` then."""
 
         # As of its last forward.
         self.versions: list[int] | None = None
@@ -152,12 +155,20 @@ def note_step(optimizer: Any) -> None:
     """Only a sharded optimizer's steps count. Any other may be one rank's own."""
     if not _kept.is_empty() and (sharded := _sharded.ensure(optimizer, lambda: _shards_of(optimizer))):
         for unit, kept in _kept.items():
-            may_be_updated = kept.has_changed or (kept.communicates and kept.steps < _STEPS_COMPARED_TOGETHER)
-            if kept.kind is Fsdp2 and may_be_updated and not (kept.listed or kept.trained) and Fsdp2.is_gathered(unit):
+            if kept.kind is Fsdp2 and not (kept.listed or kept.trained) and _may_be_updated(unit, kept):
                 _list_the_shards(unit, kept)
             kept.follows_a_step = True
             # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
             kept.is_stepped |= not kept.trained.isdisjoint(sharded)
+
+
+def _may_be_updated(unit: Any, kept: _Kept) -> bool:
+    """With no evidence yet, only where a script that asks for the model's dtype or device gets the same answer."""
+    if not (kept.has_changed or (kept.communicates and kept.steps < _STEPS_COMPARED_TOGETHER)):
+        return False
+    pairs = ((each.sharded_param, each.unsharded_param) for each in unit.fsdp_params)
+    are_alike = ((shard.dtype, shard.device) == (copy.dtype, copy.device) for shard, copy in pairs)
+    return Fsdp2.is_gathered(unit) and (kept.has_changed or all(are_alike))
 
 
 def _list_the_shards(unit: Any, kept: _Kept) -> None:
@@ -173,15 +184,17 @@ def _list_the_shards(unit: Any, kept: _Kept) -> None:
         ):
             if name in module._parameters and name not in vars(module):
                 vars(module)[name], module._parameters[name] = module._parameters[name], each.sharded_param
-                kept.listed.append((weakref.ref(module), name))
+                kept.listed.append((weakref.ref(module), name, each.sharded_param.requires_grad))
 
 
 def list_the_copies_again(unit: Any) -> None:
     kept = _kept.get(unit)
     while kept is not None and kept.listed:
-        reference, name = kept.listed.pop()
+        reference, name, required_grad = kept.listed.pop()
         if (module := reference()) is not None and name in vars(module):
-            module._parameters[name] = vars(module).pop(name)
+            shard, module._parameters[name] = module._parameters[name], vars(module).pop(name)
+            if shard.requires_grad != required_grad:  # As a GAN's loop sets it, through `parameters()`.
+                module._parameters[name].requires_grad_(shard.requires_grad)
 
 
 def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) -> None:
@@ -194,39 +207,59 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
             Ranks.of(group).announce(fix.id)
         kept.steps, kept.communicates = kept.steps + kept.follows_a_step, communicates
         list_the_copies_again(unit)
-        if kind.is_gathered(unit) and _is_stale(fix, unit, kept):
-            kept.has_changed = True
+        is_ours = kind.is_gathered(unit) and _must_be_gathered_again(fix, unit, kept)
+        if is_ours:
             kind.reshard(unit)
-            fix.repaired("gathered again a unit that a forward had left gathered, since its shards had changed")
-        _begin_forward(unit, kept)
+        _begin_forward(unit, kept, is_ours)
+        if kept.trained and not kept.awaits_backward:  # A student will now list its copies too, as it does unpatched.
+            for other, _ in _kept.items():
+                list_the_copies_again(other)
 
 
-def _begin_forward(unit: Any, kept: _Kept) -> None:
+def reshard_before_use(fix: Fix, unit: Any) -> bool:
+    """A save or `summon_full_params` would read the old copy, and the latter would write it back over the shards."""
+    if (kept := _kept.get(unit)) is None or not kept.kind.is_gathered(unit):
+        return False
+    has_changed = kept.keeps_changing or _shows_a_change(unit, kept)
+    # All ranks are here for the other units, and FSDP1 shows its copy to no script, so nothing is lost with it.
+    is_harmless = kept.kind is Fsdp1 and kept.communicates and not kept.trained
+    if not (has_changed or is_harmless) or not _all_have(fix, unit, kept):
+        return False
+    kept.kind.reshard(unit)
+    return not has_changed or _note_a_change(fix, kept)
+
+
+def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
     kept.reductions, kept.is_stepped, kept.follows_a_step = _reductions[kept.members], False, False
     trained = {id(each) for each in kept.kind.holders(unit) if each.requires_grad} if torch.is_grad_enabled() else set()
     kept.trained, kept.awaits_backward = trained or kept.trained, bool(trained)
     if not kept.kind.is_gathered(unit):
         kept.gatherings += not trained
         # A unit that the script or its backward reshards again and again would be read each time, for nothing.
-        is_worth_reading = not trained and not kept.keeps_changing and kept.gatherings <= _STEPS_COMPARED_TOGETHER
-        kept.fingerprints = _fingerprints(unit, kept) if is_worth_reading else None
+        may_stay = we_have_resharded or kept.gatherings <= _STEPS_COMPARED_TOGETHER
+        kept.fingerprints = _fingerprints(unit, kept) if may_stay and not (trained or kept.keeps_changing) else None
 
 
-def _is_stale(fix: Fix, unit: Any, kept: _Kept) -> bool:
+def _shows_a_change(unit: Any, kept: _Kept) -> bool:
+    return kept.is_stepped or kept.versions not in (None, _versions(unit, kept))
+
+
+def _note_a_change(fix: Fix, kept: _Kept) -> bool:
+    kept.has_changed = True
+    fix.repaired("gathered again a unit that a forward had left gathered, since its shards had changed")
+    return True
+
+
+def _must_be_gathered_again(fix: Fix, unit: Any, kept: _Kept) -> bool:
     if kept.communicates and kept.keeps_changing:
-        return True
-    has_changed = kept.is_stepped or kept.versions not in (None, _versions(unit, kept))
+        return _note_a_change(fix, kept)
     # A graph with collectives is captured by all ranks, whereas a mode may be one rank's own.
     may_wait = not fingerprints.is_capturing()
     all_are_here = kept.communicates and kept.reductions != _reductions[kept.members] and not kept.awaits_backward
     if may_wait and all_are_here and kept.comparisons_together_left and _all_have(fix, unit, kept):
-        own = [has_changed or _values_have_changed(unit, kept), kept.steps]
-        has_changed_anywhere, steps = Ranks.of(kept.kind.group(unit)).largest(own)
-        kept.comparisons_together_left = kept.comparisons_together_left - 1 if steps < _STEPS_COMPARED_TOGETHER else 0
-        kept.keeps_changing = bool(has_changed_anywhere)
-        return kept.keeps_changing
-    if has_changed:
-        return (may_wait or kept.has_changed) and _all_have(fix, unit, kept)  # It waits only the first time.
+        return _compare_together(fix, unit, kept)
+    if _shows_a_change(unit, kept):  # `_all_have` waits only the first time.
+        return (may_wait or kept.has_changed) and _all_have(fix, unit, kept) and _note_a_change(fix, kept)
     if may_wait and kept.steps >= kept.next_comparison_alone:
         kept.next_comparison_alone = kept.steps + min(kept.steps, _MOST_STEPS_BETWEEN_COMPARISONS)
         if _values_have_changed(unit, kept):
@@ -235,6 +268,16 @@ def _is_stale(fix: Fix, unit: Any, kept: _Kept) -> bool:
                 f"backward, so it runs on its old weights. {kept.kind.CURE}"
             )
     return False
+
+
+def _compare_together(fix: Fix, unit: Any, kept: _Kept) -> bool:
+    """With nothing to compare with, the unit is gathered again, and compared the next time."""
+    own = [kept.fingerprints is None, _shows_a_change(unit, kept) or _values_have_changed(unit, kept), kept.steps]
+    is_unknown, has_changed, steps = Ranks.of(kept.kind.group(unit)).largest(own, unit.device)
+    is_settled = steps >= _STEPS_COMPARED_TOGETHER and not is_unknown
+    kept.comparisons_together_left = 0 if is_settled else kept.comparisons_together_left - 1
+    kept.keeps_changing = bool(has_changed)
+    return _note_a_change(fix, kept) if has_changed else bool(is_unknown)
 
 
 def _values_have_changed(unit: Any, kept: _Kept) -> bool:

@@ -86,9 +86,9 @@ def _transformers_steps(original: Callable[..., Any], optimizer: Any, /, closure
     import torch
 
     groups, states = optimizer.param_groups, optimizer.state
-    has_dtensors = any(_is_dtensor(each) for group in groups for each in group["params"])
+    has_factors = any(_is_dtensor(each) and each.dim() > 1 for group in groups for each in group["params"])
     # Where an optimizer was built before `patch_all()`, the step's hooks are inside `original`, and must run only once.
-    if not has_dtensors or getattr(original, "hooked", False):
+    if not has_factors or getattr(original, "hooked", False):
         return original(optimizer, closure)
     if sys.modules[_DTENSOR].DTensor._op_dispatcher._allow_implicit_replication:  # The script's way past the error.
         return original(optimizer, closure)

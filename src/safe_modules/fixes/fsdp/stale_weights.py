@@ -12,6 +12,8 @@ from safe_modules.fixes.fsdp import FSDP2_PARAMETER, FSDP2_UNIT
 
 _FSDP1, _FLAT = "torch.distributed.fsdp._runtime_utils", "torch.distributed.fsdp._flat_param"
 _FSDP2_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
+_FSDP2_MODULE = "torch.distributed.fsdp._fully_shard._fully_shard"
+_SUMMONING = "torch.distributed.fsdp._unshard_param_utils"
 _LOGIC = "safe_modules.fixes.fsdp._gathered"
 
 FIX = Fix(
@@ -34,15 +36,17 @@ FIX = Fix(
         *READING_TENSORS,
         Names("torch", "Tensor", "_version"),
         Names(_FLAT, "FlatParamHandle", "flat_param needs_unshard uses_sharded_strategy device"),
-        Names(_FLAT, "FlatParamHandle", "_skipped_use_sharded_views"),
+        Names(_FLAT, "FlatParamHandle", "_skipped_use_sharded_views _uses_param_mixed_precision"),
+        Names(_FSDP1, "", "_unshard _reshard"),
         Names(_FLAT, "FlatParamHandle", "_free_unsharded_flat_param _sharding_strategy process_group is_sharded"),
         Names(_FLAT, "", "RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES"),
-        Names("torch.distributed.fsdp._common_utils", "_FSDPState", "_handle _is_root _all_handles"),
+        Names("torch.distributed.fsdp._common_utils", "_FSDPState", "_handle _is_root _all_handles _device_handle"),
         Names("torch.distributed.fsdp._common_utils", "", "_is_fsdp_flattened"),
         Names(FSDP2_UNIT, "FSDPParamGroup", "mesh_info _training_state _reshard_after_forward _use_post_forward_mesh"),
         Names(_FLAT, "FlatParameter", "_local_shard? _params?"),
         Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params is_sharded _to_sharded _all_gather_result device"),
-        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param _module_info"),
+        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param unsharded_param _module_info"),
+        Names(_FSDP2_MODULE, "FSDPModule", "_get_fsdp_state"),
         Names("torch.nn.modules.module", "Module", "_parameters?"),
         Names(_FSDP2_STATE, "FSDPState", "_fsdp_param_groups|_fsdp_param_group _state_ctx _is_root"),
         Names(_FSDP2_STATE, "FSDPStateContext", "all_states"),
@@ -69,7 +73,15 @@ def _fsdp2_forward_begins(states: list[Any]) -> None:
 
     units = [unit for each in states for unit in _units_of(each)]
     kept = [unit for unit in units if not unit._reshard_after_forward or unit._use_post_forward_mesh]
-    _gathered.before_forward(FIX, _gathered.Fsdp2, kept, communicates=len(kept) < len(units))
+    others = set(units).difference(kept)
+    _gathered.before_forward(FIX, _gathered.Fsdp2, kept, communicates=any(each.is_sharded for each in others))
+
+
+@FIX.precedes(_FSDP2_MODULE, "FSDPModule.unshard")
+def _fsdp2_is_unsharded(module: Any, /, *_: Any, **__: Any) -> None:
+    if gathered := sys.modules.get(_LOGIC):
+        for unit in _units_of(module._get_fsdp_state()):
+            gathered.reshard_before_use(FIX, unit)
 
 
 @FIX.precedes(FSDP2_UNIT, "FSDPParamGroup._to_unsharded")
@@ -119,7 +131,21 @@ def _fsdp1_forward_ends(state: Any, handle: Any, *_: Any, **__: Any) -> None:
         gathered.note_forward(handle)
 
 
-@FIX.looks_at("torch.distributed.fsdp._unshard_param_utils", "_writeback_to_local_shard", "handle")
+@FIX.precedes(_SUMMONING, "_unshard_fsdp_state_params", "module", "state")
+def _fsdp1_is_summoned(module: Any, state: Any, *_: Any, **__: Any) -> None:
+    """The unit is left gathered, as it was, since a forward inside the block can spoil its shards.
+
+    With mixed precision, FSDP1 gathers anew by itself.
+    """
+    gathered, handle = sys.modules.get(_LOGIC), state._handle
+    if gathered and handle and not handle._uses_param_mixed_precision and gathered.reshard_before_use(FIX, handle):
+        stream = state._device_handle.current_stream()
+        sys.modules[_FSDP1]._unshard(state, handle, stream, stream)
+        sys.modules[_FSDP1]._reshard(state, handle, False)
+        gathered.note_up_to_date(handle, by_the_script=True)
+
+
+@FIX.looks_at(_SUMMONING, "_writeback_to_local_shard", "handle")
 def _fsdp1_writes_back(original: Callable[..., Any], /, handle: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(handle, *args, **kwargs)
     if gathered := sys.modules.get(_LOGIC):
