@@ -28,7 +28,7 @@ import torch.distributed as dist
 from safe_modules._probes.deadlock import POINT_TO_POINT, Collective, Wait
 from safe_modules._probes.models import collective_count, compact
 from safe_modules._runtime import events
-from safe_modules._runtime.store import backend_names, timeout_of
+from safe_modules._runtime.store import backend_names, stores_of, timeout_of
 
 _TORCH = torch.__path__[0] + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -132,6 +132,7 @@ class WaitProbe:
             self._traffic = traffic
             return
         self._let_time_pass(stack_of(thread))
+        groups = _within_the_job(groups)
         if self._recorded is None:
             unfinished = [dump for dump, each in zip(recorders, statuses, strict=True) if _has_unfinished(each)]
             self._recorded = _read_recorders(unfinished, groups, self._began_ns)
@@ -142,12 +143,21 @@ class WaitProbe:
         if on_a_device or (wait.collectives and is_in_a_wait):
             self.seconds = self._seconds_without_traffic if on_a_device else self.seconds_in_place
             self.timeout = self.stack.timeout.total_seconds() if self.stack.timeout else self.timeout
-            is_blocked = is_in_a_wait and (on_a_device or self.stack.phase != "backward" or self._is_idle())
+            is_blocked = is_in_a_wait and (on_a_device or self._waits_for(wait))
         else:
             wait, self.timeout = self._read_stack(groups, is_recorded=any(statuses))
             wait = wait._replace(reached={**self._recorded[0].reached, **wait.reached})
             is_blocked, self.seconds = wait.is_blocked, self.seconds_in_place if wait.collectives else 0
         self.wait = wait._replace(is_blocked=is_blocked and not _others_may_communicate(thread))
+
+    def _waits_for(self, wait: Wait) -> bool:
+        """On the host. Beside an open collective, a thread may wait for what gloo does not record, such as a `recv`."""
+        stack = self.stack
+        if stack.group is not None:
+            call = next(each.function for each in stack.frames if _is_a_call(each))
+            return call not in POINT_TO_POINT and stack.group in {each.group for each in wait.collectives}
+        is_the_scripts_wait = events.is_users(next(each for each in stack.frames if not _is_ours(each)).file)
+        return not is_the_scripts_wait and (stack.phase != "backward" or self._is_idle())
 
     def _is_idle(self) -> bool:
         """On the CPU, a backward that computes and one that waits are at the same line."""
@@ -165,8 +175,8 @@ class WaitProbe:
     def _read_stack(self, groups: dict[str, Any], is_recorded: bool) -> tuple[Wait, float]:
         """Only for groups that count their collectives. In others, a loop that waits often looks like one wait."""
         stack, world = self.stack, dist.group.WORLD
-        top = next((each for each in stack.frames if not each.file.startswith(_OURS)), None)
-        if top is None or world is None or collective_count(world) is None:
+        top = next((each for each in stack.frames if not _is_ours(each)), None)
+        if top is None or world is None or collective_count(world) is None or stack.group not in (None, *groups):
             return Wait(), math.inf
         is_idle, is_on_host = self._is_idle(), backend_names(world) == {"gloo"}
         group, name, is_blocked, count = world, "", False, None
@@ -179,7 +189,7 @@ class WaitProbe:
             pass  # A future may be of anything.
         elif is_on_host and is_idle and not is_recorded and top.is_in("autograd", "nn/parallel", "distributed/utils"):
             name, is_blocked = "a collective", True
-        elif is_on_host and is_idle and ".wait()" in _text_of(top):
+        elif is_on_host and is_idle and ".wait()" in _text_of(top) and not _uses_rpc():
             name = "wait"  # As for an `isend`.
         elif not is_on_host and not is_recorded and _is_blocked(stack, on_a_device=True):
             # The device may only be slow, unless a rank that has left has made fewer collectives.
@@ -191,6 +201,17 @@ class WaitProbe:
         collective = Collective(group.group_name, compact(dist.get_process_group_ranks(group)), name, "", count)
         reached: dict[str, int] = {} if count is None else {group.group_name: count}
         return Wait((collective,), reached, is_blocked), (stack.timeout or timeout).total_seconds()
+
+
+def _within_the_job(groups: dict[str, Any]) -> dict[str, Any]:
+    """A group on a store of its own, as RLHF trainers make with an inference engine, numbers its ranks otherwise."""
+    jobs_store = stores_of(dist.group.WORLD)[1]
+    return {name: group for name, group in groups.items() if stores_of(group)[1] is jobs_store}
+
+
+def _uses_rpc() -> bool:
+    """Its futures wait with no frame of their own."""
+    return bool(getattr(sys.modules.get("torch.distributed.rpc"), "_is_current_rpc_agent_set", bool)())
 
 
 def _counts_of(group: Any) -> list[int | None]:
@@ -220,7 +241,10 @@ def _read_recorders(dumps: list[Any], groups: dict[str, Any], began_ns: int) -> 
     entries = (entry for dump in dumps for entry in pickle.loads(dump(True, False, False)).get("entries", ()))
     # A group that was destroyed leaves its entries, and its name is used again.
     current = (each for each in entries if each["time_created_ns"] >= began_ns and each["process_group"][0] in groups)
-    return wait_in(current, lambda name: dist.get_process_group_ranks(groups[name]))
+    wait, timeout = wait_in(current, lambda name: dist.get_process_group_ranks(groups[name]))
+    # On gloo, an entry may show the time-out that the group had before `set_timeout`.
+    on_gloo = (timeout_of(groups[each.group]).total_seconds() for each in wait.collectives if each.backend == "gloo")
+    return wait, max(timeout, min(on_gloo, default=0))
 
 
 def wait_in(entries: Iterator[dict[str, Any]], members_of: Callable[[str], list[int]]) -> tuple[Wait, float]:
@@ -256,7 +280,7 @@ def wait_in(entries: Iterator[dict[str, Any]], members_of: Callable[[str], list[
 
 
 def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
-    top = next((each for each in stack.frames if not each.file.startswith(_OURS)), None)
+    top = next((each for each in stack.frames if not _is_ours(each)), None)
     if top is None or any(each.is_in("_dynamo/convert_frame") for each in stack.frames):
         return False
     if ".wait(" in _text_of(top) or top.is_in("autograd", "nn/parallel", "_ops.py"):
@@ -266,6 +290,10 @@ def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
     # A launch waits too, once the device's queue is full.
     is_launching = top.is_in("nn", "optim", "cuda", "_tensor.py")
     return on_a_device and (is_launching or _NEEDS_THE_DEVICE.search(_text_of(top)) is not None)
+
+
+def _is_ours(frame: Frame) -> bool:
+    return frame.file.startswith(_OURS)
 
 
 def _text_of(frame: Frame) -> str:

@@ -20,6 +20,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from safe_modules._runtime.store import stores_of
+
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=5)
 
 
@@ -87,24 +89,13 @@ class Board:
         return {rank: value for _, stamp, rank, value in by_ticket if stamp >= self._ticket}
 
 
-def _stores_of(group: Any) -> tuple[Any, Any]:
-    """The group's own, and the one beneath all its prefixes. A group that the script built by hand may have none."""
-    try:
-        store = base = dist.distributed_c10d._get_process_group_store(group)
-    except KeyError:
-        return None, None
-    while isinstance(base, dist.PrefixStore):
-        base = base.underlying_store
-    return store, base
-
-
 def job_token(group: Any, name: str) -> str | None:
     """Jobs may share a TCP store's server, each under a prefix that cannot be read. This stands in for the prefix.
 
     It is the one call on the job's own connection. `clone` would keep the prefix, but is not in torch 2.7, and tries
     to connect for as long as the group's time-out.
     """
-    store, base = _stores_of(group)
+    store, base = stores_of(group)
     if type(base) is not dist.TCPStore or not _test_of_connection(base)():
         return None
     return str(store.compare_set(f"safe_modules/{name}/{group.size()}", "", uuid.uuid4().hex[:12]).decode())
@@ -112,7 +103,7 @@ def job_token(group: Any, name: str) -> str | None:
 
 def open_board(group: Any, name: str, token: str | None = None) -> Board | None:
     """`None` for a group with no store, or with one that may not be safe to use from a second thread."""
-    store, base = _stores_of(group)
+    store, base = stores_of(group)
     kind = type(base)
     if kind is dist.FileStore:
         # It holds no lock while it waits. A second handle would keep torch from deleting the file at the end.

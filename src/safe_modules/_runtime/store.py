@@ -41,6 +41,17 @@ def store_of(group: Any) -> Any:
     return _stores[group]
 
 
+def stores_of(group: Any) -> tuple[Any, Any]:
+    """The group's own, and the one beneath all its prefixes. A group that the script built by hand may have none."""
+    try:
+        store = base = dist.distributed_c10d._get_process_group_store(group)
+    except KeyError:
+        return None, None
+    while isinstance(base, dist.PrefixStore):
+        base = base.underlying_store
+    return store, base
+
+
 def _find_store(group: Any) -> Any:
     try:
         store = dist.distributed_c10d._get_process_group_store(group)

@@ -185,7 +185,7 @@ AFFECTED = {
     "torch.torn-file": "torch 2.7.1 to 2.16.0 (10 run)",
     "torch.unit-order": "torch 2.7.1 to 2.16.0 (10 run)",
     "transformers.ddp-reentrant": "transformers 4.55.2 to 5.27.1 (32 run)",
-    "transformers.fsdp2-adafactor": "transformers 4.55.2 to 5.27.1 (23 run)",
+    "transformers.fsdp2-adafactor": "transformers 4.55.2 to 5.27.1 (32 run)",
     "transformers.iterable-position": "transformers 4.55.2 to 5.27.1 (32 run)",
     "transformers.length-grouped-epochs": "transformers 4.55.2 to 5.27.1 (32 run)",
     "transformers.changed-global-batch": "transformers 4.55.2 to 5.27.1 (32 run)",

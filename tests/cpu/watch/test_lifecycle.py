@@ -83,6 +83,48 @@ def torchrun(*options):
     return ["-m", "torch.distributed.run", *options]
 
 
+def test_a_sweep_that_keeps_a_model_of_an_earlier_group(tmp_path):
+    program = """
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+        from safe_modules.fixes.watch import _stalls
+        _stalls._LONG_SECONDS, kept = 1, []
+        for depth in (2, 3):
+            start(init_method=f"file://{os.getcwd()}/store-{depth}")
+            layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(depth)))
+            policy = ModuleWrapPolicy([torch.nn.Linear])
+            model = FullyShardedDataParallel(layers, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+            train(3)
+            time.sleep(4 * (rank == 0 and depth == 3))
+            train(3)
+            kept += [model] * (rank == 0)
+            dist.barrier()
+            del layers
+            finish()
+            __import__("gc").collect()
+    """
+    codes, logs = two_ranks(tmp_path, program)
+    assert codes == [0, 0] and "safe_modules" not in "".join(logs), logs
+
+
+def test_a_loop_of_remote_calls_is_no_wait(tmp_path):
+    program = """
+        from torch.distributed import rpc
+        from safe_modules.fixes.watch import _stalls
+        _stalls._SHARE_IF_LATE = 0.1
+        start()
+        options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{os.getcwd()}/rpc", _transports=["uv"])
+        rpc.init_rpc(f"rank{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        for _ in range(10 * (rank == 0)):
+            future = rpc.rpc_async(1, time.sleep, (0.5,))
+            future.wait()
+        rpc.shutdown()
+        finish()
+    """
+    codes, logs = two_ranks(tmp_path, program, TP_SOCKET_IFNAME="lo")
+    assert codes == [0, 0] and "safe_modules" not in "".join(logs), logs
+
+
 def test_forks_groups_that_end_and_a_store_that_goes_are_not_noticed(tmp_path):
     program = """
         for attempt in range(4):

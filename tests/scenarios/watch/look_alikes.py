@@ -334,6 +334,53 @@ def _a_chain_of_receives(device):
         dist.send(value, rank + 1, group)
 
 
+def _a_receive_beside_an_open_collective(device, is_asynchronous):
+    """Rank 2 is slow to send the batch, which rank 0 then shares."""
+    everyone, metrics, learners = (dist.new_group(each, backend="gloo") for each in ([0, 1, 2], [0, 1], [0, 1]))
+    batch, loss = torch.ones(1), torch.ones(1)
+    if dist.get_rank() == 2:
+        time.sleep(2 * LONG)
+        dist.send(batch, 0, everyone)
+    elif dist.get_rank() == 0:
+        work = dist.all_reduce(loss, group=metrics, async_op=True)
+        dist.irecv(batch, 2, everyone).wait() if is_asynchronous else dist.recv(batch, 2, everyone)
+        dist.broadcast(batch, 0, learners)
+        work.wait()
+    else:
+        dist.broadcast(batch, 0, learners)
+        dist.all_reduce(loss, group=metrics)
+
+
+def _a_group_with_an_inference_engine(device, folder):
+    """As RLHF trainers make it. Rank 2 plays the engine, which is rank 1 of that group."""
+    c10d, rank, trainers = dist.distributed_c10d, dist.get_rank(), dist.new_group([0, 1], backend="gloo")
+    if rank != 1:
+        store = dist.FileStore(str(folder / "engine"), 2)
+        timeout = datetime.timedelta(seconds=60)
+        group, _ = c10d._new_process_group_helper(2, rank // 2, [], "gloo", store, group_name="sync", timeout=timeout)
+        c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+        time.sleep(rank * LONG)
+        dist.broadcast(torch.ones(1), 0, group)
+    if rank != 2:
+        dist.barrier(trainers)
+
+
+def _a_time_out_that_was_raised(device):
+    group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=30))
+    raise_it = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    for each in (group, dist.group.WORLD)[: 1 + (device == "cpu")]:
+        raise_it(datetime.timedelta(hours=1), each)
+    time.sleep(2 * LONG * (dist.get_rank() == 0))
+    dist.barrier(group)
+
+
+def _a_script_that_joins_all_threads(device):
+    Job(device).steps(1, 2)
+    for each in threading.enumerate():
+        if each.name == "safe-modules":
+            each.join()
+
+
 def _a_debugger(device):
     class Slow(io.StringIO):
         def readline(self, *_):
@@ -397,11 +444,18 @@ class TestLookAlikes:
         [
             *(_rank_0_is_slow, _busy_beside_an_asynchronous_collective, _a_thread_will_make_the_call, _a_debugger),
             *(_handles_that_are_kept_and_a_call_that_was_refused, _a_future_of_something_else),
-            _a_barrier_with_a_longer_timeout,
+            *(_a_barrier_with_a_longer_timeout, _a_time_out_that_was_raised, _a_script_that_joins_all_threads),
         ],
     )
     def test_waits_that_end(self, device, tmp_path, program):
         quietly(program, 2, device, tmp_path)
+
+    @pytest.mark.parametrize("is_asynchronous", [False, True])
+    def test_a_receive_beside_an_open_collective(self, device, tmp_path, is_asynchronous):
+        quietly(_a_receive_beside_an_open_collective, 3, device, tmp_path, is_asynchronous)
+
+    def test_a_group_that_reaches_outside_the_job(self, device, tmp_path):
+        quietly(_a_group_with_an_inference_engine, 3, device, tmp_path, tmp_path)
 
     def test_a_pipeline_behind_a_slow_stage(self, device, tmp_path):
         quietly(_a_chain_of_receives, 3, device, tmp_path)

@@ -123,6 +123,12 @@ def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
         note(watcher, group, _names.ensure(module, lambda: type(module).__name__))
 
 
+def forget() -> None:
+    """The next default group gives its groups the names that these had."""
+    for group, _ in _orders.items():
+        _orders.pop(group)
+
+
 def tick() -> None:
     for _, order in _orders.items():
         order.tick()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from safe_modules._probes.deadlock import Collective, Wait, find_deadlock
+from safe_modules._probes.deadlock import Collective, Wait, awaited_ranks, find_deadlock
 from safe_modules._probes.models import collective_count
 from safe_modules._probes.waits import WaitProbe, stack_of
 from safe_modules._runtime import job
@@ -48,7 +48,7 @@ class LoneStalls:
     def tick(self) -> None:
         if self._stage().is_late and not self._answered.is_late and (rank := job.place().rank or 0) < job.FEW_RANKS:
             own = self._whereabouts(lead=0)
-            if not own["is_in_a_debugger"]:
+            if not own["is_in_a_debugger"] and not _may_be_computing(self._probe.wait):
                 announce(
                     self._watcher, describe({rank: _decoded(own)}, None, None, None, own["seconds"], own["timeout"])
                 )
@@ -121,7 +121,12 @@ class Stalls(LoneStalls):
             if stages[rank].is_long or each.wait.has_left
         }
         deadlock = find_deadlock(lasting)
-        late = [answers[rank] for rank, stage in stages.items() if stage.is_late]
+        someone_is_behind = bool(awaited_ranks({rank: each.wait for rank, each in everyone.items()}))
+        late = [
+            answers[rank]
+            for rank, stage in stages.items()
+            if stage.is_late and (someone_is_behind or not _may_be_computing(everyone[rank].wait))
+        ]
         places = sorted({each.line for each in everyone.values() if each.wait.collectives})
         # Ranks that ran different modules are at fault, even if their wait cannot be proved endless.
         modules = (
@@ -164,6 +169,11 @@ class Stalls(LoneStalls):
             cause = _loaders.find_uneven(_each(answers, "passes"))
             everyone = {rank: _decoded(each) for rank, each in answers.items()}
             self._calls.say(self._watcher, describe(everyone, None, None, cause, 0, 0))
+
+
+def _may_be_computing(wait: Wait) -> bool:
+    """With no Flight Recorder, a loop that mostly waits for the device looks like one wait, as with a CUDA graph."""
+    return all(each.name == "wait" and each.number is not None for each in wait.collectives)
 
 
 def departure(how: str, line: str, has_failed: bool) -> dict[str, Any]:

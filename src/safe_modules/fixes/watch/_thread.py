@@ -37,6 +37,11 @@ class Watchers(NamedTuple):
     finite: Fix
 
 
+class _Thread(threading.Thread):
+    def join(self, timeout: float | None = None) -> None:
+        """At once. A script may join all threads that it finds, and this one lasts as long as the group."""
+
+
 class _Watch:
     def __init__(self, watchers: Watchers, group: Any, name: str, is_new: bool) -> None:
         self._watchers, self.group, self._name = watchers, weakref.ref(group), name
@@ -47,14 +52,14 @@ class _Watch:
         self._stopping, self._probe = threading.Event(), WaitProbe()
         self._departure: dict[str, Any] | None = None
         self._has_lost_a_peer = False
-        self.thread = threading.Thread(target=watchers.all.attempt, args=(self._run,), name="safe-modules", daemon=True)
+        self.thread = _Thread(target=watchers.all.attempt, args=(self._run,), name="safe-modules", daemon=True)
 
     def stop(self, departure: dict[str, Any] | None = None, has_lost_a_peer: bool = False) -> None:
         """A thread that is inside torch when Python shuts down aborts the process."""
         self._departure, self._has_lost_a_peer = departure, has_lost_a_peer
         self._stopping.set()
         if self.thread is not threading.current_thread():  # A handler of our warning may destroy the group.
-            self.thread.join(_PATIENCE_SECONDS)
+            threading.Thread.join(self.thread, _PATIENCE_SECONDS)
 
     def _sleeps_on(self, seconds: float) -> bool:
         return not self._stopping.wait(seconds) and self._watchers.all.stand_down is not None
@@ -143,6 +148,7 @@ def follow(watchers: Watchers, is_new: bool) -> None:
         _groups_so_far += 1
         _names.set(group, f"watch {_groups_so_far}")
         _samples.offered.clear()
+        _order.forget()
     if _exit_is_heard_in != os.getpid():
         _exit_is_heard_in = os.getpid()
         atexit.register(_on_exit)
