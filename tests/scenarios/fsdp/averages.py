@@ -149,6 +149,11 @@ def _distil(device, wrapping, habit):
                     slow.lerp_(fast, 0.5)
             if habit == "read the head":
                 outputs.append(torch.ones(teacher[2].in_features, device=device) @ teacher[2].weight.T)
+            if habit == "rank 0 logs a norm" and dist.get_rank() == 0:
+                outputs.append(next(teacher[2].parameters()).norm())
+            if habit == "rank 0 summons the root" and dist.get_rank() == 0:
+                with FullyShardedDataParallel.summon_full_params(teacher, recurse=False, writeback=False):
+                    outputs.append(teacher[2].weight.sum())
             if habit == "edit the head":
                 teacher[2].weight.mul_(2)
             if habit == "rank 0 calls the head" and dist.get_rank() == 0:
@@ -250,7 +255,56 @@ def _preview_on_one_rank(device):
     return outputs
 
 
+def _swap_an_average_in(device, wrapping):
+    model = _wrap(two_layers(device), wrapping)
+    parameters, outputs = list(model.parameters()), []
+    optimizer = torch.optim.SGD(parameters, lr=0.5)
+    for step in range(5):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for each in parameters:
+            each.data.mul_(0.5)
+        outputs += [outputs_of(model, device) for _ in range(2)]
+        for each in parameters:
+            each.data.mul_(2)
+    return outputs
+
+
+def _a_frozen_encoder_that_runs_once_with_gradients_on(device):
+    warnings, model = Warnings(), _wrap(two_layers(device), "fsdp1")
+    options = {"device_id": next(model.parameters()).device, "sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}
+    encoder = FullyShardedDataParallel(two_layers(device).requires_grad_(False), use_orig_params=True, **options)
+    encoder(torch.eye(8, device=device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in range(4):
+        outputs_of(encoder, device)
+        loss_of(model, step, device).backward()
+        optimizer.step()
+    return warnings.text
+
+
+def _export_an_average_that_stays_gathered(device):
+    warnings, average = Warnings(), _wrap(two_layers(device).requires_grad_(False), "fsdp1-grad-op")
+    outputs_of(average, device)
+    for each in average.parameters():
+        each.data.mul_(2)
+    average.state_dict()
+    return warnings.text
+
+
 class TestAverages:
+    @pytest.mark.parametrize("wrapping", ["fsdp1", "fsdp1-orig", "fsdp2"])
+    def test_an_average_that_is_swapped_in_for_each_evaluation(self, device, wrapping):
+        (expected,) = stock(_swap_an_average_in, 1, device, wrapping)
+        torch.testing.assert_close(patched(_swap_an_average_in, 2, device, wrapping)[0], expected)
+
+    def test_a_frozen_encoder_hears_nothing(self, device):
+        assert not any(patched(_a_frozen_encoder_that_runs_once_with_gradients_on, 2, device))
+
+    def test_a_save_that_cannot_be_mended_is_warned_of(self, device):
+        assert "old weights" in patched(_export_an_average_that_stays_gathered, 2, device)[0]
+
     @pytest.mark.parametrize("through_data", [False, True])
     @pytest.mark.parametrize(
         ("wrapping", "use"),
@@ -277,7 +331,11 @@ class TestAverages:
                 for each in ("fsdp1", "fsdp2")
                 for habit in ("rank 0 counts FLOPs", *(f"rank 1 skips step {step}" for step in (1, 2, 3)))
             ),
-            *(("fsdp2", habit) for habit in ("load the student", "unshard", "rank 0 calls the head")),
+            *(
+                ("fsdp2", habit)
+                for habit in ("load the student", "unshard", "rank 0 calls the head", "rank 0 logs a norm")
+            ),
+            ("fsdp1-orig", "rank 0 summons the root"),
             *(("fsdp2", f"{verb} the head") for verb in ("call", "read", "edit")),
             ("fsdp2-kept", "average the state"),
         ],
@@ -292,8 +350,9 @@ class TestAverages:
         ("wrapping", "how", "first_forward"),
         [
             *((each, "held", 0) for each in WRAPPINGS),
-            *((each, how, 0) for each in ("fsdp1", "fsdp1-orig", "fsdp2") for how in ("foreach", "listed", "data")),
-            *(("fsdp2", how, first_forward) for how in ("foreach", "listed") for first_forward in (2, 5)),
+            *((each, how, 0) for each in ("fsdp1", "fsdp1-orig", "fsdp2") for how in ("foreach", "data")),
+            *((each, "listed", 0) for each in ("fsdp1", "fsdp1-orig")),
+            *(("fsdp2", how, first_forward) for how in ("foreach", "listed") for first_forward in (1, 2, 5)),
             *(("fsdp1-orig", how, 0) for how in ("bias alone", "new data")),
         ],
     )

@@ -53,11 +53,12 @@ class Fsdp1:
         return shows_shards and not handle.needs_unshard()
 
     @staticmethod
-    def shards(handle: Any) -> list[Tensor]:
+    def shards(handle: Any) -> list[Tensor] | None:
         """A parameter whose `.data` was replaced is written back to the flat one only in the next forward."""
         flat = handle.flat_param
-        shows_shards = handle.is_sharded(flat) and not handle._skipped_use_sharded_views
-        return list(flat._params) if flat._params and shows_shards else [flat._local_shard]
+        if not flat._params:
+            return [flat._local_shard]
+        return list(flat._params) if handle.is_sharded(flat) and not handle._skipped_use_sharded_views else None
 
     @staticmethod
     def holders(handle: Any) -> list[Tensor]:
@@ -112,6 +113,9 @@ class _Kept:
         self.reductions = _reductions[members]
         self.awaits_backward = self.communicates = False
 
+        self.is_summoned_alone = False
+        """The call under way gathers no other unit, so one rank may be making it without the others."""
+
         self.trained: set[int] = set()
         """The ids of its parameters that have awaited a gradient."""
 
@@ -126,6 +130,9 @@ _kept: Slot[_Kept] = Slot("kept")
 _sharded: Slot[set[int]] = Slot("sharded")
 """For each optimizer: the ids of its sharded parameters."""
 
+_before_any_forward: Slot[list[Tensor]] = Slot("before any forward")
+"""For each FSDP2 unit that had not run by the first step after it was made: its fingerprints then."""
+
 _reductions: collections.Counter[frozenset[int]] = collections.Counter()
 """By the ranks that made them, since two models on the same ranks may each have a process group of their own."""
 
@@ -137,6 +144,12 @@ def _members(group: Any) -> frozenset[int]:
 def note_reduction(group: Any) -> None:
     if group is not None and group.size() > 1:
         _reductions[_members(group)] += 1
+
+
+def note_idle_units(units: list[Any]) -> None:
+    """An average that is only evaluated now and then shows that it is updated before it is ever gathered."""
+    for unit in units:
+        _before_any_forward.set(unit, _fingerprints(unit, Fsdp2) or [])
 
 
 def note_forward(unit: Any) -> None:
@@ -155,20 +168,16 @@ def note_step(optimizer: Any) -> None:
     """Only a sharded optimizer's steps count. Any other may be one rank's own."""
     if not _kept.is_empty() and (sharded := _sharded.ensure(optimizer, lambda: _shards_of(optimizer))):
         for unit, kept in _kept.items():
-            if kept.kind is Fsdp2 and not (kept.listed or kept.trained) and _may_be_updated(unit, kept):
+            if (
+                kept.kind is Fsdp2
+                and kept.has_changed
+                and not (kept.listed or kept.trained)
+                and Fsdp2.is_gathered(unit)
+            ):
                 _list_the_shards(unit, kept)
             kept.follows_a_step = True
             # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
             kept.is_stepped |= not kept.trained.isdisjoint(sharded)
-
-
-def _may_be_updated(unit: Any, kept: _Kept) -> bool:
-    """With no evidence yet, only where a script that asks for the model's dtype or device gets the same answer."""
-    if not (kept.has_changed or (kept.communicates and kept.steps < _STEPS_COMPARED_TOGETHER)):
-        return False
-    pairs = ((each.sharded_param, each.unsharded_param) for each in unit.fsdp_params)
-    are_alike = ((shard.dtype, shard.device) == (copy.dtype, copy.device) for shard, copy in pairs)
-    return Fsdp2.is_gathered(unit) and (kept.has_changed or all(are_alike))
 
 
 def _list_the_shards(unit: Any, kept: _Kept) -> None:
@@ -205,6 +214,8 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
         if (kept := _kept.get(unit)) is None:
             kept = _kept.set(unit, _Kept(kind, _members(group)))
             Ranks.of(group).announce(fix.id)
+            kept.fingerprints = _before_any_forward.pop(unit)
+            kept.has_changed = bool(kept.fingerprints) and _values_have_changed(unit, kept)
         kept.steps, kept.communicates = kept.steps + kept.follows_a_step, communicates
         list_the_copies_again(unit)
         is_ours = kind.is_gathered(unit) and _must_be_gathered_again(fix, unit, kept)
@@ -216,17 +227,36 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
                 list_the_copies_again(other)
 
 
+def note_summon(handle: Any, recurse: bool) -> None:
+    if (kept := _kept.get(handle)) is not None:
+        kept.is_summoned_alone = not recurse
+
+
 def reshard_before_use(fix: Fix, unit: Any) -> bool:
     """A save or `summon_full_params` would read the old copy, and the latter would write it back over the shards."""
-    if (kept := _kept.get(unit)) is None or not kept.kind.is_gathered(unit):
+    if (kept := _kept.get(unit)) is None:
+        return False
+    is_alone, kept.is_summoned_alone = kept.is_summoned_alone, False
+    if not kept.kind.is_gathered(unit):
         return False
     has_changed = kept.keeps_changing or _shows_a_change(unit, kept)
     # All ranks are here for the other units, and FSDP1 shows its copy to no script, so nothing is lost with it.
-    is_harmless = kept.kind is Fsdp1 and kept.communicates and not kept.trained
+    is_harmless = kept.kind is Fsdp1 and kept.communicates and not is_alone
+    if not has_changed and kept.fingerprints and not fingerprints.is_capturing() and _values_have_changed(unit, kept):
+        kept.has_changed = True
+        if not is_harmless or not kept.comparisons_together_left:  # Then forwards may have used the old copy too.
+            _warn(fix, kept)
     if not (has_changed or is_harmless) or not _all_have(fix, unit, kept):
         return False
     kept.kind.reshard(unit)
     return not has_changed or _note_a_change(fix, kept)
+
+
+def _warn(fix: Fix, kept: _Kept) -> None:
+    fix.warn(
+        "a unit's shards have changed while it was still gathered from an earlier forward that had no backward, so it "
+        f"runs on its old weights. {kept.kind.CURE}"
+    )
 
 
 def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
@@ -237,7 +267,9 @@ def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
         kept.gatherings += not trained
         # A unit that the script or its backward reshards again and again would be read each time, for nothing.
         may_stay = we_have_resharded or kept.gatherings <= _STEPS_COMPARED_TOGETHER
-        kept.fingerprints = _fingerprints(unit, kept) if may_stay and not (trained or kept.keeps_changing) else None
+        kept.fingerprints = (
+            _fingerprints(unit, kept.kind) if may_stay and not (trained or kept.keeps_changing) else None
+        )
 
 
 def _shows_a_change(unit: Any, kept: _Kept) -> bool:
@@ -260,13 +292,15 @@ def _must_be_gathered_again(fix: Fix, unit: Any, kept: _Kept) -> bool:
         return _compare_together(fix, unit, kept)
     if _shows_a_change(unit, kept):  # `_all_have` waits only the first time.
         return (may_wait or kept.has_changed) and _all_have(fix, unit, kept) and _note_a_change(fix, kept)
+    # Training goes on after an evaluation, for which the script may have swapped an average in and out by `.data`.
+    # The step then gathers what any other does.
+    is_training_again = kept.trained and not kept.awaits_backward and torch.is_grad_enabled()
+    if may_wait and is_training_again and kept.communicates and _all_have(fix, unit, kept):
+        return not (kept.fingerprints and _values_have_changed(unit, kept)) or _note_a_change(fix, kept)
     if may_wait and kept.steps >= kept.next_comparison_alone:
         kept.next_comparison_alone = kept.steps + min(kept.steps, _MOST_STEPS_BETWEEN_COMPARISONS)
         if _values_have_changed(unit, kept):
-            fix.warn(
-                "a unit's shards have changed while it was still gathered from an earlier forward that had no "
-                f"backward, so it runs on its old weights. {kept.kind.CURE}"
-            )
+            _warn(fix, kept)
     return False
 
 
@@ -282,7 +316,7 @@ def _compare_together(fix: Fix, unit: Any, kept: _Kept) -> bool:
 
 def _values_have_changed(unit: Any, kept: _Kept) -> bool:
     """It waits for the device."""
-    if (now := _fingerprints(unit, kept)) is None:
+    if (now := _fingerprints(unit, kept.kind)) is None:
         return False
     before = kept.fingerprints = kept.fingerprints or now
     return not all(map(torch.equal, before, now))
@@ -301,9 +335,9 @@ def _versions(unit: Any, kept: _Kept) -> list[int]:
     return [0 if each.is_inference() else each._version for each in kept.kind.holders(unit)]
 
 
-def _fingerprints(unit: Any, kept: _Kept) -> list[Tensor] | None:
-    if not fingerprints.may_look():
+def _fingerprints(unit: Any, kind: Any) -> list[Tensor] | None:
+    if not fingerprints.may_look() or (shards := kind.shards(unit)) is None:
         return None
     with fingerprints.looking():
-        readable = (each for each in map(fingerprints.plain_values, kept.kind.shards(unit)) if each is not None)
+        readable = (each for each in map(fingerprints.plain_values, shards) if each is not None)
         return list(map(fingerprints.fingerprint, readable))

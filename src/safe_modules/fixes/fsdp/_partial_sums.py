@@ -24,8 +24,8 @@ def waiting(unit: Any) -> list[Any]:
 
 def make_room(unit: Any, reduced: list[Any]) -> bool:
     """Before FSDP2 reduces those parameters' gradients. Returns whether the buffer had to change."""
-    held = waiting(unit)
-    _packed.set(unit, [place for place, each in enumerate(unit.fsdp_params) if any(each is x for x in reduced)])
+    held, ids = waiting(unit), set(map(id, reduced))
+    _packed.set(unit, [place for place, each in enumerate(unit.fsdp_params) if id(each) in ids])
     if not held or list(map(id, held)) == list(map(id, reduced)):
         return False
     buffer = unit._partial_reduce_output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ FIX = Fix(
         Names(FSDP2_UNIT, "FSDPParamGroup", "mesh_info _training_state _reshard_after_forward _use_post_forward_mesh"),
         Names(_FLAT, "FlatParameter", "_local_shard? _params?"),
         Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params is_sharded _to_sharded _all_gather_result device"),
-        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param unsharded_param _module_info"),
+        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param _module_info"),
         Names(_FSDP2_MODULE, "FSDPModule", "_get_fsdp_state"),
         Names("torch.nn.modules.module", "Module", "_parameters?"),
         Names(_FSDP2_STATE, "FSDPState", "_fsdp_param_groups|_fsdp_param_group _state_ctx _is_root"),
@@ -62,6 +63,15 @@ def _fsdp2_forward(original: Callable[..., Any], state: Any, /, *args: Any, **kw
     return result
 
 
+_new_units: weakref.WeakSet[Any] = weakref.WeakSet()
+"""FSDP2's, until their first forward or the next step."""
+
+
+@FIX.precedes(FSDP2_UNIT, "FSDPParamGroup.__init__")
+def _fsdp2_is_built(unit: Any, /, *_: Any, **__: Any) -> None:
+    _new_units.add(unit)
+
+
 def _units_of(state: Any) -> list[Any]:
     units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
     return [each for each in units if each is not None]
@@ -72,6 +82,7 @@ def _fsdp2_forward_begins(states: list[Any]) -> None:
     from safe_modules.fixes.fsdp import _gathered
 
     units = [unit for each in states for unit in _units_of(each)]
+    _new_units.difference_update(units if _new_units else ())
     kept = [unit for unit in units if not unit._reshard_after_forward or unit._use_post_forward_mesh]
     others = set(units).difference(kept)
     _gathered.before_forward(FIX, _gathered.Fsdp2, kept, communicates=any(each.is_sharded for each in others))
@@ -131,6 +142,12 @@ def _fsdp1_forward_ends(state: Any, handle: Any, *_: Any, **__: Any) -> None:
         gathered.note_forward(handle)
 
 
+@FIX.precedes(_SUMMONING, "_unshard_params", "module", "recurse")
+def _fsdp1_summon_begins(module: Any, recurse: bool, *_: Any, **__: Any) -> None:
+    if gathered := sys.modules.get(_LOGIC):
+        gathered.note_summon(getattr(module, "_handle", None), recurse)
+
+
 @FIX.precedes(_SUMMONING, "_unshard_fsdp_state_params", "module", "state")
 def _fsdp1_is_summoned(module: Any, state: Any, *_: Any, **__: Any) -> None:
     """The unit is left gathered, as it was, since a forward inside the block can spoil its shards.
@@ -157,3 +174,6 @@ def _fsdp1_writes_back(original: Callable[..., Any], /, handle: Any, *args: Any,
 def _has_stepped(optimizer: Any, *_: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
         gathered.note_step(optimizer)
+        if _new_units:
+            gathered.note_idle_units([each for each in _new_units if hasattr(each, "fsdp_params")])
+            _new_units.clear()
