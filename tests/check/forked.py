@@ -16,7 +16,7 @@ from safe_modules._check.procedure import Procedure, Request
 from safe_modules.testing._ranks import _free_port
 
 
-def check(script, *args, ranks=2, is_in_place=False, resume_args=None, **options):
+def check(script, *args, ranks=2, is_in_place=False, resume_args=None, show=lambda news: None, **options):
     """In the script's folder."""
     command = [str(ranks), Path(script).name, *args]
     resume_command = None if resume_args is None else [*command, *resume_args]
@@ -24,7 +24,7 @@ def check(script, *args, ranks=2, is_in_place=False, resume_args=None, **options
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(Path(script).parent)
         with _ForkedJob(is_in_place=is_in_place) as job:
-            return Procedure(job, request, lambda news: None).carry_out()
+            return Procedure(job, request, show).carry_out()
 
 
 class _ForkedJob(Job):

@@ -6,10 +6,12 @@ Parameters go by name, so that the replay can put whole ones in place of this ra
 from __future__ import annotations
 
 import collections
+import copyreg
 import importlib
 import io
 import pickle
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -22,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from safe_modules._check.tensors import Store, local
-from safe_modules._probes.models import is_dtensor
+from safe_modules._probes.models import is_dtensor, unwrapped
 from safe_modules._runtime.functions import home_of, layers
 
 _PARALLEL_LIBRARIES = (
@@ -35,6 +37,7 @@ _PARALLEL_LIBRARIES = (
     "transformers.distributed",
     "transformers.integrations.tensor_parallel",
 )
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _UNUSED_HOOKS = (
     "_state_dict_hooks",
@@ -69,15 +72,15 @@ def _is_parallel(module: str | None) -> bool:
 
 
 def dumps(
-    invocation: Invocation,
+    invocation: Any,
     store: Store,
-    parameters: dict[tuple[int, str], Any],
-    unwrapped: Callable[[nn.Module], nn.Module],
+    parameters: dict[tuple[int, str], Any] | None = None,
+    drops: Callable[[object], bool] = lambda value: False,
 ) -> bytes:
-    """`parameters` has the model's, by a module's id and an attribute."""
+    """`parameters` has the model's, by a module's id and an attribute. What it `drops` comes back as `None`."""
     by_module: dict[int, dict[str, _Named]] = collections.defaultdict(dict)
     by_tensor: dict[int, _Named] = {}
-    for (module_id, attribute), parameter in parameters.items():
+    for (module_id, attribute), parameter in (parameters or {}).items():
         # FSDP and ZeRO may keep their shards off the device that they compute on.
         device = invocation.device if len(parameter.layout.team) > 1 else parameter.weights.device
         named = _Named(parameter.name, parameter.holder.requires_grad, str(device))
@@ -90,6 +93,8 @@ def dumps(
             if type(value) is _Named or id(value) in by_tensor:
                 named = by_tensor.get(id(value), value)
                 return "parameter", named.name, named.requires_grad, named.device
+            if type(value) not in weakref.ProxyTypes and drops(value):
+                return "tensor", "", "", False
             if type(value) in weakref.ProxyTypes or not isinstance(value, Tensor):
                 return None
             if is_dtensor(value) and local(value).shape != value.shape:
@@ -118,7 +123,11 @@ def dumps(
             is_state = not isinstance(value, type | types.FunctionType) and _is_parallel(type(value).__module__)
             if is_state or isinstance(value, weakref.ref):
                 return _same, (None,)
+            if type(value) in _LOCKS:
+                return _new_lock, ()
             reduced = super().reducer_override(value)
+            if reduced is NotImplemented and type(value) not in self.dispatch_table and _is_a_live_handle(value):
+                return _same, (None,)
             is_by_value = reduced is not NotImplemented and isinstance(value, types.FunctionType)
             return _reduce_closure(value) if is_by_value and _is_installed(value) else reduced
 
@@ -126,9 +135,8 @@ def dumps(
     return file.getvalue()
 
 
-def loads(
-    data: bytes, parameter: Callable[[str, bool, str], Tensor], tensor: Callable[[str, str, bool], Any]
-) -> Invocation:
+def loads(data: bytes, tensor: Callable[[str, str, bool], Any], parameter: Any = None) -> Any:
+    """`parameter` is called with a name, `requires_grad` and a device."""
     made: dict[Any, Any] = {}
 
     class Unpickler(pickle.Unpickler):
@@ -138,6 +146,23 @@ def loads(
             return made[key]
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def _is_a_live_handle(value: Any) -> bool:
+    """Such as an autograd node, a stream or a socket. A forward that needs one then fails in the replay."""
+    if isinstance(value, threading.Thread):
+        return True
+    if isinstance(value, type | types.FunctionType) or type(value) in copyreg.dispatch_table:
+        return False
+    try:
+        value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except (TypeError, RuntimeError, NotImplementedError, pickle.PicklingError):
+        return True
+    return False
+
+
+def _new_lock() -> Any:
+    return threading.RLock()
 
 
 def _is_installed(function: types.FunctionType) -> bool:

@@ -15,6 +15,8 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from safe_modules._check import foreign_files
+
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 1 << 5, 1 << 12, 1 << 14, 1 << 18
 _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # `mount` gives these the same values as `statvfs`.
@@ -30,7 +32,8 @@ def enter(
     caches: dict[Path, Path],
     real: Path,
     favoured: Sequence[Path],
-    replaced: dict[Path, Path],
+    replaced: dict[Path, Path] | None = None,
+    shares_memory: bool = False,
 ) -> None:
     """Raises `OSError` if this machine does not allow it.
 
@@ -41,9 +44,13 @@ def enter(
         real: The one folder that stays as it is.
         favoured: Folders that the job is likely to write in.
         replaced: Files, each with the one that is seen in its place.
+        shares_memory: Leaves /dev/shm as it is, through which the ranks of other commands on this node talk to ours.
     """
-    here = Path.cwd()
-    view = _View(scratch, is_privileged=_unshare(), favoured=[here, *favoured])
+    favoured = [here := Path.cwd(), *favoured]
+    # Most of a home folder is the user's own, and may be large.
+    searched = (each for each in favoured if each == here or each != Path(os.path.expanduser("~")))
+    foreign = [] if os.geteuid() == 0 else foreign_files.find(searched, scratch)
+    view = _View(scratch, _unshare(), favoured, foreign)
     view.cover(Path("/"), layers)
     if not any(map(here.is_relative_to, view.overlaid)) or any(map(here.is_relative_to, view.read_only)):
         raise view.refusal or OSError(f"{here} cannot be overlaid")
@@ -51,12 +58,17 @@ def enter(
         with contextlib.suppress(OSError):  # Each run then fills a cache of its own.
             view.inside(folder).mkdir(parents=True, exist_ok=True)
             view.overlay(folder, shared)
-    if _SHARED_MEMORY.is_dir():  # What is mapped from there must stay in memory.
+    if _SHARED_MEMORY.is_dir() and not shares_memory:  # What is mapped from there must stay in memory.
         (memory := scratch / "memory").mkdir()
         _mount("tmpfs", memory, "tmpfs")
         view.overlay(_SHARED_MEMORY.resolve(), memory, work=memory)
     _mount(real, view.inside(real), flags=_BIND)
-    for file, replacement in replaced.items():
+    for socket in _sockets():  # An overlay shows another file in its place, at which nothing listens.
+        with contextlib.suppress(OSError):
+            if not view.inside(socket).exists():
+                view.inside(socket).touch()
+            _mount(socket, view.inside(socket), flags=_BIND)
+    for file, replacement in (replaced or {}).items():
         if view.inside(file).exists():
             _mount(replacement, view.inside(file), flags=_BIND)
     os.chroot(view.root)
@@ -64,8 +76,8 @@ def enter(
 
 
 class _View:
-    def __init__(self, scratch: Path, is_privileged: bool, favoured: Sequence[Path]) -> None:
-        self.root, self._scratch, self._favoured = scratch / "root", scratch, favoured
+    def __init__(self, scratch: Path, is_privileged: bool, favoured: Sequence[Path], foreign: list[Path]) -> None:
+        self.root, self._scratch, self._favoured, self._foreign = scratch / "root", scratch, favoured, foreign
         self.root.mkdir()
         self._is_privileged, self._mounts = is_privileged, _mount_points()
         self.overlaid: list[Path] = []
@@ -116,6 +128,8 @@ class _View:
             for folder in () if self._is_privileged else self._favoured:
                 if folder.is_relative_to(path):
                     (upper / folder.relative_to(path)).mkdir(parents=True, exist_ok=True)
+            if not any(each != path and each.is_relative_to(path) for each in self._mounts):
+                foreign_files.copy(self._foreign, path, upper)
         return upper
 
     def _rebuild(self, path: Path, layers: Path) -> None:
@@ -157,6 +171,13 @@ def _unshare() -> bool:
             Path("/proc/self", name).write_text(text)
     _mount("none", Path("/"), flags=_RECURSIVE | _PRIVATE)  # Or the rest of the machine would see our mounts.
     return is_privileged and Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+
+
+def _sockets() -> set[Path]:
+    """Those at which a local service listens, except a container engine, which would write to the real files."""
+    names = re.findall(rb"(?m)^(?:\S+ +){7}(/.*)$", Path("/proc/net/unix").read_bytes())
+    paths = (os.fsdecode(each) for each in names if not re.search(rb"docker|podman|containerd|crio", each))
+    return {Path(each).resolve() for each in paths if os.access(each, os.W_OK) and Path(each).is_socket()}
 
 
 def _mount_points() -> set[Path]:

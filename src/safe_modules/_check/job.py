@@ -37,9 +37,14 @@ class CannotCheck(Exception):
     """Its message is for the user."""
 
 
+class CannotIsolate(CannotCheck):
+    pass
+
+
 class Job:
-    def __init__(self, *, is_in_place: bool) -> None:
-        self.is_in_place = is_in_place
+    def __init__(self, *, is_in_place: bool, recording: Path | None = None) -> None:
+        """With a folder for a `recording`, the command is one node's or one task's part of the job."""
+        self.is_in_place, self.recording = is_in_place, recording
         self._numbers = itertools.count(1)
 
     def __enter__(self) -> Job:
@@ -55,11 +60,9 @@ class Job:
                 if not (refusal := "" if self.is_in_place else self._why_not_isolated()):
                     self._cleanup = stack.pop_all()
                     return self
-        raise CannotCheck(
-            f"cannot keep the command's writes away from your files on this machine ({refusal}). That takes Linux 5.13 "
-            "with user namespaces, or the right to mount. To let it write, and perhaps overwrite or rotate "
-            "checkpoints, point its "
-            "output at a new folder and add --in-place."
+        raise CannotIsolate(
+            f"cannot keep the command's writes away from your files, since this machine or container allows no mount "
+            f"({refusal}). Docker's defaults forbid it even to root, unless it is given --cap-add SYS_ADMIN"
         )
 
     def __exit__(self, *_: object) -> None:
@@ -82,6 +85,7 @@ class Job:
             "PATH": os.pathsep.join([str(launchers.stand_ins_in(run_folder)), *os.get_exec_path()]),
             "PYTHONUNBUFFERED": "1",  # A killed rank would lose the end of its output.
             "TORCH_FR_BUFFER_SIZE": "256",
+            "TORCH_NCCL_TRACE_BUFFER_SIZE": "256",  # Its name in torch 2.7.
             "SAFE_MODULES_REPORT": "",
             "MLFLOW_TRACKING_URI": f"sqlite:///{run_folder}/mlflow.db",  # Its own client has no switch.
         }
@@ -107,7 +111,7 @@ class Job:
             process.communicate()  # It closes the reaper's standard input, and waits.
 
     def _start_reaper(self, launch: reaper.Launch, run_folder: Path) -> subprocess.Popen[bytes]:
-        (order := run_folder / "launch").write_bytes(pickle.dumps(launch))
+        (order := self.folder / "launch").write_bytes(pickle.dumps(launch))
         with (run_folder / "log").open("ab") as log:
             return subprocess.Popen(
                 [*python_calling(sys.executable, "reaper"), order],
@@ -128,9 +132,10 @@ class Job:
             "layers": layers,
             "scratch": self.new_folder("mounts"),
             "caches": dict.fromkeys(_caches(), self.folder / "caches"),
-            "real": run_folder,
+            "real": self.recording if self.recording and run_folder.parent == self.recording else run_folder,
             "favoured": favoured,
             "replaced": stand_ins | launchers.mark_the_outside(run_folder),
+            "shares_memory": self.recording is not None,
         }
 
     def _why_not_isolated(self) -> str:

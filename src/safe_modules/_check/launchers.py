@@ -21,17 +21,19 @@ _DAEMONS = "docker podman nerdctl kubectl systemd-run"
 _REMOTE_PROGRAMS = f"{_SHELLS} {_SCHEDULERS} {_DAEMONS}".split()
 _USUAL_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin")
 _MANY_MACHINES = re.compile(r"--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1(:1)?( |$))\d\S*")
+RECORD = "Run it with --record FOLDER on every node or task, and then use --judge FOLDER"
 
 
-def why_out_of_reach(command: Sequence[str]) -> str:
+def why_out_of_reach(command: Sequence[str], is_a_part: bool) -> str:
     """What shows in the command itself."""
     if (program := os.path.basename(command[0])) in _REMOTE_PROGRAMS:
         return (
-            f"{program} starts the job out of reach. Put the check inside it: {program} ... safe-modules check -- ..."
+            f"{program} starts the job out of reach. Put the check inside it: {program} ... safe-modules check -- ..., "
+            "and with several nodes or tasks add --record FOLDER"
         )
     launchers_options = re.split(r"\.py(?: |$)", " ".join(command))[0]  # Later ones are the script's.
-    if found := _MANY_MACHINES.search(launchers_options):
-        return f"a check is for one machine, and the command has {found[0]}"
+    if not is_a_part and (found := _MANY_MACHINES.search(launchers_options)):
+        return f"a whole check is for one machine, and the command has {found[0]}. {RECORD}"
     return ""
 
 
@@ -67,3 +69,10 @@ def mark_the_outside(run_folder: Path) -> dict[Path, Path]:
 def what_was_refused(run_folder: Path) -> str:
     names = (run_folder / REFUSED).read_text().split() if (run_folder / REFUSED).exists() else []
     return ", ".join(dict.fromkeys(names))
+
+
+def why_refused(names: str) -> str:
+    return (
+        f"was kept from running {names} out of reach, where your files are not protected. Check the command that one "
+        "machine runs, with no hostfile"
+    )

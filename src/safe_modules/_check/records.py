@@ -1,4 +1,7 @@
-"""What a rank writes down as it trains, and what it is told. It needs no torch, and lasts no longer than one check."""
+"""What a rank writes down as it trains, and what it is told. It needs no torch.
+
+Teams keep recordings, so these classes and their fields are a format: see `encoding`.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,9 @@ REPLAYED_STEPS = 2
 """The second shows what the first leaves behind, and adapters that start at zero have no gradient before it."""
 
 COUNT = "num_items_in_batch"
+
+GRAPHED = "CUDA graph"
+"""A fact: a backward pass or a step was captured, and so cannot be followed when it is replayed."""
 
 INEXACT_RESUME = ("ignore_data_skip", "save_only_model")
 """Trainer's settings by which a script asks for less than an exact resume."""
@@ -52,6 +58,9 @@ class Orders:
     takes_snapshots: bool = False
     snapshot_taken: int = -1
     """The last `Pause` that the ranks may go on from."""
+
+    store_in: str = ""
+    """The folder for the replay's tensors, if other runs share it."""
 
 
 class Span(NamedTuple):
@@ -127,6 +136,9 @@ class Recording:
     doubts: dict[str, str]
     """Why a replay may not give this parameter's gradient."""
 
+    rounds_products: bool = False
+    """It multiplies float32 in less, as TF32 does."""
+
     outputs: dict[int, tuple[tuple[int, ...], Sketch]] = field(default_factory=dict)
 
 
@@ -151,13 +163,32 @@ class Call:
     """Of that output, under tensor parallelism."""
 
     recording: Recording | None = None
+    examples: tuple[Digest, ...] = ()
+    """One for each of the inputs' first rows."""
+
+    is_in_eval: bool = False
+    """It has dropout or batch norm, and they are off."""
+
+    evaluations: int = 0
+    """How many calls without gradients came before."""
+
+
+@dataclass
+class SecondCall:
+    """Of a sharded model that is not trained."""
+
+    call: Call
+    steps: int
+    low_precision: str
 
 
 @dataclass
 class Backward:
     line: str
     loss: float | None
-    is_a_mean: bool
+    divisors: tuple[float, ...] | None
+    """If the loss is a mean: the numbers by which that was then divided."""
+
     weights: Digest
     """Of a sample."""
 
@@ -181,6 +212,8 @@ class Backward:
 
     low_precision: str = ""
     gradients: dict[str, Share] | None = None
+    draws: bool = False
+    """It left a random generator in another state."""
 
 
 @dataclass
@@ -217,6 +250,49 @@ class Coverage:
 
 
 @dataclass
+class Clip:
+    line: str
+    limit: float
+    before: dict[str, float]
+    after: dict[str, float] = field(default_factory=dict)
+    """The squared norms of this rank's shards."""
+
+    loss_scale: float = 0.0
+    """If a scaler unscaled the gradients only afterwards."""
+
+
+@dataclass
+class Stepped:
+    """This rank's part of one parameter, through one step."""
+
+    group: str
+    own: str
+    """The keys of its group's settings, and of its own flags and state."""
+
+    device: str
+    form: str
+    """As the optimizer has it: "flat", "DTensor", or "" for whole."""
+
+    before: Stored
+    doubt: str
+    gradient: Stored | None = None
+    after: Stored | None = None
+
+
+@dataclass
+class StepRecording:
+    """All that it takes to make a step again, on a sample of the parameters."""
+
+    optimizer: str
+    parameters: dict[str, Stepped]
+    is_whole: bool
+    engines_limit: float | None
+    """The clip of the DeepSpeed engine, if there is one."""
+
+    is_the_scripts: bool = False
+
+
+@dataclass
 class Update:
     """One step of one optimizer. A script that has none gets one of these for each change of its weights."""
 
@@ -243,6 +319,18 @@ class Update:
     usage: Usage = field(default_factory=Usage)
     coverage: Coverage | None = None
     gradients: dict[str, Share] | None = None
+    recording: StepRecording | None = None
+    clips: list[Clip] = field(default_factory=list)
+    loose: dict[str, Digest] = field(default_factory=dict)
+    """The optimizer's tensors that are in no model, before the step."""
+
+    not_finite: list[str] = field(default_factory=list)
+    """The weights that held a NaN before the step."""
+
+    has_gradient: bool = False
+    active: set[str] = field(default_factory=set)
+    idle: set[str] = field(default_factory=set)
+    """Of the parameters that had never had a gradient other than zero: those that have one now, and the rest."""
 
 
 @dataclass
@@ -264,6 +352,25 @@ class Save:
     has_optimizer: bool = False
     forced: str = ""
     """The Trainer's own `save_strategy`, if we asked for this save."""
+
+    absolute: str = ""
+    is_whole: bool = False
+    """The file is a checkpoint by itself."""
+
+
+@dataclass
+class Moved:
+    """A file or folder was renamed, after a save."""
+
+    source: str
+    target: str
+
+
+@dataclass
+class Sent:
+    """The rank sends activations or their gradients to this one, as a pipeline's stage does."""
+
+    rank: int
 
 
 @dataclass
@@ -326,3 +433,15 @@ class Failed:
 @dataclass
 class Ended:
     pass
+
+
+@dataclass
+class Ending:
+    """How one node's or task's part of a recording ended."""
+
+    limit: int
+    ran_to_its_end: bool = False
+    is_deadlocked: bool = False
+    has_timed_out: bool = False
+    error: str = ""
+    output: str = ""

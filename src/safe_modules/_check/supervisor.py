@@ -16,7 +16,7 @@ from safe_modules._check.judges import hang
 from safe_modules._check.trace import STEPS_AFTER_A_SAVE, Reader, Run, give_orders
 
 _POLL_SECONDS = 0.03
-_STRAGGLER_SECONDS = 60
+_STRAGGLER_SECONDS, _UNSEEN_RANKS_SECONDS = 60, 10
 _LOG_LINES, _LOG_BYTES = 40, 1 << 16
 
 
@@ -31,10 +31,13 @@ class Supervisor:
     quick_steps: tuple[int, float] | None = None
     """Lower the limit to this many steps, once the job has trained for this many seconds."""
 
-    def run(self, command: Sequence[str], *, is_patched: bool, layers: Path | None = None) -> Run:
-        run = Run(self.job.new_folder("run"), layers or self.job.new_folder("layers"))
+    def run(
+        self, command: Sequence[str], *, is_patched: bool, layers: Path | None = None, part: Path | None = None
+    ) -> Run:
+        """With a `part` of a recording, the other nodes' ranks are read too, as far as the folder is shared."""
+        run = Run(part or self.job.new_folder("run"), layers or self.job.new_folder("layers"))
         give_orders(run.folder, self.orders)
-        reader = Reader(run.folder)
+        reader = Reader(part.parent, "part-*/*.trace") if part else Reader(run.folder, "*.trace")
         environment = self.job.environment(run.folder, is_patched=is_patched)
         with self.job.start(command, environment, run.folder, run.layers) as process:
             self._watch(run, reader, process)
@@ -64,7 +67,7 @@ class Supervisor:
             if self._is_done(run, now - progress_time):
                 return
             if now - progress_time > self.timeout:
-                run.error = f"made no progress for {self.timeout:g} seconds"
+                run.has_timed_out, run.error = True, f"made no progress for {self.timeout:g} seconds"
                 run.error += f": {hang.whereabouts(run.ranks)}" * bool(run.ranks)
                 return
             time.sleep(_POLL_SECONDS)
@@ -108,6 +111,8 @@ class Supervisor:
         busy = [trace for trace in run.ranks if trace.parked_at < self.orders.limit and not trace.has_ended]
         if not any(trace.parked_at >= self.orders.limit for trace in run.ranks):
             return False
+        if len(run.ranks) < run.ranks[0].hello.world_size and idle_seconds < _UNSEEN_RANKS_SECONDS:
+            return False  # Those of another node may still be in the last step.
         return all(trace.waiting.collectives for trace in busy) or idle_seconds > _STRAGGLER_SECONDS
 
 

@@ -10,7 +10,7 @@ import math
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from safe_modules._check.records import NOTHING, SKETCH_SIDE, Box, Digest, Sketch, Span
+from safe_modules._check.records import NOTHING, SKETCH_SIDE, Box, Digest, Sketch, Span, Stored
 from safe_modules._probes.models import is_dtensor
 from safe_modules.fixes.training._item_count import WatchedCount
 
@@ -111,8 +111,8 @@ def _projection(length: int, seed: int) -> Tensor:
 class Store:
     """Files named for their content, so that replicas, and weights that do not change, are kept once."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self.limit = folder / "store", math.inf
+    def __init__(self, folder: Path, tally: Path | None = None) -> None:
+        self._folder, self._tally, self.limit = folder / "store", tally or folder / "tally", math.inf
         self._folder.mkdir(exist_ok=True)
 
     def put(self, tensor: Tensor) -> str:
@@ -123,13 +123,17 @@ class Store:
     def put_bytes(self, data: Any, kind: str) -> str:
         key = f"{xxhash.xxh3_64_hexdigest(data)}-{kind}"
         with contextlib.suppress(FileExistsError), (self._folder / key).open("xb") as file:
-            self._claim(len(data))
+            try:
+                self._claim(len(data))
+            except MemoryError:
+                (self._folder / key).unlink()
+                raise
             file.write(data)
         return key
 
     def _claim(self, size: int) -> None:
-        """All ranks share the limit. Each lengthens one file by a byte for every 4 KB that it keeps."""
-        with (self._folder / "tally").open("ab", buffering=0) as tally:
+        """A command's ranks share the limit. Each lengthens one file by a byte for every 4 KB that it keeps."""
+        with self._tally.open("ab", buffering=0) as tally:
             tally.write(bytes(size // _TALLY_UNIT))
             if tally.tell() * _TALLY_UNIT > self.limit:
                 raise MemoryError(f"a step's weights and outputs take more than {self.limit / 1e9:.3g} GB to keep")
@@ -140,6 +144,21 @@ class Store:
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype)
         return torch.from_file(str(self._folder / key), size=math.prod(shape), dtype=dtype).view(shape)
+
+    def whole(self, pieces: Sequence[Stored]) -> Tensor:
+        shape, first = pieces[0].layout.shape, self.get(pieces[0].key)
+        if first.numel() == math.prod(shape):
+            return first.view(shape)
+        whole, filled = first.new_zeros(shape), 0
+        for key, layout in pieces:
+            filled += (values := self.get(key)).numel()
+            if isinstance(layout.region, Span):
+                whole.view(-1)[slice(*layout.region)] = values.flatten()
+            elif values.numel():
+                whole[torch.meshgrid(*map(indices, layout.region.runs), indexing="ij")] = values
+        if filled != whole.numel():
+            raise ValueError("the ranks' shards do not make up a whole parameter")
+        return whole
 
     def get_bytes(self, key: str) -> bytes:
         return (self._folder / key).read_bytes()

@@ -13,12 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from safe_modules._check import encoding
 from safe_modules._check import records as r
 
 STEPS_AFTER_A_SAVE = 2
 """A schedule that starts over shows only in the second."""
-
-_LENGTH_BYTES = 8
 
 
 class Writer:
@@ -26,9 +25,9 @@ class Writer:
         self._path, self._lock = folder / f"{time.time_ns()}-{os.getpid()}.trace", threading.Lock()
 
     def write(self, record: object) -> None:
-        data = pickle.dumps(record)
+        line = encoding.encode(record)
         with self._lock, self._path.open("ab") as file:
-            file.write(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
+            file.write(encoding.HEADER * (not file.tell()) + line)
 
 
 def give_orders(folder: Path, orders: r.Orders) -> None:
@@ -61,17 +60,21 @@ class Trace:
     hello: r.Hello
     steps: list[Step] = field(default_factory=list)
     calls: list[r.Call] = field(default_factory=list)
+    second_calls: list[r.SecondCall] = field(default_factory=list)
     backwards: list[r.Backward] = field(default_factory=list)
     epochs: list[r.Epoch] = field(default_factory=list)
     saves: dict[int, list[r.Save]] = field(default_factory=dict)
     """By how many updates came before."""
 
+    moves: list[r.Moved] = field(default_factory=list)
+    receivers: set[int] = field(default_factory=set)
     newest_load: float = 0.0
     layouts: dict[str, r.Layout] = field(default_factory=dict)
     facts: set[str] = field(default_factory=set)
     fired: frozenset[str] = frozenset()
     troubles: dict[str, str] = field(default_factory=dict)
     waiting: r.Waiting = field(default_factory=r.Waiting)
+    last_wait: r.Waiting = field(default_factory=r.Waiting)
     waiting_since: float = 0.0
     paused_at: int = -1
     parked_at: int = -1
@@ -97,6 +100,8 @@ class Trace:
                 self.layouts = self.layouts | changed
             case r.Call():
                 self.calls.append(record)
+            case r.SecondCall():
+                self.second_calls.append(record)
             case r.Backward():
                 self.backwards.append(record)
             case r.Update():
@@ -105,6 +110,10 @@ class Trace:
                 self.epochs.append(record)
             case r.Save():
                 self.saves.setdefault(len(self.steps), []).append(record)
+            case r.Moved():
+                self.moves.append(record)
+            case r.Sent(rank):
+                self.receivers.add(rank)
             case r.Load(modified):
                 self.newest_load = max(self.newest_load, modified)
             case r.Fact(name):
@@ -115,6 +124,7 @@ class Trace:
                 self.troubles.setdefault(topic, reason)
             case r.Waiting():
                 self.waiting, self.waiting_since = record, time.monotonic()
+                self.last_wait = record if record.collectives else self.last_wait
             case r.Pause(updates):
                 self.paused_at = updates
             case r.Parked(steps):
@@ -135,30 +145,42 @@ class Trace:
 
 
 class Reader:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, pattern: str = "**/*.trace") -> None:
+        self._folder, self._pattern = folder, pattern
         self._offsets: dict[Path, int] = collections.defaultdict(int)
         self._traces: dict[Path, Trace] = {}
 
     def read(self) -> list[Trace]:
         """One for each rank, in order. Of several processes with one rank, it is the first that trains in a group."""
-        for path in sorted(self._folder.glob("*.trace")):
-            self._read_on(path)
+        for path in sorted(self._folder.glob(self._pattern)):
+            try:
+                self._read_on(path)
+            except (ValueError, AttributeError, TypeError) as error:
+                raise ValueError(f"{path.name}: {error}") from None
         chosen: dict[int, Trace] = {}
         for trace in sorted(self._traces.values(), key=_precedence):
             chosen.setdefault(trace.rank, trace)
         return [chosen[rank] for rank in sorted(chosen)]
 
+    def rank_in_two_parts(self) -> int | None:
+        places = {(trace.rank, path.parent) for path, trace in self._traces.items() if trace.backwards}
+        return next(
+            (rank for rank, times in collections.Counter(rank for rank, _ in places).items() if times > 1), None
+        )
+
     def _read_on(self, path: Path) -> None:
         with path.open("rb") as file:
             file.seek(self._offsets[path])
-            while len(header := file.read(_LENGTH_BYTES)) == _LENGTH_BYTES:
-                if len(data := file.read(size := int.from_bytes(header, "little"))) < size:
-                    return  # It is being written.
-                record, self._offsets[path] = pickle.loads(data), file.tell()
-                if path not in self._traces:
-                    self._traces[path] = Trace(record)
-                self._traces[path].add(record)
+            while (line := file.readline()).endswith(b"\n"):  # One with no end is being written.
+                if not self._offsets[path]:
+                    encoding.check_header(line)
+                elif path in self._traces:
+                    self._traces[path].add(encoding.decode(line))
+                else:
+                    self._traces[path] = Trace(hello := encoding.decode(line))
+                    if not isinstance(hello, r.Hello):
+                        raise ValueError("it does not say whose trace it is")
+                self._offsets[path] = file.tell()
 
 
 def _precedence(trace: Trace) -> tuple[bool, int, bool]:
@@ -177,6 +199,7 @@ class Run:
 
     ran_to_its_end: bool = False
     is_deadlocked: bool = False
+    has_timed_out: bool = False
     error: str = ""
     """What went wrong, in a few words."""
 
@@ -200,6 +223,14 @@ class Run:
     @property
     def trainers(self) -> list[Trace]:
         return [trace for trace in self.ranks if trace.steps]
+
+    def stages(self) -> dict[int, int]:
+        """By rank, its place among the ranks that pass activations to each other. With no pipeline, that is 0."""
+        lines = {trace.rank: {trace.rank} for trace in self.ranks}
+        for trace in self.ranks:
+            joined = lines[trace.rank].union(*(lines.get(each, ()) for each in trace.receivers))
+            lines |= dict.fromkeys(joined, joined)
+        return {rank: sorted(line).index(rank) for rank, line in lines.items()}
 
     @property
     def facts(self) -> set[str]:

@@ -112,9 +112,6 @@ class WaitProbe:
         self._recorded: tuple[Wait, float] | None = None
         self._seconds_without_traffic = self._seconds_idle = 0.0
 
-    def has_a_recorder(self) -> bool:
-        return bool(_recorders({"": dist.group.WORLD}))
-
     def note_progress(self) -> None:
         """In place of a look, for a caller who knows that the thread has gone on."""
         self.wait, self.stack, self._traffic, self._recorded = Wait(), Stack(), None, None

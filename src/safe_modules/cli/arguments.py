@@ -85,20 +85,32 @@ def parser() -> argparse.ArgumentParser:
         "check",
         "test your own job against one process (experimental)",
         "Run your unedited command for a few steps, as it is and patched, and report on its replicas, data, optimizer, "
-        "gradients, resume and hangs. Exits with 1 if one of them is wrong, and with 2 if the job crashes or cannot be "
-        "observed.\n"
+        "learning, gradients, updates, resume and hang. Exits with 1 if one of these CHECKS is wrong, or is required "
+        "and not verified, and with 2 if the job crashes or cannot be observed.\n"
         "The command really runs, up to seven times. What it writes to this machine's files goes to a temporary folder "
         "instead, and the usual experiment trackers are off. What it sends over the network, such as a checkpoint to a "
-        "bucket, is really sent. This is for one Linux machine, and has not run on a GPU.",
+        "bucket, is really sent. This is for Linux, and has not run on a GPU. On several nodes or tasks, use "
+        "--record and then --judge.",
         "safe-modules check -- torchrun --nproc-per-node 2 train.py",
-        "safe-modules check --resume-command 'torchrun train.py --resume' -- torchrun train.py",
+        "safe-modules check --resume-command 'torchrun train.py --resume {checkpoint}' -- torchrun train.py",
+        "safe-modules check --require gradients,resume --ignore resume.random -- torchrun train.py",
+        "srun safe-modules check --record trace -- python train.py",
+        "safe-modules check --judge trace --replay",
     )
     command.add_argument(
         "--steps", type=int, metavar="N", help="optimizer steps to run (default: 6, or as many as take 8 seconds)"
     )
     command.add_argument(
-        "--resume-command", metavar="COMMAND", help="what restarts the job, in quotes (default: the same command)"
+        "--resume-command",
+        metavar="COMMAND",
+        help="what restarts the job, in quotes, with {checkpoint} for the save's path (default: the same command)",
     )
+    command.add_argument("--only", **several, metavar="CHECKS", help="run only these; patching is one too")
+    command.add_argument("--require", **several, metavar="CHECKS", help="exit with 1 unless these are verified")
+    command.add_argument("--ignore", **several, metavar="CHECKS", help="accept these, or a kind such as resume.random")
+    command.add_argument("--record", metavar="DIR", help="run this node's or task's command once, and keep its traces")
+    command.add_argument("--judge", metavar="DIR", help="judge what all nodes or tasks have recorded")
+    command.add_argument("--replay", action="store_true", help="with --judge: run the model's code from DIR")
     command.add_argument(
         "--in-place", action="store_true", help="let the command write to your files, where they cannot be isolated"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import shlex
 import shutil
@@ -12,43 +13,118 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safe_modules.cli import UsageError, allowed
 from safe_modules.cli.output import fit, printable, width
 
 if TYPE_CHECKING:
+    from safe_modules._check.gate import Gate
+    from safe_modules._check.job import Job
     from safe_modules._check.judges import Finding
-    from safe_modules._check.procedure import Report, Request
+    from safe_modules._check.procedure import Request
+    from safe_modules._check.verdicts import Report
 
 _CHANGES = {True: "changes", False: "no change", None: "not checked"}
 _NAME_WIDTH, _VERDICT_WIDTH = 11, 13
 _SECONDS_BETWEEN_LINES = 10
+_NOT_WITH = {
+    "": ("replay",),
+    "record": ("judge", "replay", "resume_command", "only", "require", "ignore", "json"),
+    "judge": ("command", "resume_command", "steps", "memory"),
+}
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if sys.platform != "linux":
+    if sys.platform != "linux" and (arguments.replay or not arguments.judge):
         raise UsageError("this command needs Linux")
-    from safe_modules._check.job import CannotCheck, Job
-    from safe_modules._check.procedure import Procedure
+    from safe_modules._check.job import CannotCheck, CannotIsolate
 
-    request = _request(arguments)
+    gate = _gate(arguments)
     try:
-        with _one_interrupt() as no_more_interrupts, Job(is_in_place=arguments.in_place) as job, _progress() as show:
-            try:
-                report = Procedure(job, request, show).carry_out()
-            finally:
-                no_more_interrupts()
+        if arguments.record:
+            return _record(arguments)
+        report = _judge(arguments, gate) if arguments.judge else _check(arguments, gate)
+    except CannotIsolate as error:
+        again = shlex.join(["safe-modules", "check", "--in-place", *arguments.words[1:]])
+        raise UsageError(
+            f"{error}. This works here, but lets the job overwrite or rotate real checkpoints, so point its output at "
+            f"a new folder first: {again}"
+        ) from None
     except CannotCheck as error:
         raise UsageError(error) from None
     if arguments.json:
-        print(json.dumps(as_json(report), indent=2))
+        print(json.dumps(as_json(report, gate), indent=2))
     elif not report.error:
-        print(as_text(report))
+        print(as_text(report, gate))
     if report.error:
         _show_failure(report)
         return 2
-    return int(any(finding.verdict == "wrong" for finding in report.as_it_is.values()))
+    return int(bool(gate.failures(report.as_it_is, report.patching.changes_run)))
+
+
+@contextlib.contextmanager
+def _job(arguments: argparse.Namespace, recording: Path | None = None) -> Iterator[tuple[Job, Callable[[str], None]]]:
+    from safe_modules._check.job import Job
+
+    job = Job(is_in_place=arguments.in_place, recording=recording)
+    with _one_interrupt() as no_more_interrupts, job, _progress() as show:
+        try:
+            yield job, show
+        finally:
+            no_more_interrupts()
+
+
+def _check(arguments: argparse.Namespace, gate: Gate) -> Report:
+    from safe_modules._check.procedure import Procedure
+
+    request = dataclasses.replace(_request(arguments), only=gate.only)
+    with _job(arguments) as (job, show):
+        return Procedure(job, request, show).carry_out()
+
+
+def _record(arguments: argparse.Namespace) -> int:
+    from safe_modules._check import recorded
+    from safe_modules._check.procedure import LEAST_STEPS
+
+    request = _request(arguments)
+    with _job(arguments, recorded.prepare(Path(arguments.record))) as (job, show):
+        run = recorded.record(job, request.command, request.steps or LEAST_STEPS, request.memory, request.timeout, show)
+    if run.error:
+        apart = " Each command's writes are kept apart, so ranks that read each other's files need --in-place."
+        lines = map(printable, run.output.expandtabs().splitlines())
+        last = fit(f"safe-modules check: the command {run.error}.{apart * (not arguments.in_place)}")
+        print(*lines, last, sep="\n", file=sys.stderr)
+        return 2
+    then = shlex.join(["safe-modules", "check", "--judge", arguments.record])
+    print(fit(f"Recorded. Once every node or task has finished, run: {then}"), file=sys.stderr)
+    return 0
+
+
+def _judge(arguments: argparse.Namespace, gate: Gate) -> Report:
+    from safe_modules._check import recorded
+
+    run = recorded.load(Path(arguments.judge))
+    with _job(arguments) if arguments.replay else contextlib.nullcontext((None, print)) as (job, show):
+        return recorded.judge(run, gate.only, job, arguments.timeout, show)
+
+
+def _gate(arguments: argparse.Namespace) -> Gate:
+    from safe_modules._check.gate import Gate
+
+    mode = "record" if arguments.record else "judge" if arguments.judge else ""
+    if misplaced := [name for name in _NOT_WITH[mode] if getattr(arguments, name)]:
+        option = "a command" if misplaced[0] == "command" else f"--{misplaced[0].replace('_', '-')}"
+        raise UsageError(f"{option} does not go with --{mode}" if mode else f"{option} goes only with --judge")
+    only, required, ignored = (
+        tuple(name.strip() for each in getattr(arguments, option) for name in each.split(","))
+        for option in ("only", "require", "ignore")
+    )
+    try:
+        return Gate(only or Gate.only, required, ignored)
+    except ValueError as error:
+        raise UsageError(error) from None
 
 
 def _request(arguments: argparse.Namespace) -> Request:
@@ -66,7 +142,7 @@ def _request(arguments: argparse.Namespace) -> Request:
     except ValueError as error:
         raise UsageError(f"--resume-command: {str(error).lower()}") from None
     for each in filter(None, (command, resume_command)):
-        if reason := launchers.why_out_of_reach(each):
+        if reason := launchers.why_out_of_reach(each, is_a_part=bool(arguments.record)):
             raise UsageError(reason)
         if shutil.which(each[0]) is None:
             raise UsageError(f"cannot run {each[0]!r}: there is no such program")
@@ -126,7 +202,7 @@ def _cure(report: Report, name: str) -> str:
     return "Call safe_modules.patch_all(): this check then passes." if is_cured else finding.cure
 
 
-def as_json(report: Report) -> dict[str, Any]:
+def as_json(report: Report, gate: Gate) -> dict[str, Any]:
     checks = [
         {
             "name": name,
@@ -134,6 +210,8 @@ def as_json(report: Report) -> dict[str, Any]:
             "detail": finding.detail,
             "cause": finding.cause,
             "cure": _cure(report, name),
+            "kinds": finding.kinds,
+            "accepted": gate.accepts(name, finding),
             "patched": report.patched[name].verdict,
             "patched_detail": report.patched[name].detail,
         }
@@ -143,21 +221,28 @@ def as_json(report: Report) -> dict[str, Any]:
     return {
         "checks": checks,
         "patching": {"changes_run": patching.changes_run, "fired": patching.fired, "detail": patching.detail},
+        "failed": gate.failures(report.as_it_is, patching.changes_run),
         "ranks": report.ranks,
         "steps": report.steps,
         "error": report.error or None,
     }
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Report, gate: Gate) -> str:
     lines = []
     for name, finding in report.as_it_is.items():
         lines += _row(name, finding.verdict.replace("wrong", "WRONG"), finding.detail)
         lines += _row("", "  cause", finding.cause) + _row("", "  cure", _cure(report, name))
+        lines += _row("", "  loses", ", ".join(finding.kinds))
+        lines += _row("", "  accepted", "by --ignore" * gate.accepts(name, finding))
         if _is_news(patched := report.patched[name], finding):
             lines += _row("", "  patched", f"{patched.verdict}: {patched.detail}")
-    lines += _row("patching", _CHANGES[report.patching.changes_run], report.patching.detail)
-    return "\n".join(lines + _row("", "  fired", ", ".join(report.patching.fired) or "no fix"))
+    if "patching" in gate.only:
+        lines += _row("patching", _CHANGES[report.patching.changes_run], report.patching.detail)
+        has_run = report.patching.changes_run is not None
+        lines += _row("", "  fired", ", ".join(report.patching.fired) or "no fix" * has_run)
+    unmet = [name for name in gate.failures(report.as_it_is, report.patching.changes_run) if name in gate.required]
+    return "\n".join(lines + _row("required", "NOT MET", ", ".join(unmet)))
 
 
 def _is_news(patched: Finding, finding: Finding) -> bool:

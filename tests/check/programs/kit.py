@@ -25,11 +25,15 @@ class Expected(NamedTuple):
 
     options: dict
     on_devices: bool
+    cause: str
+    """Words in the cause of some finding."""
+
+    needs: str
 
 
-def finds(cured_by=None, options=None, on_devices=False, **verdicts):
+def finds(cured_by=None, options=None, on_devices=False, cause="", needs="", **verdicts):
     def mark(program):
-        program.expected = Expected(verdicts, cured_by, options or {}, on_devices)
+        program.expected = Expected(verdicts, cured_by, options or {}, on_devices, cause, needs)
         return program
 
     return mark

@@ -122,7 +122,7 @@ def gradients_gathered_in_buffers_of_its_own():
             optimizer.step()
 
 
-@healthy(gradients="verified: not 0.weight: it has a gradient hook")
+@healthy(gradients="verified: not 0.weight: it has a gradient hook", replicas="note: the optimizer's tensor 7")
 def gradient_hook_and_a_temperature_outside_the_model():
     model, temperature = DDP(classifier()), nn.Parameter(torch.ones(()))
     model.module[0].weight.register_hook(torch.sign)
@@ -316,14 +316,14 @@ def gathers_the_batch_before_the_model():
     train(DDP(classifier()), data=(map(gathered, batch) for batch in batches(1)))
 
 
-@finds(optimizer="note: the learning rate was 0")
+@finds(optimizer="note: the learning rate was 0", learning="note: no weight changed")
 def never_steps_its_warm_up():
     optimizer = adam(model := DDP(classifier()))
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
     train(model, optimizer, batches(1))
 
 
-@finds(gradients="note: NaN in every step")
+@finds(learning="wrong: NaN after step 1", gradients="not checked: NaN in every step")
 def takes_the_root_of_a_negative_number():
     train(DDP(classifier()), data=batches(1), loss_of=lambda *pair: cross_entropy(*pair).neg().sqrt())
 
@@ -394,7 +394,7 @@ def never_clears():
     train(model, optimizer)
 
 
-@finds(optimizer="wrong: gone before each step")
+@finds(optimizer="wrong: gone before each step", learning="wrong: zero or missing")
 def clears_before_the_step():
     train(model := DDP(classifier()), before_step=model.zero_grad)
 

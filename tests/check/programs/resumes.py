@@ -29,9 +29,9 @@ def by_epoch(forgets="", examples=24, resumes=True, then=lambda model: None):
     generator = torch if kit.device == "cpu" else torch.get_device_module(kit.device)
     torch.manual_seed(rank())
     saved = torch.load(path) if resumes and os.path.exists(path) else {"epoch": 0}
-    for name in saved.keys() & parts.keys() - {forgets}:
+    for name in saved.keys() & parts.keys() - set(forgets.split()):
         parts[name].load_state_dict(saved[name])
-    if "random" in saved and forgets != "random":
+    if "random" in saved and "random" not in forgets:
         generator.set_rng_state(saved["random"])
     for epoch in range(saved["epoch"] if forgets != "epoch" else 0, 3):
         data.sampler.set_epoch(epoch)
@@ -152,6 +152,26 @@ def forgets_the_epoch():
 @finds(resume="wrong: the random numbers of step 5 differ", on_devices=True)
 def forgets_the_random_state():
     by_epoch("random")
+
+
+@finds(resume="wrong: not 0.004132; it also loses the random numbers")
+def forgets_the_schedule_and_the_random_state():
+    by_epoch("schedule random")
+
+
+@healthy(resume=EXACT, options={"resume_args": ["{checkpoint}"]})
+def is_given_the_name_to_which_its_save_was_renamed():
+    model, first = DDP(classifier()), 0
+    optimizer = adam(model)
+    if sys.argv[3:]:
+        weights, state, first = torch.load(sys.argv[3])
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+    for step, batch in list(enumerate(kit.batches(), 1))[first:]:
+        kit.train(model, optimizer, [batch])
+        if step == 3 and rank() == 0:
+            torch.save((model.state_dict(), optimizer.state_dict(), step), "partial")
+            os.replace("partial", f"step {os.getpid()}.pt")
 
 
 @finds(resume="wrong: crashed on rank")

@@ -105,7 +105,7 @@ def fsdp2_leaves_the_root_out():
     train(model, sgd(model))
 
 
-@finds(gradients="wrong: were scaled by")
+@finds(gradients="wrong: were scaled by", updates="wrong: where one process would leave 0.01")
 def fsdp1_clips_each_shard_alone():
     train(model := fsdp1(classifier()), before_step=lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.01))
 
@@ -123,7 +123,11 @@ def replicas_of_fsdp2_have_seeds_of_their_own():
     train(fsdp2(classifier(), mesh=init_device_mesh(kit.device, (2, 1), mesh_dim_names=("copies", "shards"))))
 
 
-@finds(optimizer="wrong: 6 tensors that the model no longer has", cured_by="torch.optimizer-before-sharding")
+@finds(
+    optimizer="wrong: 6 tensors that the model no longer has",
+    learning="wrong",
+    cured_by="torch.optimizer-before-sharding",
+)
 def optimizer_before_sharding():
     optimizer = adam(model := classifier())
     train(fsdp2(model), optimizer)

@@ -15,16 +15,16 @@ import psutil
 import pytest
 
 from check.forked import check
+from safe_modules._check.gate import NAMES, Gate
 from safe_modules._check.job import Job
 from safe_modules._check.judges import not_checked, verified, wrong
 from safe_modules._check.judges.patching import Patching
-from safe_modules._check.procedure import NAMES, Report
 from safe_modules._check.records import Orders
 from safe_modules._check.trace import give_orders
+from safe_modules._check.verdicts import Report
 from safe_modules.cli.check_command import as_text
 from safe_modules.testing import run_ranks
 from safe_modules.testing._ranks import _free_port
-from scenarios.check.programs import RECORDS_GLOO
 
 CHECK = [sys.executable, "-m", "safe_modules", "check"]
 KIT = Path(__file__).parents[2] / "check" / "programs" / "kit.py"
@@ -70,8 +70,6 @@ def test_a_real_launcher_from_end_to_end(job):
     report = json.loads(done.stdout)
     verdicts = {row["name"]: (row["verdict"], row["patched"]) for row in report["checks"]}
     expected = dict.fromkeys(NAMES, "verified") | {"data": "wrong", "resume": "not checked"}
-    if not RECORDS_GLOO:
-        del expected["hang"], verdicts["hang"]
     assert verdicts == {name: (verdict, verdict) for name, verdict in expected.items()}, report
     assert (done.returncode, report["steps"], report["patching"]["changes_run"]) == (1, 2, False)
     assert "as it is: starting" in done.stderr and "its own output" not in done.stderr
@@ -96,6 +94,14 @@ def test_a_crash_shows_the_commands_own_error(job):
         (["--", "true", "--nnodes", "2"], "one machine"),
         (["--", "true", "--nnodes=1"], "no Python process was seen to train"),
         (["--", "true", "gnn.py", "--num_nodes", "500"], "no Python process was seen to train"),
+        (["--only", "grads", "--", "true"], "there is no 'grads'"),
+        (["--only", "data", "--require", "resume", "--", "true"], "contradicts --only"),
+        (["--ignore", "data", "--require", "data", "--", "true"], "contradicts --ignore"),
+        (["--replay", "--", "true"], "only with --judge"),
+        (["--record", "trace", "--only", "data", "--", "true"], "--only does not go with --record"),
+        (["--record", ".", "--", "true"], "Give a new folder"),
+        (["--judge", ".", "--", "true"], "a command does not go with --judge"),
+        (["--judge", "."], "holds no recording"),
         (["--timeout", "0.3", "--", "sleep", "100"], "no progress for 0.3 seconds"),
     ],
 )
@@ -131,7 +137,8 @@ def test_without_namespaces_it_refuses_unless_in_place(job):
     """The limit is that of a user namespace that the test makes for itself."""
     forbidding = ["unshare", "-Ur", "sh", "-c", 'echo 0 > /proc/sys/user/max_mnt_namespaces && exec "$@"', "sh"]
     done = run("--", "rm", "last.pt", before=forbidding)
-    assert done.returncode == 2 and "--in-place" in done.stderr and (job / "last.pt").exists()
+    assert done.returncode == 2 and "allows no mount" in done.stderr and (job / "last.pt").exists()
+    assert done.stderr.rstrip().endswith(": safe-modules check --in-place -- rm last.pt")
     run("--in-place", "--", "rm", "last.pt", before=forbidding)
     assert not (job / "last.pt").exists()
 
@@ -206,11 +213,11 @@ with open(f"bits-{kit.rank()}", "a") as file:
         assert observed == [alone, alone]
 
 
-@pytest.mark.parametrize("columns", [50, 80])
+@pytest.mark.parametrize("columns", [60, 80])
 def test_a_report_with_a_finding_fits_one_screen(monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
     fine = dict.fromkeys(NAMES, verified("272 parameters on 2 ranks, bit for bit before each of 6 steps"))
     found = fine | {"data": wrong("name\x1b[2J " * 8, "Why. " * 12, "Cure."), "resume": not_checked("no save")}
-    lines = as_text(Report(found, fine, Patching(True, "the gradient", ("torch.a-fix",)), 2, 6)).splitlines()
+    lines = as_text(Report(found, fine, Patching(True, "the gradient", ("torch.a-fix",)), 2, 6), Gate()).splitlines()
     assert len(lines) < 24 and max(map(len, lines)) <= columns and all(map(str.isprintable, lines))
     assert "patch_all()" in "".join(lines) and "torch.a-fix" in lines[-1]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from safe_modules._check import isolation
 from safe_modules.testing import run_ranks
 
-NOBODY, PR_SET_DUMPABLE = 65534, 4
+NOBODY, TEAM, PR_SET_DUMPABLE = 65534, 4242, 4
 FILES = {"job/last.pt": "weights", "job/step-1/shard": "old", "job/log": "one\n", "else,where:/best.pt": "best"}
 
 
@@ -34,6 +35,7 @@ def inside(request):
 
         def enter_and_call(function, layers):
             if drops_root:
+                os.setgroups([TEAM])
                 os.setgid(NOBODY)
                 os.setuid(NOBODY)
                 isolation.libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)  # As after `exec`.
@@ -87,3 +89,22 @@ def test_runs_share_a_cache_that_is_not_the_users(inside):
     download = inside.home / "cache" / "model"
     inside(lambda: download.write_text("downloaded"), "first")
     assert inside(download.read_text, "second") == "'downloaded'" and not download.parent.exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to give files to others")
+@pytest.mark.parametrize("owner", [NOBODY, NOBODY - 1], ids=["the team's group", "a colleague"])
+def test_a_folder_of_the_team_can_be_written(inside, owner):
+    for path in (inside.home / "mine" / "job", *(inside.home / "mine" / "job").rglob("*")):
+        os.chown(path, owner, TEAM)
+        path.chmod(0o2775 if path.is_dir() else 0o664)
+    written = repr([("job/last.pt", "other weights"), ("job/log", "one\ntwo\n"), ("job/step-2/shard", "new")])
+    assert inside(_rotate_checkpoints, "first") == written and contents(inside.home / "mine") == FILES
+
+
+@pytest.mark.parametrize(("name", "expected"), [("service", "None"), ("docker.sock", "ConnectionRefusedError")])
+def test_local_sockets_are_reachable_but_a_container_engines(inside, name, expected):
+    with socket.socket(socket.AF_UNIX) as service:
+        service.bind(path := str(inside.home / name))
+        os.chmod(path, 0o777)
+        service.listen()
+        assert inside(lambda: socket.socket(socket.AF_UNIX).connect(path), "first").startswith(expected)

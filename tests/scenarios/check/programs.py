@@ -3,21 +3,28 @@
 import importlib
 import inspect
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
 
 from check.forked import check
+from safe_modules.engine.upstream import release_numbers
 from safe_modules.fixes.ddp.gloo import SCATTER_OP
 from scenarios import require_hybrid_fsdp2
 
 PROGRAMS = Path(__file__).parents[2] / "check" / "programs"
 RECORDS_GLOO = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
+NEEDS = {
+    "cuda": lambda device: device == "cuda",
+    "muon": lambda device: release_numbers(version("deepspeed")) >= (0, 20),
+    "universal groups": lambda device: (0, 20) <= release_numbers(version("deepspeed")) < (0, 20, 4),
+}
 
 
 def programs():
-    for file in ("loops", "sharded", "resumes", "frameworks"):
+    for file in ("loops", "sharded", "resumes", "frameworks", "learning", "updates"):
         for name, program in inspect.getmembers(importlib.import_module(f"check.programs.{file}"), inspect.isfunction):
             if hasattr(program, "expected"):
                 yield pytest.param(file, name, program.expected, id=f"{file}-{name}")
@@ -31,17 +38,18 @@ def assert_finds_what_is_expected(file, name, expected, device, folder):
         require_hybrid_fsdp2(device)
     if name == "scripted" and not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
+    if expected.needs and not NEEDS[expected.needs](device):
+        pytest.skip(f"it needs {expected.needs}, which this stack or device does not have")
     script = shutil.copy(PROGRAMS / f"{file}.py", folder)
     report = check(script, name, device, **expected.options)
     assert not report.error, report.output
 
     for check_name, finding in report.as_it_is.items():
         verdict, _, words = expected.verdicts.get(check_name, "").partition(": ")
-        if check_name == "hang" and not has_a_recorder:
-            verdict, words = "", ""  # A short job may end before anyone has looked for the recorder.
         allowed = verdict.split(" or ") if verdict else ("verified", "not checked")
         assert finding.verdict in allowed and words in finding.detail, (check_name, finding)
         assert bool(finding.cause) == (finding.verdict in ("wrong", "note"))
+    assert any(expected.cause in finding.cause for finding in report.as_it_is.values()), report.as_it_is
     meets_gloos_sum = SCATTER_OP.id in report.patching.fired  # Any FSDP2 does, on torch 2.7 and 2.8.
     assert report.patching.changes_run is (expected.cured_by is not None or meets_gloos_sum), report.patching
     if expected.cured_by is not None:

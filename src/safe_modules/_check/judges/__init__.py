@@ -20,6 +20,8 @@ class Finding:
 
     cause: str = ""
     cure: str = ""
+    kinds: tuple[str, ...] = ()
+    """For a check whose findings can be accepted one by one."""
 
 
 def wrong(evidence: str, cause: str, cure: str) -> Finding:
@@ -44,7 +46,7 @@ def gravest(findings: Iterable[Finding | None]) -> Finding:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
 
 
 def some(names: Iterable[str]) -> str:

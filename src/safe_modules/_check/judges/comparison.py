@@ -45,7 +45,15 @@ class Difference(NamedTuple):
 
 
 def first_difference(run: Run, start: int, other: Run, most: int | None = None) -> tuple[Difference | None, int]:
-    """Of `other`'s updates from its first, and `run`'s from `start`. Also returns how many were compared."""
+    found, compared = differences(run, start, other, most)
+    return found[0] if found else None, compared
+
+
+def differences(run: Run, start: int, other: Run, most: int | None = None) -> tuple[list[Difference], int]:
+    """Of `other`'s updates from its first, and `run`'s from `start`. Also returns how many were compared.
+
+    It has each thing that differs in the first update that does, unless it follows from the others.
+    """
     theirs = {trace.rank: trace.steps for trace in other.trainers}
     pairs = [(trace.rank, trace.steps[start:], theirs.get(trace.rank, [])) for trace in run.trainers]
     length = min((min(len(ours), len(others)) for _, ours, others in pairs), default=0)
@@ -54,12 +62,14 @@ def first_difference(run: Run, start: int, other: Run, most: int | None = None) 
         # An idle generator, or an unused entry of the state or the batch, may differ and change nothing.
         has_effect = any(ours.update.after != others.update.after for _, ours, others in steps)
         has_other_gradient = any(ours.update.gradient != others.update.gradient for _, ours, others in steps)
+        found: list[Difference] = []
         for what, differs in _ASPECTS.items():
             matters = has_effect or what in (WEIGHTS, RATE) or (what == BATCH and has_other_gradient)
-            for rank, ours, others in steps if matters else ():
-                if differs(ours, others):
-                    return Difference(what, rank, ours, others), position + 1
-    return None, length
+            if matters and not (found and what in (GRADIENT, ROUNDING)):
+                found += [Difference(what, *each) for each in steps if differs(*each[1:])][:1]
+        if found:
+            return found, position + 1
+    return [], length
 
 
 def _weights_differ(ours: Step, theirs: Step) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from safe_modules._check.judges import Finding, count, gravest, not_checked, note, verified, wrong
+from safe_modules._check.judges import Finding, count, examples, gravest, not_checked, note, verified, wrong
 from safe_modules._check.judges.comparison import Moment, moments, number
 from safe_modules._check.trace import Run, Step, Trace
 
@@ -16,23 +16,28 @@ def judge(run: Run, with_short_epochs: Run | None) -> Finding:
         return not_checked(trouble)
     seen = [moment for moment in moments(run) if all(_batches(step) for step in moment.values())]
     orders = [_judge_order(each.trainers) for each in (run, with_short_epochs) if each is not None]
+    orders.append(_judge_sharding(run))
     if not seen:
         return gravest([*orders, not_checked("no call of a model with tensors for inputs was seen")])
     if len(run.trainers) < 2:
         return gravest([*orders, _judge_repeats(run.trainers[0]), not_checked("one rank trains")])
     groups = {_same_batch(rank, step) for rank, step in seen[-1].items()}
-    leaders = sorted({min(group) for group in groups} & seen[-1].keys())
+    stages = run.stages()  # Only a pipeline's first stage reads the data.
+    leaders = sorted(rank for rank in {min(group) for group in groups} & seen[-1].keys() if not stages[rank])
     found = [
         *(_judge_group(seen, group) for group in groups if len(group) > 1),
         *(_judge_pair(run, seen, *pair) for pair in itertools.combinations(leaders, 2)),
+        *(_judge_examples(run, seen[0], leaders[0], other) for other in leaders[1:]),
         _judge_seeds(run.trainers),
         *orders,
         _judge_repeats(run.trainers[0]),
     ]
     steps = count(number(seen[-1]), "step")
-    if len(leaders) == 1:
+    if len(leaders) < 2 and all(len(group) == 1 for group in groups):
+        return gravest([*found, not_checked("one rank feeds the pipeline")])
+    if len(leaders) < 2:
         return gravest([*found, verified(f"the tensor-parallel ranks had the same inputs in each of {steps}")])
-    return gravest([*found, verified(f"the model's inputs differ between {len(leaders)} ranks, over {steps}")])
+    return gravest([*found, verified(f"the batches and examples differ between {len(leaders)} ranks, over {steps}")])
 
 
 def _batches(step: Step) -> list[int]:
@@ -71,6 +76,25 @@ def _judge_pair(run: Run, seen: list[Moment], one: int, other: int) -> Finding |
         return wrong(evidence, "Every rank reads the same data in the same order, so all but one add nothing.", _SHARD)
     cause = "That is right if the script splits the model or the work by hand, or means to fit one batch."
     return note(evidence, cause, f"Otherwise: {_SHARD[0].lower()}{_SHARD[1:]}")
+
+
+def _judge_examples(run: Run, first: Moment, one: int, other: int) -> Finding | None:
+    traces = {trace.rank: trace for trace in run.trainers}
+    is_one_model = any(other in layout.peers for layout in first[one].layouts.values()) or (
+        traces[one].steps[-1].update.weights == traces[other].steps[-1].update.weights
+    )
+    return examples.judge(traces[one], traces[other], is_one_model)
+
+
+def _judge_sharding(run: Run) -> Finding | None:
+    if "sharded twice" not in run.facts:
+        return None
+    trains_on_it = any(trace.epochs for trace in run.trainers)
+    return (wrong if trains_on_it else note)(
+        "accelerate shards a loader whose DistributedSampler has already taken this rank's share",
+        "Each epoch then misses the other shares of that share.",
+        "Drop the sampler and pass shuffle=True, or do not prepare the loader.",
+    )
 
 
 def _judge_group(seen: list[Moment], group: tuple[int, ...]) -> Finding | None:

@@ -8,10 +8,22 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from safe_modules._check.judges import Finding, count, gravest, not_checked, note, scale, some, verified, wrong
+from safe_modules._check.judges import (
+    Finding,
+    count,
+    gravest,
+    not_checked,
+    note,
+    scale,
+    second_models,
+    some,
+    updates,
+    verified,
+    wrong,
+)
 from safe_modules._check.judges.comparison import Moment, moments, number
 from safe_modules._check.records import NOTHING, Ranks, Share, Sketch
-from safe_modules._check.replay.plan import Outcome, Plan, Planned, Task
+from safe_modules._check.replay.plan import Outcome, Planned, Replay
 from safe_modules._check.trace import Run
 
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.01, 0.1
@@ -21,6 +33,11 @@ _NOISE_MARGIN = 8
 _TOO_NOISY = 0.6
 _FLOOR = 1e-3
 """Of a typical gradient. A bias before a norm has a true gradient of zero, and its rounding is no error."""
+
+_REDRAWN = (
+    "Checkpointed layers are recomputed with other dropout than their forward had.",
+    "Checkpoint with preserve_rng_state=True.",
+)
 
 
 @dataclass
@@ -44,23 +61,36 @@ class _Tally:
     """The error, the step, and the factor by which it is too large."""
 
     left_out: dict[str, str] = field(default_factory=dict)
+    reduced_by_hand: set[str] = field(default_factory=set)
     steps: set[int] = field(default_factory=set)
     scales: list[Finding | None] = field(default_factory=list)
 
 
-def judge(run: Run, plan: Plan, outcomes: dict[Task, Outcome]) -> Finding:
+def judge(run: Run, replay: Replay) -> Finding:
     if trouble := run.trouble("steps", "calls"):
         return not_checked(trouble)
     for trace in run.trainers:
         if trace.backwards and all(each.loss is not None and math.isnan(each.loss) for each in trace.backwards):
-            evidence = f"on rank {trace.rank}, the loss at {trace.backwards[0].line} is NaN in every step"
-            return note(evidence, "An operation is outside its domain, or no label counts.", "Look at the first batch.")
-    judged = _Judge(run, plan, outcomes)
+            return not_checked(f"on rank {trace.rank}, the loss at {trace.backwards[0].line} is NaN in every step")
+    judged = _Judge(run, replay)
     for moment in moments(run):
         if all(step.update.gradients is not None for step in moment.values()):
             judged.add(moment)
-    tally = judged.tally
-    return gravest([scale.judge_clipping(run), _conclude(run, tally), *tally.scales, scale.judge_sum_of_means(run)])
+    own, (second, calls) = _conclude(run, judged.tally), second_models.judge(replay)
+    if own.verdict == "verified" and calls:
+        own = verified(f"{own.detail}; and the output of {count(calls, 'call')} of an untrained model")
+    sizes = [*judged.tally.scales, scale.judge_sum_of_means(run)]
+    return gravest([scale.judge_clipping(run), own, second, *sizes, _judge_draws(run)])
+
+
+def _judge_draws(run: Run) -> Finding | None:
+    """The replay draws anew too, if the model's own code says so."""
+    for trace in run.trainers:
+        if any(each.random_state for each in trace.calls) and (
+            step := next((x for x in trace.backwards if x.draws), None)
+        ):
+            return note(f"the backward pass at {step.line} draws random numbers", *_REDRAWN)
+    return None
 
 
 def _conclude(run: Run, tally: _Tally) -> Finding:
@@ -70,7 +100,15 @@ def _conclude(run: Run, tally: _Tally) -> Finding:
         size = f"about {factor:.2g} times" if abs(factor - 1) > 0.9 * error and factor > 0 else f"about {error:.0%} off"
         evidence = f"in step {step}, the gradient of {names[0]} is {size} that of one process"
         evidence += f"; {len(names) - 1} more of {len(tally.off | tally.right)} differ too" * (len(names) > 1)
+        if names[0] in tally.reduced_by_hand:
+            cause = "The script adds up the ranks' gradients for some parameters, and averages them for others."
+            return wrong(evidence, cause, "Divide them all by the number of ranks.")
+        if _judge_draws(run):
+            return wrong(evidence, *_REDRAWN)
         if not any(trace.layouts[names[0]].library for trace in run.trainers if names[0] in trace.layouts):
+            if any(run.stages().values()):
+                cause = "The pipeline's schedule does not give all of a step's micro-batches the same weight."
+                return wrong(evidence, cause, "Make one call of the schedule in each step, or scale the loss yourself.")
             cause = "It is in no sharded unit or parallel layer, so nothing combines the ranks' gradients rightly."
             return wrong(evidence, cause, "Shard the whole model, root last, or all-reduce these gradients.")
         cause = "The parallel library combines the ranks' gradients wrongly for this model or this loop."
@@ -85,10 +123,14 @@ def _conclude(run: Run, tally: _Tally) -> Finding:
 
 
 class _Judge:
-    def __init__(self, run: Run, plan: Plan, outcomes: dict[Task, Outcome]) -> None:
-        self._run, self._plan, self._outcomes = run, plan, outcomes
+    def __init__(self, run: Run, replay: Replay) -> None:
+        self._run, self._plan, self._outcomes, self._stages = run, replay.calls, replay.outcomes, run.stages()
+        self._is_not_given_the_gradient = updates.is_not_given_the_gradient(replay)
         self._traces = {trace.rank: trace for trace in run.trainers}
-        self._problems = {key: _problem(each, outcomes.get(each.task)) for key, each in plan.items()}
+        self._problems = {
+            key: _problem(each, replay.outcomes[each.task]) if each.task in replay.outcomes else replay.why_not
+            for key, each in replay.calls.items()
+        }
         self.tally = _Tally()
 
     def add(self, moment: Moment) -> None:
@@ -102,6 +144,7 @@ class _Judge:
             else:
                 expected[name, team] = found
         if not any(each.size for each in expected.values()):
+            self.tally.left_out |= {name: "every gradient is zero in one process" for name, _ in expected}
             return
         # The script may clip or reduce the gradients itself, so either view of them may be the one that matches.
         at_step = {rank: step.update.gradients or {} for rank, step in moment.items()}
@@ -129,6 +172,9 @@ class _Judge:
             self.tally.left_out[name] = "its gradient is mostly rounding"
         elif error <= tolerance:
             self.tally.right[name] = max(error, self.tally.right.get(name, 0.0))
+        elif self._is_summed_by_hand(moment, name, team, factor):
+            self.tally.reduced_by_hand.add(name)
+            self.tally.off.setdefault(name, (error, number(moment), factor))
         elif doubt := self._doubt(moment, name, team):
             self.tally.left_out[name] = doubt
         else:
@@ -145,7 +191,21 @@ class _Judge:
     def _peers(self, moment: Moment, name: str, team: Ranks) -> Ranks:
         """A parameter that no library has goes with the rest of its model."""
         layouts = moment[team[0]].layouts
-        return layouts[name].peers or max((each.peers for each in layouts.values()), key=len) or tuple(moment)
+        same_stage = tuple(rank for rank in moment if self._stages[rank] == self._stages[team[0]])
+        return layouts[name].peers or max((each.peers for each in layouts.values()), key=len) or same_stage
+
+    def _is_summed_by_hand(self, moment: Moment, name: str, team: Ranks, factor: float) -> bool:
+        """In a model that is one on all ranks with no library's help, it alone is the sum, or it alone the mean."""
+        steps = [moment[rank] for rank in self._peers(moment, name, team)]
+        if len(steps) < 2 or any(layout.library for layout in steps[0].layouts.values()):
+            return False
+        is_a_multiple = any(math.isclose(factor, each, rel_tol=0.02) for each in (len(steps), 1 / len(steps)))
+        is_one_model = all(
+            (each.update.weights, each.update.gradient) == (steps[0].update.weights, steps[0].update.gradient)
+            for each in steps
+        )
+        has_own_batches = len({each.calls[0].inputs for each in steps if each.calls}) == len(steps)
+        return is_a_multiple and math.prod(steps[0].layouts[name].shape) > 1 and is_one_model and has_own_batches
 
     def _expect(self, moment: Moment, name: str, team: Ranks) -> _Expected | str:
         """Or else why there is nothing to expect."""
@@ -169,6 +229,7 @@ class _Judge:
                         continue
                     if problem := self._problems[rank, call]:
                         return problem
+                    is_low_precision |= planned.task.rounds_products
                     passes, position = self._outcomes[planned.task].passes, planned.backwards.index(index)
                     if name in passes[0].gradients[position]:
                         parts.append([each.gradients[position].get(name, ()) for each in (passes[0], passes[-1])])
@@ -189,6 +250,8 @@ class _Judge:
             first_steps = [self._traces[rank].steps[0] for rank in peers]
             if len({step.update.weights.get(name) for step in first_steps}) > 1:
                 return "each rank has weights of its own"
+        if self._is_not_given_the_gradient:
+            return "the library gives the optimizer part of its update in place of the gradient"
         if "local SGD" in self._run.facts:
             return "the ranks train apart, as in local SGD"
         for rank in peers:
@@ -209,6 +272,8 @@ class _Judge:
             for planned in calls:
                 if doubt := planned.recording.doubts.get(name):
                     return doubt
+                if self._outcomes[planned.task].lacks_float32:
+                    return "it differs, but the model does not run in float32, which would tell that from rounding"
                 if self._outcomes[planned.task].asks_for_ranks:
                     return "the model's own code acts on the process group"
             if not calls and not any(name in call.recording.weights for call in trace.calls if call.recording):
@@ -219,10 +284,8 @@ class _Judge:
 FORWARD_DIFFERS = "the model's output is"
 
 
-def _problem(planned: Planned, outcome: Outcome | None) -> str:
+def _problem(planned: Planned, outcome: Outcome) -> str:
     """A wrong forward pass looks like one that cannot be replayed."""
-    if outcome is None:
-        return "the replay did not finish, perhaps for lack of memory"
     if outcome.error:
         return f"the model does not run in one process: {outcome.error}"
     if planned.call.random_state not in [each.random_state for each in outcome.passes]:

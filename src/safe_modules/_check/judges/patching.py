@@ -21,6 +21,9 @@ class Patching:
 def judge(as_it_is: Run, patched: Run, run_again: Callable[[], Run | None]) -> Patching:
     """`run_again` repeats the unpatched run, to tell a fix's doing from a job that never repeats itself."""
     if (ending := _ending(patched)) != (own_ending := _ending(as_it_is)):
+        furthest = max((trace.step_count for trace in as_it_is.ranks), default=0)
+        if not ending and not patched.ran_to_its_end and patched.step_count <= furthest:
+            return Patching(None, f"as it is, it {own_ending}; the patched run was stopped before that point")
         detail = f"as it is, it {own_ending or 'trains'}; patched, it {ending or 'trains'}"
         return Patching(True, f"{detail}: {patched.last_words}" if patched.error else detail)
     if trouble := as_it_is.trouble("steps") or patched.trouble("steps"):
@@ -36,6 +39,8 @@ def judge(as_it_is: Run, patched: Run, run_again: Callable[[], Run | None]) -> P
         steps = min(as_it_is.step_count, patched.step_count)
         return Patching(False, f"the same weights after each of {count(steps, 'step')}, bit for bit")
     where = f"{difference.what} of step {difference.ours.number}"
+    if _may_be_timing(as_it_is, difference):
+        return Patching(None, f"the runs first differ in {where}, but cudnn.benchmark picks its kernels by timing")
     if (control := run_again()) is None or not control.steps_of_all:
         return Patching(None, f"the runs first differ in {where}, and no other could be made from the same files")
     if comparison.first_difference(as_it_is, 0, control, compared)[0] is not None:
@@ -47,9 +52,16 @@ def judge_restart(as_it_is: Run, patched: Run) -> Patching | None:
     """For runs that were alike up to the save, and made it after the same step."""
     if bool(as_it_is.steps_of_all) != bool(patched.steps_of_all):
         return Patching(True, f"only the {'patched' if patched.steps_of_all else 'unpatched'} restart trains")
-    if (difference := comparison.first_difference(as_it_is, 0, patched)[0]) is None:
+    if (difference := comparison.first_difference(as_it_is, 0, patched)[0]) is None or _may_be_timing(
+        as_it_is, difference
+    ):
         return None
     return Patching(True, f"the first change is to {difference.what} after a restart")
+
+
+def _may_be_timing(run: Run, difference: comparison.Difference) -> bool:
+    """Two unpatched runs may well pick the same kernels, and a third others."""
+    return "cudnn.benchmark" in run.facts and difference.what in (comparison.GRADIENT, comparison.ROUNDING)
 
 
 def _ending(run: Run) -> str:

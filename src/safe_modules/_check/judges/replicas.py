@@ -17,27 +17,36 @@ def judge(run: Run) -> Finding:
     if len(run.trainers) < 2:
         return not_checked("one rank trains")
     history: dict[bool, dict[Pair, list[tuple[int, bool]]]] = {True: {}, False: {}}
+    stages = run.stages()
     for moment in (all_moments := moments(run)):
-        for pair, is_declared, is_equal in _compare(moment):
+        for pair, is_declared, is_equal in _compare(moment, stages):
             history[is_declared].setdefault(pair, []).append((number(moment), is_equal))
     # With no library to say so, only those that began equal can be meant as copies.
     declared, alike = history[True], {pair: seen for pair, seen in history[False].items() if seen[0][1]}
     if not declared and not alike:
         return _judge_without_copies(run, bool(history[False]))
-    found = [_judge_declared(run, declared, all_moments), _judge_undeclared(alike)]
+    found = [
+        _judge_declared(run, declared, all_moments),
+        _judge_undeclared(alike),
+        _judge_twins(history[False], all_moments),
+    ]
     if len(all_moments) < 2:
         return gravest([*found, not_checked("it takes two steps to see them part")])
     extent = f"{count(len({pair[0] for pair in (*declared, *alike)}), 'parameter')} on {len(run.trainers)} ranks"
     return gravest([*found, verified(f"{extent}, bit for bit before each of {count(run.step_count, 'step')}")])
 
 
-def _compare(moment: Moment) -> list[tuple[Pair, bool, bool]]:
-    found = []
+def _compare(moment: Moment, stages: dict[int, int]) -> list[tuple[Pair, bool, bool]]:
+    """Layers of different stages of a pipeline may have one name, and even begin alike."""
+    found, firsts = [], {stages[rank]: rank for rank in sorted(moment, reverse=True)}
     for rank, step in moment.items():
+        if (first := firsts[stages[rank]]) != rank:
+            shared = step.update.loose.keys() & (loose := moment[first].update.loose).keys()
+            found += [((name, first, rank), False, step.update.loose[name] == loose[name]) for name in sorted(shared)]
         for name, digest in step.update.weights.items():
             layout = step.layouts[name]
             is_declared = len(layout.replicas) > 1
-            other = min(layout.replicas if is_declared else moment)
+            other = min(layout.replicas) if is_declared else first
             if other == rank or other not in moment or (theirs := moment[other].update.weights.get(name)) is None:
                 continue
             if moment[other].layouts[name][:2] == layout[:2] and (is_declared or len(layout.team) == 1):
@@ -95,8 +104,32 @@ def _judge_undeclared(history: dict[Pair, list[tuple[int, bool]]]) -> Finding | 
     return note(_evidence(parted), cause, "If they are meant as copies, sum or average their gradients over the ranks.")
 
 
+def _judge_twins(history: dict[Pair, list[tuple[int, bool]]], all_moments: list[Moment]) -> Finding | None:
+    """Ranks with the same inputs split the model by hand. Its equal matrices are suspect if their like are split."""
+    kinds: dict[bool, dict[Pair, object]] = {True: {}, False: {}}
+    for (name, one, other), seen in history.items():
+        layout = all_moments[-1][one].layouts.get(name)
+        inputs = ([[call.inputs for call in each[rank].calls] for rank in (one, other)] for each in all_moments)
+        is_by_hand = not any(each.library for each in all_moments[-1][one].layouts.values())
+        if layout and len(layout.shape) > 1 and is_by_hand and all(x and x == y for x, y in inputs):
+            kinds[all(is_equal for _, is_equal in seen)][name, one, other] = layout.shape, name.split(".")[-2:]
+    split = list(kinds[False].values())
+    if not (twins := [pair for pair, kind in kinds[True].items() if kind in split or not split]):
+        return None
+    return note(
+        f"ranks {twins[0][1]} and {twins[0][2]} have the same inputs, and stay equal in "
+        + some(dict.fromkeys(pair[0] for pair in twins)),
+        "If they are shards of a layer, they were seeded alike, so the layer has only the width of one.",
+        "Initialize each rank's shard from a seed of its own.",
+    )
+
+
 def _judge_without_copies(run: Run, has_namesakes: bool) -> Finding:
-    if has_namesakes and not any(layout.library for trace in run.trainers for layout in trace.layouts.values()):
+    if (
+        has_namesakes
+        and not any(run.stages().values())
+        and not any(layout.library for trace in run.trainers for layout in trace.layouts.values())
+    ):
         cause = "No library makes the ranks' models one. That is right for an ensemble, or a model split by hand."
         return note("the ranks have different weights from the start", cause, "For one model, wrap it in DDP or FSDP.")
     return not_checked("no two ranks hold the same part of a parameter")

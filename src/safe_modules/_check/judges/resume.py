@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from safe_modules._check import records as r
-from safe_modules._check.judges import Finding, count, hang, not_checked, note, some, verified, wrong
+from safe_modules._check.judges import Finding, count, gravest, hang, not_checked, note, some, verified, wrong
 from safe_modules._check.judges import comparison as c
 from safe_modules._check.trace import STEPS_AFTER_A_SAVE, Run
 
@@ -27,6 +30,18 @@ _ADVICE = {
         "Add it to the checkpoint.",
     ),
 }
+_KINDS = {
+    c.WEIGHTS: "resume.weights",
+    c.STATE: "resume.optimizer",
+    c.RATE: "resume.rate",
+    c.GRADIENT: "resume.other",
+    c.BATCH: "resume.batches",
+    c.RANDOM: "resume.random",
+}
+"""The gravest first."""
+
+KINDS = tuple(_KINDS.values())
+PLACEHOLDERS = ("{checkpoint}", "{checkpoint_parent}")
 
 
 @dataclass
@@ -40,9 +55,31 @@ class Restart:
 
     @property
     def save(self) -> r.Save:
-        """The last one that the snapshot holds, or for a run in place the last of all."""
-        saves, pause = self.original.saves, self.original.paused_at
-        return saves[max((updates for updates in saves if updates < pause), default=max(saves))][0]
+        return _last_saves(self.original)[0]
+
+
+def with_the_checkpoint(command: Sequence[str], run: Run) -> list[str] | None:
+    """The command with its placeholders filled in. `None` if it has any, and the save's path is not known."""
+    saves = _last_saves(run)
+    main = next((each for each in saves if each.has_optimizer), saves[-1])
+    paths = {each.absolute for each in saves if each.line == main.line and each.absolute}
+    for move in (move for trace in run.ranks for move in trace.moves):
+        paths = {re.sub(rf"^{re.escape(move.source)}(?=/|$)", lambda _: move.target, each) for each in paths}  # noqa: B023
+    if not paths:
+        return None if any(each in word for word in command for each in PLACEHOLDERS) else list(command)
+    path = main.absolute if main.is_whole else os.path.commonpath(list(paths))
+    values = dict(zip(PLACEHOLDERS, (path, os.path.dirname(path)), strict=True))
+
+    def filled(word: str) -> str:
+        quoted = shlex.quote if re.search(r"\s", word) else str  # Such a word is a shell's script.
+        return re.sub("|".join(map(re.escape, values)), lambda found: quoted(values[found[0]]), word)
+
+    return list(map(filled, command))
+
+
+def _last_saves(run: Run) -> list[r.Save]:
+    """The last that the snapshot holds, or for a run in place the last of all."""
+    return run.saves[max((updates for updates in run.saves if updates < run.paused_at), default=max(run.saves))]
 
 
 def why_no_restart(run: Run, is_in_place: bool) -> str:
@@ -73,19 +110,29 @@ def judge(restart: Restart) -> Finding:
         return _judge_failure(restart, saved)
     if trouble := restarted.trouble("steps", "calls") or original.trouble("calls"):
         return not_checked(trouble)
+    if len(restarted.trainers) != len(original.trainers):
+        return not_checked(
+            f"the restart has {count(len(restarted.trainers), 'rank')}, so its batches and shards differ"
+        )
+    if all(step.update.before == step.update.after for trace in original.trainers for step in trace.steps):
+        return not_checked("the weights never change, so nothing shows where the restart took up")
     if (start := _start(original, restarted)) is None:
         return _judge_unmatched(restart, saved)
     steps = max(original.trainers, key=lambda trace: len(trace.steps)).steps
     taken = max(step.number for step in steps[:start])
     most = sum(step.number <= taken + STEPS_AFTER_A_SAVE for step in steps[start:])
-    difference, compared = c.first_difference(original, start, restarted, most)
+    differences, compared = c.differences(original, start, restarted, most)
     later = max(step.number for step in steps[start : start + compared]) - taken
     extent = f"restarted after step {taken}, it took the same next {count(max(later, 1), 'step')}"
-    if difference is None:
+    if not differences:
         return verified(f"{extent}, bit for bit")
-    if difference.what == c.ROUNDING:
-        return _judge_later_rates(restart, start, most, taken) or verified(f"{extent}, to within rounding")
-    return _judge_difference(restart, difference, taken)
+    by_what = {each.what: each for each in (*_later_rates(restart, start, most), *differences)}
+    found = {what: _judge_difference(restart, by_what[what], taken) for what in _KINDS if what in by_what}
+    if not found:
+        return verified(f"{extent}, to within rounding")
+    first, *others = [what for what in found if found[what].verdict == gravest(found.values()).verdict]
+    detail = found[first].detail + f"; it also loses {' and '.join(others)}" * bool(others)
+    return dataclasses.replace(found[first], detail=detail, kinds=tuple(_KINDS[each] for each in (first, *others)))
 
 
 def _start(original: Run, restarted: Run) -> int | None:
@@ -131,13 +178,11 @@ def _judge_failure(restart: Restart, saved: str) -> Finding:
     return not_checked(evidence)
 
 
-def _judge_later_rates(restart: Restart, start: int, most: int, taken: int) -> Finding | None:
-    """Once a step has rounded differently, only the rate can still be compared."""
+def _later_rates(restart: Restart, start: int, most: int) -> list[c.Difference]:
+    """Once a step has differed, only the rate can still be compared."""
     ours, theirs = restart.original.trainers[0], restart.restarted.trainers[0]
-    for one, other in zip(ours.steps[start : start + most], theirs.steps, strict=False):
-        if c.rates_differ(one, other):
-            return _judge_difference(restart, c.Difference(c.RATE, ours.rank, one, other), taken)
-    return None
+    pairs = zip(ours.steps[start : start + most], theirs.steps, strict=False)
+    return [c.Difference(c.RATE, ours.rank, *pair) for pair in pairs if c.rates_differ(*pair)][:1]
 
 
 def _judge_difference(restart: Restart, difference: c.Difference, taken: int) -> Finding:

@@ -83,7 +83,13 @@ def judge_sum_of_means(run: Run) -> Finding | None:
         backwards = trace.backwards[max(usage.since.values(), default=step.backwards.start) : step.backwards.stop]
         is_accumulation = len(backwards) > 1 and len({each.line for each in backwards}) == 1 and not usage.reused
         is_divided = any(math.isclose(each * len(backwards), 1, rel_tol=_CLOSE) for each in usage.factors.values())
-        if is_accumulation and usage.factors and all(each.is_a_mean for each in backwards) and not is_divided:
+        divisors = {each.divisors for each in backwards}
+        if is_accumulation and divisors == {(len(backwards),) * 2}:
+            evidence = f"step {step.number} divides each of its {len(backwards)} mean losses by {len(backwards)} twice"
+            return note(
+                evidence, "The script divides it, and so does accelerator.backward.", "Leave it to the library."
+            )
+        if is_accumulation and usage.factors and divisors == {()} and not is_divided:
             evidence = f"step {step.number} adds up {len(backwards)} mean losses at {backwards[0].line}, undivided"
             return note(evidence, f"The gradient is {len(backwards)} times that of the joint batch.", _DIVIDE)
     return None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import shutil
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from safe_modules._check import copying
 from safe_modules._check import records as r
@@ -17,15 +18,18 @@ from safe_modules._check.observer.channel import Channel
 from safe_modules._check.observer.graph import Region, Tap
 from safe_modules._check.observer.models import Parameter, Slot
 from safe_modules._check.tensors import LOW_PRECISION, Store, local, sketch, tensors_in
-from safe_modules._probes.models import DDP, ENGINE, is_a, unwrapped
+from safe_modules._probes.models import DDP, ENGINE, is_a
 
 _SMALLEST_BUDGET = 1 << 28
 _BUDGET_OVER_WEIGHTS = 2.95
 
 
 class Capture:
-    def __init__(self, channel: Channel, memory: int) -> None:
-        self._channel, self._memory, self._store = channel, memory, Store(channel.folder)
+    def __init__(self, channel: Channel, tally: str = "tally", copies: float = _BUDGET_OVER_WEIGHTS) -> None:
+        """It may keep as much as so many `copies` of the weights."""
+        self._channel, self._memory, self._copies = channel, channel.orders.replay_bytes or 0, copies
+        self._folder = Path(channel.orders.store_in or channel.folder)
+        self.store = Store(self._folder, channel.folder / tally)
         self._regions: list[Region] = []
         self._loss_positions: dict[int, int] = {}
         self._weight_bytes = 0
@@ -36,12 +40,20 @@ class Capture:
         parameters = models.distinct(own)
         self._weight_bytes = max(self._weight_bytes, sum(_bytes(each) for each in parameters))
         self._require_room(parameters, invocation.device)
-        self._store.limit = self._budget()
-        weights = {each.name: r.Stored(self._store.put(each.weights), each.layout) for each in parameters}
-        key = self._store.put_bytes(copying.dumps(invocation, self._store, own, unwrapped), "call")
+        self.store.limit = self._budget()
+        weights = {each.name: r.Stored(self.store.put(each.weights), each.layout) for each in parameters}
+        key = self.store.put_bytes(copying.dumps(invocation, self.store, own), "call")
         doubts = {each.name: doubt for each in parameters if (doubt := _doubt(each, ignored))}
         casts = any(each.compute_dtype in LOW_PRECISION for each in parameters)
-        return r.Recording(key, weights, casts, invocation.kwargs.get(r.COUNT) is not None, doubts)
+        if rounds := _rounds_products(invocation):
+            self._channel.note("half precision")
+        return r.Recording(key, weights, casts, invocation.kwargs.get(r.COUNT) is not None, doubts, rounds)
+
+    def keep_outputs(self, recording: r.Recording, result: Any) -> None:
+        """Of a call that has no graph."""
+        for position, (_, tensor) in enumerate(tensors_in(result)):
+            if (values := local(tensor)).is_floating_point():
+                recording.outputs[position] = tuple(values.shape), sketch(values, tuple(values.shape))
 
     def after_call(self, recording: r.Recording, index: int, numbers: range, result: Any) -> None:
         region = Region(index, numbers, {}, set(recording.weights))
@@ -67,7 +79,7 @@ class Capture:
 
     def after_backward(self, record: r.Backward, tap: Tap, parameters: list[Parameter]) -> None:
         for call, outputs in tap.received.items():
-            record.output_gradients[call] = {position: self._store.put(each) for position, each in outputs.items()}
+            record.output_gradients[call] = {position: self.store.put(each) for position, each in outputs.items()}
             if outputs.keys() == {self._loss_positions.get(call)}:
                 record.loss_weights[call] = float(outputs[self._loss_positions[call]])
         record.doubts = tap.doubts | ({None: self.doubt} if self.doubt else {})
@@ -87,13 +99,24 @@ class Capture:
             raise MemoryError(
                 f"one process would need {_size(needed)} of memory for the model, and has {_size(memory)}"
             )
-        if not self._regions and (free := shutil.disk_usage(self._channel.folder).free) < self._budget():
+        if not self._regions and (free := shutil.disk_usage(self._folder).free) < self._budget():
             raise MemoryError(
                 f"a replay needs {_size(self._budget())} in the temporary folder, which has {_size(free)}"
             )
 
     def _budget(self) -> float:
-        return max(_BUDGET_OVER_WEIGHTS * self._weight_bytes, _SMALLEST_BUDGET)
+        return max(self._copies * self._weight_bytes, _SMALLEST_BUDGET)
+
+
+def _rounds_products(invocation: copying.Invocation) -> bool:
+    """cuDNN takes TF32 by default, and with `benchmark` any algorithm."""
+    uses_cudnn = (isinstance(each, nn.RNNBase) or "Conv" in type(each).__name__ for each in invocation.model.modules())
+    try:
+        return torch.get_float32_matmul_precision() != "highest" or (
+            invocation.device.type == "cuda" and any(uses_cudnn)
+        )
+    except RuntimeError:  # The script has used the newer `fp32_precision`.
+        return True
 
 
 def _doubt(parameter: Parameter, ignored: set[int]) -> str:

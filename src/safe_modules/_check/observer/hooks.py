@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import multiprocessing
 import os
 import random
 import sys
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from safe_modules._check.observer.channel import Channel
 from safe_modules._check.observer.saves import Saves
-from safe_modules._check.records import INEXACT_RESUME, REAPER_VARIABLE
+from safe_modules._check.records import INEXACT_RESUME, REAPER_VARIABLE, Sent
 from safe_modules._runtime import job
+from safe_modules._runtime.events import users_line
+from safe_modules.engine.fix import arguments_of
 from safe_modules.engine.imports import ImportWatcher, has_run
 from safe_modules.engine.site import wrap_for_good
 from safe_modules.engine.upstream import Missing
@@ -143,10 +146,78 @@ def _engine_steps(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 @_wraps("torch.amp.grad_scaler", "GradScaler.step")
-@_wraps("torch.amp.grad_scaler", "GradScaler.update")
 def _scaler_decides(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     _recorder.moment += 1
+    return _scaler_unscales(original, *args, **kwargs)
+
+
+@_wraps("torch.amp.grad_scaler", "GradScaler.unscale_")
+@_wraps("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler.unscale_")
+def _scaler_unscales(original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if _recorder.follows_clips():
+        with _channel.containing("clips"):
+            _recorder.clips.unscales(scaler, optimizer)
+    return original(scaler, optimizer, *args, **kwargs)
+
+
+@_wraps("torch.amp.grad_scaler", "GradScaler.update")
+@_wraps("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler.update")
+def _scaler_updates(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _recorder.moment += 1
+    _recorder.clips.scaler_updates()
     return original(*args, **kwargs)
+
+
+@_wraps("torch.nn.utils.clip_grad", "clip_grad_norm_")
+@_wraps("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.clip_grad_norm_")
+def _clips(original: Any, /, parameters: Any, max_norm: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Any:
+    """FSDP1's method has the module in the first place."""
+    parameters = list(parameters) if isinstance(parameters, Iterator) else parameters
+    if float(norm_type) != 2 or not _recorder.follows_clips():
+        return original(parameters, max_norm, norm_type, *args, **kwargs)
+    holders = parameters.parameters() if hasattr(parameters, "parameters") else parameters
+    with _recorder.clips.clipping([holders] if hasattr(holders, "grad") else list(holders), max_norm, users_line()):
+        return original(parameters, max_norm, norm_type, *args, **kwargs)
+
+
+@_wraps("torch.cuda.graphs", "CUDAGraph.replay")
+def _graph_is_replayed(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _recorder.graph_is_replayed()
+    return original(*args, **kwargs)
+
+
+@_wraps("torch.distributed.pipelining.schedules", "PipelineScheduleSingle.step")
+@_wraps("torch.distributed.pipelining.schedules", "PipelineScheduleMulti.step")
+def _schedule_steps(original: Any, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _recorder.backward_of_a_library() if schedule._has_backward else contextlib.nullcontext():
+        return original(schedule, *args, **kwargs)
+
+
+_receivers: set[int] = set()
+
+
+@_wraps("torch.distributed.distributed_c10d", "isend")
+def _sends(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    work = original(*args, **kwargs)
+    with _channel.containing("sends"):
+        call, dist = arguments_of(original, *args, **kwargs), sys.modules["torch.distributed"]
+        if call["tensor"].is_floating_point() and call["tensor"].dim() > 1:
+            rank, group = call.get("dst"), call.get("group") or dist.group.WORLD
+            if (rank := dist.get_global_rank(group, call["group_dst"]) if rank is None else rank) not in _receivers:
+                _receivers.add(rank)
+                _channel.write(Sent(int(rank)))
+    return work
+
+
+@_wraps("accelerate.data_loader", "prepare_data_loader")
+def _loader_prepared(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from safe_modules.fixes.data._loaders import shares_of_its_own_sampler
+
+    loader = original(*args, **kwargs)
+    with _channel.containing("epochs"):
+        if shares_of_its_own_sampler(loader) > 1:
+            _channel.note("sharded twice")
+    return loader
 
 
 @_wraps("torch._tensor", "Tensor.register_hook")
@@ -252,6 +323,14 @@ def _torch_saves(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _safetensors_saves(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _saves.saving(args[1] if len(args) > 1 else kwargs.get("filename")):
         return original(*args, **kwargs)
+
+
+@_wraps("lightning.fabric.utilities.cloud_io", "_atomic_save")
+@_wraps("lightning_fabric.utilities.cloud_io", "_atomic_save")
+def _lightning_saves(original: Any, /, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """It gives `torch.save` a buffer, which has no name."""
+    with _saves.saving(filepath, is_whole=True):
+        return original(checkpoint, filepath, *args, **kwargs)
 
 
 @_wraps("torch.distributed.checkpoint.state_dict_saver", "save")

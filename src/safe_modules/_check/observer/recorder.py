@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import threading
 import traceback
@@ -21,17 +22,22 @@ from safe_modules._check import records as r
 from safe_modules._check.observer import calls, models
 from safe_modules._check.observer.capture import Capture
 from safe_modules._check.observer.channel import Channel
+from safe_modules._check.observer.clips import Clips
 from safe_modules._check.observer.ledger import Ledger, sample
 from safe_modules._check.observer.models import Parameter, Slot
 from safe_modules._check.observer.saves import Saves
+from safe_modules._check.observer.second_models import SecondModels
 from safe_modules._check.observer.steps import StepReader
+from safe_modules._check.observer.updates import UpdateCapture, has_stepped
 from safe_modules._check.tensors import digest, digest_of, drawn, local, random_states, tensors_in
+from safe_modules._probes import fingerprints
 from safe_modules._probes.models import ENGINE, is_a, unwrapped
 from safe_modules._runtime import events
 from safe_modules._runtime.functions import untraced, untraced_itself
 from safe_modules.engine.site import wrap_for_good
 
 _MOST_BACKWARDS_IN_A_STEP = 1024
+_STEPS_WITH_CLIPS = 6
 _MEAN = 1
 """Of torch's reductions."""
 
@@ -58,6 +64,11 @@ class Recorder:
 
         self._reader: StepReader | None = None
         self._backwards_at_entry = 0
+        self._update_capture: UpdateCapture | None = None
+        self._active: set[str] = set()
+        self._captured_a_step = False
+        self._second_models = SecondModels(channel, functools.partial(self._looking, "second models"))
+        self.clips = Clips(functools.partial(self._looking, "clips"), lambda: models.distinct(self._survey()))
 
     @property
     def step_count(self) -> int:
@@ -73,9 +84,23 @@ class Recorder:
         @untraced
         def hook(optimizer: Any, *_: object) -> None:
             if not torch.compiler.is_compiling() and not self._channel.is_a_ranks_fork:
-                action(optimizer)
+                self._captured_a_step |= fingerprints.is_capturing()
+                if not self._is_graphed():
+                    action(optimizer)
 
         return hook
+
+    def _is_graphed(self) -> bool:
+        """To read a tensor would abort the capture."""
+        if is_capturing := fingerprints.is_capturing():
+            self._channel.note(r.GRAPHED)
+        return is_capturing
+
+    def graph_is_replayed(self) -> None:
+        if self._captured_a_step:
+            self._channel.wait(r.Parked(1 << 30), until=lambda orders: False)
+        elif self.step_count and self.is_outermost():
+            self.go_on_training()
 
     @contextlib.contextmanager
     def _looking(self, topic: str) -> Iterator[None]:
@@ -107,7 +132,7 @@ class Recorder:
         return found
 
     @untraced
-    def _go_on_training(self) -> None:
+    def go_on_training(self) -> None:
         """Between steps is the one place where a rank owes its peers nothing."""
         self._channel.open()
         if self.backward_count - self._backwards_at_last_update > _MOST_BACKWARDS_IN_A_STEP:
@@ -118,12 +143,15 @@ class Recorder:
         if self.step_count >= r.REPLAYED_STEPS:
             self._capture = None
         elif self._capture is None and self._may_capture:
-            self._capture = Capture(self._channel, self._channel.orders.replay_bytes or 0)
+            self._capture = Capture(self._channel)
+            with self._looking("updates"):
+                if any(has_stepped(each) for each in list(self.optimizers) if isinstance(each, torch.optim.Optimizer)):
+                    self._channel.note("optimizer with state")
 
     # Calls
 
     def _call(self, stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self._is_outermost():
+        if torch.compiler.is_compiling() or not self.is_outermost():
             return stock(module, *args, **kwargs)
         finish = self._before_call(module, args, kwargs)
         # Inner calls then cost nothing, and dynamo traces what it would without us.
@@ -137,29 +165,31 @@ class Recorder:
         return result
 
     @untraced
-    def _is_outermost(self) -> bool:
+    def is_outermost(self) -> bool:
         return (
             nn.Module.__call__ is self._call_site.function
             and not (self._is_in_backward or self._channel.is_a_ranks_fork or torch._C._get_tracing_state())
             and threading.current_thread() is threading.main_thread()
             and torch._C._functorch.peek_interpreter_stack() is None
+            and not self._is_graphed()
         )
 
     @untraced
     def _before_call(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
-        if not torch.is_grad_enabled():
-            if self.models.knows(module):
-                self.evaluation_count, self._epoch = self.evaluation_count + 1, None
-            return None
-        if (trained := next((each for each in module.parameters() if each.requires_grad), None)) is None:
-            return None
+        if not torch.is_grad_enabled() and self.models.knows(module):
+            self.evaluation_count, self._epoch = self.evaluation_count + 1, None
+        trained = next((each for each in module.parameters() if each.requires_grad), None)
+        if trained is None or not torch.is_grad_enabled():
+            if self._channel.orders.replay_bytes is None or self.models.knows(module):
+                return None
+            return self._second_models.before_call(module, args, kwargs, self.step_count)
         if any(map(nn.parameter.is_lazy, module.parameters())):
             return None
-        self._go_on_training()
+        self.go_on_training()
         if self._epoch is not None:
             self._channel.write(self._epoch)
             self._epoch = None
-        call, own, states = r.Call(type(unwrapped(module)).__name__, None), {}, {}
+        call, own, states = r.Call(type(unwrapped(module)).__name__, None, evaluations=self.evaluation_count), {}, {}
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
         device = next((each.device for each in inputs if each.device.type != "cpu"), trained.device)
         with self._looking("calls"):
@@ -194,7 +224,7 @@ class Recorder:
 
     def hooked(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
         """One that is put on inside a call is put on in the replay too."""
-        if not torch.compiler.is_compiling() and self._capture is not None and self._is_outermost():
+        if not torch.compiler.is_compiling() and self._capture is not None and self.is_outermost():
             with self._looking("replay"):
                 if not tensor.is_leaf and not copying.is_a_parallel_librarys(hook):
                     self._capture.doubt = "the script has a gradient hook on an activation"
@@ -204,7 +234,7 @@ class Recorder:
     def _backward(
         self, stock: Callable[..., None], /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        if torch.compiler.is_compiling() or not self._is_outermost():
+        if torch.compiler.is_compiling() or not self.is_outermost():
             return stock(tensors, grad_tensors, *args, **kwargs)
         with contextlib.ExitStack() as stack:
             finish = self._before_backward(stack, tensors, grad_tensors, kwargs.get("inputs"))
@@ -217,22 +247,24 @@ class Recorder:
     ) -> Callable[[], None]:
         roots = list(roots) if isinstance(roots, list | tuple) else [roots]
         gradients = list(gradients) if isinstance(gradients, list | tuple) else [gradients] * len(roots)
-        record, parameters, tap = r.Backward(events.users_line(), None, False, 0, self.moment), [], None
+        states: dict[str, bytes] = {}
+        record, parameters, tap = r.Backward(events.users_line(), None, None, 0, self.moment), [], None
         with self._looking("steps"):
             record.callers = digest_of((frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None))
             parameters = models.distinct(self._survey())
             trained = [each for each in parameters if each.holder.requires_grad]
             record.weights = digest_of(digest(sample(each.weights)) for each in trained)
             self._notice_a_step_by_hand(record.weights, parameters)
-        self._go_on_training()
+        self.go_on_training()
         holders = _followed(parameters)
         with self._looking("steps"):
             self._ledger.before_backward(holders, self.backward_count)
             if len(roots) == 1 and roots[0].numel() == 1:
-                record.loss, record.is_a_mean = float(local(roots[0]).real), _is_a_mean(roots[0].grad_fn)
+                record.loss, record.divisors = float(local(roots[0]).real), _divisors(roots[0].grad_fn)
         if (capture := self._capture) is not None:
             capture.doubt = capture.doubt or ("backward is given `inputs`" if inputs else "")
             with self._capturing():
+                states = random_states(roots[0].device)
                 tap = stack.enter_context(capture.listening(roots, gradients, parameters))
         self._is_in_backward = True
         stack.callback(setattr, self, "_is_in_backward", False)
@@ -243,11 +275,23 @@ class Recorder:
                 self._ledger.after_backward(holders)
             if capture is not None and tap is not None:
                 with self._capturing():
+                    record.draws = drawn(states, random_states(roots[0].device)) is not None
                     capture.after_backward(record, tap, parameters)
             self.backward_count += 1
             self._channel.write(record)
 
         return finish
+
+    @contextlib.contextmanager
+    def backward_of_a_library(self) -> Iterator[None]:
+        """What a pipeline's schedule does to the gradients, between and after its passes, is not the script's edit."""
+        self.go_on_training()
+        yield
+        with self._looking("steps"):
+            self._ledger.after_backward(_followed(models.distinct(self._survey())))
+
+    def follows_clips(self) -> bool:
+        return self.step_count < _STEPS_WITH_CLIPS and not torch.compiler.is_compiling() and self.is_outermost()
 
     def _notice_a_step_by_hand(self, weights: r.Digest, parameters: list[Parameter]) -> None:
         """Or one that we cannot see: compiled, or taken during the backward pass."""
@@ -269,9 +313,23 @@ class Recorder:
                 self._reader, self._backwards_at_entry = None, self.backward_count
                 parameters = models.distinct(self._survey())
                 update = self._new_update(0, parameters)
-                self._reader = StepReader(update, stepper, parameters, is_replayed=self._capture is not None)
+                self._reader = StepReader(update, stepper, parameters, self._capture is not None, self._active)
+                store = self._capture and self._capture.store
+                self._update_capture = UpdateCapture(store, parameters, self._reader.engine) if store else None
             if self._reader is not None and isinstance(stepper, torch.optim.Optimizer):
                 self._reader.before(stepper, self._ledger)
+                if len(self._steps) == 1 + bool(self._reader.engine):
+                    self._keep_for_the_update(UpdateCapture.before, stepper)
+                elif stepper is not self._steps[-2]:
+                    self._keep_for_the_update(UpdateCapture.note_an_inner, stepper)
+
+    def _keep_for_the_update(self, action: Callable[..., None], *args: Any) -> None:
+        """After a failure, nothing is kept of this step."""
+        capture, self._update_capture = self._update_capture, None
+        with self._looking("updates"):
+            if capture is not None:
+                action(capture, *args)
+                self._update_capture = capture
 
     @untraced
     def leave_step(self) -> None:
@@ -285,6 +343,7 @@ class Recorder:
         ):
             with self._looking("steps"):
                 reader.after(stepper)
+            self._keep_for_the_update(UpdateCapture.after, stepper)
         if self._steps:
             return
         self._reader, self.moment = None, self.moment + 1
@@ -294,16 +353,21 @@ class Recorder:
             if reader is not None:
                 self._close(reader, stepper)
                 # Loading a checkpoint may take a step on zeros, to make the state, and ZeRO may skip one.
-                is_real = bool(reader.holders) and ((is_real and any(reader.update.rates)) or reader.has_gradients)
+                is_real = bool(reader.holders) and (
+                    (is_real and any(reader.update.rates)) or reader.update.has_gradient
+                )
         if is_real:
             self.optimizers[stepper] = number, self.backward_count
             update = r.Update(None, events.users_line(), {}) if reader is None else reader.update
-            update.optimizer = number
+            update.optimizer, update.clips = number, self.clips.take()
+            update.recording = self._update_capture.recording if self._update_capture else None
+            self._active |= update.active
             self._record(update)
 
     def _close(self, reader: StepReader, stepper: Any) -> None:
         if self.backward_count > self._backwards_at_entry:
             reader.read_gradients_again(self._ledger)
+            self._keep_for_the_update(UpdateCapture.read_gradients, stepper, "a closure made its gradient")
         reader.finish(stepper, [each for each in list(self.optimizers) if isinstance(each, torch.optim.Optimizer)])
         if reader.engine is None:
             self._ledger.after_step(reader.holders.values(), self.backward_count)
@@ -311,12 +375,18 @@ class Recorder:
     def _new_update(self, optimizer: int | None, parameters: list[Parameter]) -> r.Update:
         is_first = self._step_counts.keys() <= {None}
         weights = {each.name: digest(each.weights) for each in parameters if is_first or each.holder.requires_grad}
-        return r.Update(optimizer, events.users_line(), weights, is_seeded=torch.initial_seed() != self._seed)
+        update = r.Update(optimizer, events.users_line(), weights, is_seeded=torch.initial_seed() != self._seed)
+        for each in parameters:
+            values = fingerprints.plain_values(each.weights) if each.name in weights else None
+            update.not_finite += [each.name] * (values is not None and bool(fingerprints.largest(values).isnan()))
+        return update
 
     def _record(self, update: r.Update) -> None:
         if update.optimizer is not None and self._step_counts.pop(None, 0):
             self._update_count = 0
         self._step_counts[update.optimizer] += 1
+        if torch.backends.cudnn.benchmark and torch.cuda.is_initialized():
+            self._channel.note("cudnn.benchmark")
         self._update_count, self._backwards_at_last_update = self._update_count + 1, self.backward_count
         self._channel.open()
         self._channel.write(update)
@@ -329,5 +399,11 @@ def _followed(parameters: list[Parameter]) -> list[Tensor]:
     return list({id(each.holder): each.holder for each in outside_engines if each.holder.requires_grad}.values())
 
 
-def _is_a_mean(node: Any) -> bool:
-    return node is not None and (node.name() == "MeanBackward0" or getattr(node, "_saved_reduction", None) == _MEAN)
+def _divisors(node: Any) -> tuple[float, ...] | None:
+    found: tuple[float, ...] = ()
+    while node is not None and node.name() == "DivBackward0" and node.next_functions[1][0] is None:
+        found, node = (*found, float(node._saved_other)), node.next_functions[0][0]
+    is_a_mean = node is not None and (
+        node.name() == "MeanBackward0" or getattr(node, "_saved_reduction", None) == _MEAN
+    )
+    return tuple(each for each in found if each != 1) if is_a_mean else None

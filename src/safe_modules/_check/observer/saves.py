@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import os
 import re
+import sys
 import threading
 import time
 import traceback
@@ -32,10 +33,10 @@ class Saves:
         self._depth = 0
 
     @contextlib.contextmanager
-    def saving(self, target: Any) -> Iterator[None]:
+    def saving(self, target: Any, is_whole: bool = False) -> Iterator[None]:
         is_outermost = not self._depth and all(future.done() for future in self._futures)
         if is_outermost and self.is_training:
-            self._record(target)
+            self._record(target, is_whole)
         self._depth += 1
         try:
             yield
@@ -46,10 +47,15 @@ class Saves:
         if isinstance(future, concurrent.futures.Future):
             self._futures.append(future)
 
-    def _record(self, target: Any) -> None:
+    def _record(self, target: Any, is_whole: bool) -> None:
         target = target if isinstance(target, str | os.PathLike) else getattr(target, "name", "")
         path = os.fsdecode(target) if isinstance(target, str | os.PathLike) else ""
-        self._channel.write(r.Save(events.users_line(), path, time.time(), self.has_optimizer, self.forced))
+        absolute = path and os.path.abspath(path)
+        self._channel.write(
+            r.Save(events.users_line(), path, time.time(), self.has_optimizer, self.forced, absolute, is_whole)
+        )
+        if not self._kinds:
+            sys.addaudithook(self._hear_of_a_rename)
         if threading.current_thread() is not threading.main_thread():
             self._channel.note("background save")
             self._threads.add(threading.current_thread())
@@ -62,6 +68,11 @@ class Saves:
         )
         self._wants_snapshot |= kind not in self._kinds
         self._kinds.add(kind)
+
+    def _hear_of_a_rename(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A checkpoint may be written under one name, and then get the one by which a restart knows it."""
+        if event == "os.rename":
+            self._channel.write(r.Moved(*(os.path.abspath(os.fsdecode(each)) for each in arguments[:2])))
 
     def after_update(self, updates: int) -> None:
         if self._wants_snapshot and self._snapshots < _MOST_SNAPSHOTS and self._channel.orders.takes_snapshots:

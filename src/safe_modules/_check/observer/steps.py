@@ -14,7 +14,7 @@ from safe_modules._check.observer import zero
 from safe_modules._check.observer.ledger import Ledger, sample
 from safe_modules._check.observer.models import Parameter, gradient_of
 from safe_modules._check.tensors import LOW_PRECISION, digest, digest_of, leaves, local, sketch
-from safe_modules._probes.models import ENGINE, is_a
+from safe_modules._probes.models import ENGINE, is_a, is_dtensor
 
 
 def holders_of(optimizer: Any) -> list[Tensor]:
@@ -32,8 +32,11 @@ def shares(parameters: Iterable[Parameter]) -> dict[str, r.Share]:
 class StepReader:
     """A step may hold others: ZeRO's of each part of its state, or a wrapper's of the optimizer inside it."""
 
-    def __init__(self, update: r.Update, owner: Any, parameters: list[Parameter], is_replayed: bool) -> None:
-        self.update, self._is_replayed = update, is_replayed
+    def __init__(
+        self, update: r.Update, owner: Any, parameters: list[Parameter], is_replayed: bool, active: set[str]
+    ) -> None:
+        """`active` has the parameters that have had a gradient."""
+        self.update, self._is_replayed, self._active = update, is_replayed, active
         self.engine = owner if is_a(owner, ENGINE) else None
         self._parameters = parameters
         self._by_holder: dict[int, list[Parameter]] = collections.defaultdict(list)
@@ -44,7 +47,6 @@ class StepReader:
         self._digests: dict[str, list[r.Digest]] = collections.defaultdict(list)
         self._samples: dict[int, Tensor] = {}
         self._moved: list[Tensor] = []
-        self.has_gradients = False
 
     def before(self, optimizer: Any, ledger: Ledger) -> None:
         groups = [group for group in optimizer.param_groups if group["params"]]
@@ -64,6 +66,9 @@ class StepReader:
         self.holders |= {id(holder): holder for holder in new}
         self._digests["before"] += map(self._digest_of_weights, new)
         self._samples |= {id(each): sample(each, 256) for each in new if each.dtype in LOW_PRECISION}
+        if self.engine is None:
+            loose = (each for each in enumerate(new) if id(each[1]) not in self._by_holder and not is_dtensor(each[1]))
+            self.update.loose |= {f"the optimizer's tensor {number + 1}": digest(each) for number, each in loose}
         self._read_gradients(new, ledger)
 
     def _digest_of_weights(self, holder: Tensor) -> r.Digest:
@@ -78,17 +83,29 @@ class StepReader:
 
     def _read_gradients(self, holders: list[Tensor], ledger: Ledger) -> None:
         gradients = [local(holder.grad) for holder in holders if holder.grad is not None]
-        self.has_gradients = self.has_gradients or any(each.any() for each in gradients)
+        self.update.has_gradient = self.update.has_gradient or any(each.any() for each in gradients)
         self._digests["gradient"] += map(digest, gradients)
         self.update.gradient_marks += tuple(float(sample(each).abs().sum()) for each in gradients)
         self.update.is_low_precision |= any(each.dtype in LOW_PRECISION for each in gradients)
         parameters = [each for holder in holders for each in self._by_holder.get(id(holder), ())]
+        self._read_activity(holders)
         if self.engine is None:
             ledger.read(parameters, self.update.usage)
         if self._is_replayed:
             self.update.gradients = (self.update.gradients or {}) | shares(parameters)
             for holder in holders if self.engine is not None else ():
                 self.update.gradients |= self._shares_in(holder)
+
+    def _read_activity(self, holders: list[Tensor]) -> None:
+        for holder in holders:
+            own = (each for each in self._by_holder.get(id(holder), ()) if each.name not in self._active)
+            parts = [(each, (gradient_of(each) or [None])[0]) for each in own]
+            if self.engine is not None and (flat := holder.grad) is not None:
+                for fragment in zero.fragments(self.engine, holder):
+                    parts += [(x, fragment.within(flat)) for x in self._by_holder.get(id(fragment.parameter), ())]
+            for each, values in parts:
+                if each.holder.requires_grad and each.name not in self._active:
+                    (self.update.active if values is not None and values.any() else self.update.idle).add(each.name)
 
     def _shares_in(self, flat: Tensor) -> dict[str, r.Share]:
         if flat.grad is None:

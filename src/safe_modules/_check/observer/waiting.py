@@ -25,14 +25,11 @@ def watch(write: Callable[[object], None]) -> None:
 
 
 def _watch(probe: Any, write: Callable[[object], None], stopping: threading.Event) -> None:
-    told, has_looked = r.Waiting(), False
+    told = r.Waiting()
     try:
         while not stopping.wait(_INTERVAL_SECONDS):
             if not sys.modules["torch.distributed"].is_initialized():
                 continue
-            if not has_looked and not probe.has_a_recorder():
-                write(r.Trouble("collectives", "this release of torch has no Flight Recorder for the job's back end"))
-            has_looked = True
             probe.look(threading.main_thread())
             current = r.Waiting(probe.wait, probe.stack.users_line) if probe.wait.collectives else r.Waiting()
             if current != told:

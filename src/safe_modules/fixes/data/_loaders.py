@@ -20,7 +20,7 @@ from accelerate.data_loader import (
     IterableDatasetShard,
     SeedableRandomSampler,
 )
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 _SHUFFLES = {"shuffle", "permutation", "randperm"}
 _NEW_GENERATORS = {"Random", "RandomState", "default_rng", "Generator"}
@@ -98,6 +98,12 @@ def order_can_vary(loader: Any) -> bool:
 def shard_count(loader: Any) -> int:
     """Into how many parts accelerate splits what a prepared loader's sampler yields."""
     return next((each.num_processes for each in samplers(loader) if isinstance(each, BatchSamplerShard)), 1)
+
+
+def shares_of_its_own_sampler(loader: Any) -> int:
+    """For a prepared loader that shards what a `DistributedSampler` has already: that one's replicas. Otherwise 1."""
+    replicas = next((part.num_replicas for part in samplers(loader) if isinstance(part, DistributedSampler)), 1)
+    return replicas if replicas > 1 and (shard_count(loader) > 1 or is_dispatcher(loader)) else 1
 
 
 def batch_sampler(loader: Any) -> Any:

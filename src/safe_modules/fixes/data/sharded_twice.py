@@ -23,13 +23,9 @@ SAMPLER = Fix(
 
 @SAMPLER.wraps("accelerate.data_loader", "prepare_data_loader")
 def _prepare_with_a_sampler(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from torch.utils.data import DistributedSampler
+    from safe_modules.fixes.data._loaders import shares_of_its_own_sampler
 
-    from safe_modules.fixes.data._loaders import is_dispatcher, samplers, shard_count
-
-    loader = original(*args, **kwargs)
-    replicas = next((part.num_replicas for part in samplers(loader) if isinstance(part, DistributedSampler)), 1)
-    if replicas > 1 and (shard_count(loader) > 1 or is_dispatcher(loader)):
+    if (replicas := shares_of_its_own_sampler(loader := original(*args, **kwargs))) > 1:
         SAMPLER.warn(
             f"this loader's DistributedSampler takes 1/{replicas} of the data, and prepare() shards that again, so an "
             "epoch misses the rest. Drop the sampler and pass shuffle=True, or do not prepare the loader.",
