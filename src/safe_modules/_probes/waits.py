@@ -45,6 +45,10 @@ _PHASES = {
     "_call_impl": "forward",
     "_new_process_group_helper": "new_group",
 }
+_WAIT_ONLY_FOR_COLLECTIVES = (
+    *("autograd", "nn/parallel", "_ops.py"),
+    *("distributed/fsdp", "distributed/tensor", "distributed/utils", "distributed/_functional_collectives"),
+)
 _LONGEST_GAP_SECONDS = 5
 """A longer one between two looks means that the process was suspended, and its peers too."""
 
@@ -119,7 +123,7 @@ class WaitProbe:
         self._looked_at = time.monotonic(), time.process_time()
 
     def look(self, thread: threading.Thread) -> None:
-        groups: dict[str, Any] = {name: group for group, name in dist.distributed_c10d._world.pg_names.copy().items()}
+        groups = _all_groups()
         recorders = _recorders(groups)
         # This part of a dump makes no call to the device, which could break another thread's capture of a graph.
         statuses = [pickle.loads(dump(False, False, False)).get("pg_status", {}) for dump in recorders]
@@ -153,8 +157,8 @@ class WaitProbe:
         if stack.group is not None:
             call = next(each.function for each in stack.frames if _is_a_call(each))
             return call not in POINT_TO_POINT and stack.group in {each.group for each in wait.collectives}
-        is_the_scripts_wait = events.is_users(next(each for each in stack.frames if not _is_ours(each)).file)
-        return not is_the_scripts_wait and (stack.phase != "backward" or self._is_idle())
+        top = next(each for each in stack.frames if not _is_ours(each))
+        return top.is_in(*_WAIT_ONLY_FOR_COLLECTIVES) and (stack.phase != "backward" or self._is_idle())
 
     def _is_idle(self) -> bool:
         """On the CPU, a backward that computes and one that waits are at the same line."""
@@ -194,10 +198,14 @@ class WaitProbe:
         if not name:
             return Wait(), math.inf
         # Where the group is a guess, so is its time-out, and the longest gives no early warning.
-        timeout = timeout_of(group) if stack.group in groups else max(map(timeout_of, groups.values()))
+        timeout = timeout_of(group) if stack.group in groups else max(map(timeout_of, _all_groups().values()))
         collective = Collective(group.group_name, compact(dist.get_process_group_ranks(group)), name, "", count)
         reached: dict[str, int] = {} if count is None else {group.group_name: count}
         return Wait((collective,), reached, is_blocked), (stack.timeout or timeout).total_seconds()
+
+
+def _all_groups() -> dict[str, Any]:
+    return {name: group for group, name in dist.distributed_c10d._world.pg_names.copy().items()}
 
 
 def _within_the_job(groups: dict[str, Any]) -> dict[str, Any]:

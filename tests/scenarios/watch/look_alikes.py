@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -257,7 +258,7 @@ def _a_rollback(device):
     job = Job(device)
     for step in STEPS:
         before = copy.deepcopy(job.net.state_dict())
-        job.step(step, x=job.batch(step) * (math.nan if step in (4, 9) else 1))
+        job.step(step, x=job.batch(step) * (math.nan if step in (4, 9, 10) else 1))
         if not all(map(math.isfinite, _weights(job))):
             job.net.load_state_dict(before)
     return all(map(math.isfinite, _weights(job)))
@@ -334,7 +335,7 @@ def _a_chain_of_receives(device):
         dist.send(value, rank + 1, group)
 
 
-def _a_receive_beside_an_open_collective(device, is_asynchronous):
+def _a_receive_beside_an_open_collective(device, how):
     """Rank 2 is slow to send the batch, which rank 0 then shares."""
     everyone, metrics, learners = (dist.new_group(each, backend="gloo") for each in ([0, 1, 2], [0, 1], [0, 1]))
     batch, loss = torch.ones(1), torch.ones(1)
@@ -343,7 +344,10 @@ def _a_receive_beside_an_open_collective(device, is_asynchronous):
         dist.send(batch, 0, everyone)
     elif dist.get_rank() == 0:
         work = dist.all_reduce(loss, group=metrics, async_op=True)
-        dist.irecv(batch, 2, everyone).wait() if is_asynchronous else dist.recv(batch, 2, everyone)
+        if how == "in a schedule":
+            pipelining.schedules._wait_batch_p2p([dist.irecv(batch, 2, everyone)])
+        else:
+            dist.irecv(batch, 2, everyone).wait() if how == "irecv" else dist.recv(batch, 2, everyone)
         dist.broadcast(batch, 0, learners)
         work.wait()
     else:
@@ -379,6 +383,41 @@ def _a_script_that_joins_all_threads(device):
     for each in threading.enumerate():
         if each.name == "safe-modules":
             each.join()
+
+
+def _a_copy_on_rank_0_before_two_models_of_one_shape(device):
+    first = Job(device)
+    average = copy.deepcopy(first.model) if first.rank == 0 else None
+    twins = [Job(device, net=Model(seed)) for seed in (1, 2)]
+    optimizer = torch.optim.SGD([each for twin in twins for each in twin.model.parameters()], 0.01)
+    for step in STEPS:
+        sum(twin.model(twin.batch(step)) for twin in twins).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return average is None
+
+
+def _local_sgd_with_no_step_to_be_seen(device):
+    job = Job(device)
+    for step in range(1, 65):
+        with job.model.no_sync() if step % 4 else contextlib.nullcontext():
+            job.model(job.batch(step)).backward()
+        for each in job.model.parameters():
+            each.data -= 0.1 * each.grad
+            each.grad = None
+            if step % 4 == 0:
+                dist.all_reduce(each.data.div_(2))
+
+
+def _replicas_that_step_layers_of_their_own(device):
+    job = Job(device, "hsdp2")
+    layers = job.net.image, job.net.audio
+    job.optimizer = torch.optim.SGD(layers[job.rank].parameters(), 0.01)
+    for step in STEPS:
+        job.step(step)
+        for owner, layer in enumerate(layers):
+            for each in layer.parameters():
+                dist.broadcast(each.data.to_local(), owner)
 
 
 def _a_debugger(device):
@@ -450,9 +489,21 @@ class TestLookAlikes:
     def test_waits_that_end(self, device, tmp_path, program):
         quietly(program, 2, device, tmp_path)
 
-    @pytest.mark.parametrize("is_asynchronous", [False, True])
-    def test_a_receive_beside_an_open_collective(self, device, tmp_path, is_asynchronous):
-        quietly(_a_receive_beside_an_open_collective, 3, device, tmp_path, is_asynchronous)
+    @pytest.mark.parametrize(
+        "how", ["recv", "irecv", *["in a schedule"] * hasattr(pipelining.schedules, "_wait_batch_p2p")]
+    )
+    def test_a_receive_beside_an_open_collective(self, device, tmp_path, how):
+        quietly(_a_receive_beside_an_open_collective, 3, device, tmp_path, how)
+
+    @pytest.mark.parametrize(
+        "program", [_a_copy_on_rank_0_before_two_models_of_one_shape, _local_sgd_with_no_step_to_be_seen]
+    )
+    def test_replicas_that_could_be_mistaken(self, device, tmp_path, program):
+        quietly(program, 2, device, tmp_path)
+
+    def test_replicas_that_step_layers_of_their_own(self, device, tmp_path):
+        require_hybrid_fsdp2(device)
+        quietly(_replicas_that_step_layers_of_their_own, 2, device, tmp_path)
 
     def test_a_group_that_reaches_outside_the_job(self, device, tmp_path):
         quietly(_a_group_with_an_inference_engine, 3, device, tmp_path, tmp_path)

@@ -97,7 +97,20 @@ def before_backward(watcher: Fix, roots: Any) -> None:
     if _progress.latest.have_stopped() and (ddp := _ddp_in_use()) is not None:
         if _progress.backwards % _STEPS_BETWEEN_DOWNLOADS == 0:
             _download_gathered()
-        _check(watcher, ddp, _progress.backwards, _progress.latest.step_of(_progress.backwards))
+        step = _progress.latest.step_of(_progress.backwards)
+        if not _confirm(watcher, ddp, step):
+            _check(watcher, ddp, _progress.backwards, step)
+
+
+def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
+    _confirm(watcher, stepper, steps.count + 1)
+
+
+def _confirm(watcher: Fix, owner: Any, step: int) -> bool:
+    """Only weights that are still bad when the next step is taken count, since a script may roll back at once."""
+    if is_due := (checks := _checks.get(owner)) is not None and checks.bad_looks == 1:
+        _look(watcher, owner, step, confirms=True)
+    return is_due
 
 
 def after_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
@@ -142,21 +155,28 @@ def _check(watcher: Fix, owner: Any, count: int, step: int) -> None:
     checks = _checks.ensure(owner, _Checks)
     is_suspect = bool(_bad) and _bad[-1][0] >= checks.last_backward and count >= checks.last_count + checks.delay
     is_due = checks.schedule.is_due(count)
-    if not (is_due or checks.bad_looks == 1 or (is_suspect and not checks.bad_looks)):
+    if not (is_due or (is_suspect and not checks.bad_looks)):
         return
     # A scaler overflows again and again, so each look that it causes makes the next come later.
     checks.delay = min(2 * checks.delay, _LONGEST_DELAY) if is_suspect else 1
     checks.last_count, checks.last_backward = count, _progress.backwards
+    _look(watcher, owner, step, confirms=False)
+
+
+def _look(watcher: Fix, owner: Any, step: int, confirms: bool) -> None:
     _download_gathered()
     with fingerprints.looking():
         weights = _weights.weights_of(owner)
         download = fingerprints.Download([fingerprints.largest(each.values) for each in weights])
     names = [each.name for each in weights]
-    _downloads.add(functools.partial(_judge, watcher, checks, names, step, _progress.backwards), download)
+    judge = functools.partial(_judge, watcher, _checks.ensure(owner, _Checks), confirms)
+    _downloads.add(functools.partial(judge, names, step, _progress.backwards), download)
     _downloads.collect()
 
 
-def _judge(watcher: Fix, checks: _Checks, names: list[str], step: int, backward: int, values: list[float]) -> None:
+def _judge(
+    watcher: Fix, checks: _Checks, confirms: bool, names: list[str], step: int, backward: int, values: list[float]
+) -> None:
     """A weight may be infinite on purpose, as a mask is, or never have been initialised, if nothing uses it."""
     losses_are_bad = all((number, "loss") in _bad for number in (backward, max(backward - 1, 1)))
     largest = dict(zip(names, values, strict=True))
@@ -167,10 +187,10 @@ def _judge(watcher: Fix, checks: _Checks, names: list[str], step: int, backward:
         if math.isnan(value) or (losses_are_bad and value == math.inf)
     ]
     checks.once_finite.update(name for name, value in largest.items() if math.isfinite(value))
-    checks.bad_looks = checks.bad_looks + 1 if bad else 0
+    checks.bad_looks = max(checks.bad_looks + confirms, 1) if bad else 0
     if not bad:
         checks.last_finite_step = step
-    elif checks.bad_looks == 2:
+    elif confirms and checks.bad_looks == 2:
         unsaid.append(BadWeights(bad, step, checks.last_finite_step))
         if not has_a_thread:
             say_alone(watcher)

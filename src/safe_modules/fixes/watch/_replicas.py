@@ -42,6 +42,9 @@ class _Replicated:
         self.may_differ = False
         """It has taken a step on gradients that were not averaged, as local SGD does."""
 
+        self.is_local = False
+        """The last backward pass did not reduce its gradients."""
+
         self.has_an_optimizer = False
         self.schedule, self.samples = _progress.Schedule(), 0
         self.series: dict[int, str] = {}
@@ -58,14 +61,20 @@ class _Replicated:
 
 
 _ddps: Slot[_Replicated] = Slot("ddps")
+_constructed: Slot[bool] = Slot("constructed")
 _others: Slot[_Replicated] = Slot("replicated")
 _stepped: Slot[tuple[int, list[weakref.ref[Any]]]] = Slot("stepped")
 _twins: collections.Counter[int | str] = collections.Counter()
 _downloads = fingerprints.Downloads()
 
 
+def note_a_new_ddp(ddp: Any) -> None:
+    _constructed.set(ddp, True)
+
+
 def note_ddp(ddp: Any, parameters: Any) -> None:
-    if ddp.process_group.size() > 1:
+    """Not a copy, which one rank may make alone, as for a moving average."""
+    if ddp.process_group.size() > 1 and _constructed.get(ddp):
         _twins[group := ddp.process_group.group_name] += 1
         _ddps.set(ddp, _Replicated(set(map(id, parameters)), _twins[group]))
         _weights.note_model(ddp)
@@ -79,9 +88,13 @@ def note_armed(reducer: Any) -> None:
 def before_backward(watcher: Fix) -> None:
     _downloads.collect()
     for ddp, state in _ddps.items():
-        has_no_steps = state.count_reduction() and not state.has_an_optimizer and _progress.latest.have_stopped()
+        was_local, state.is_local = state.is_local, not state.count_reduction()
+        has_no_steps = not state.has_an_optimizer and _progress.latest.have_stopped()
+        if was_local and not state.has_an_optimizer and not state.may_differ:  # An unseen step may have used them.
+            state.may_differ = has_no_steps and not _has_gradients(ddp)
         if (
             has_no_steps
+            and not state.is_local
             and _begins_a_step(ddp)
             and _sample(watcher, ddp, state, state.reductions, _progress.backwards, [])
         ):
@@ -185,7 +198,8 @@ def _sample(watcher: Fix, owner: Any, state: _Replicated, count: int, step: int,
     with fingerprints.looking():
         for copies in _copies(owner, state):
             values = [each.values for each in copies.weights]
-            shapes = _samples.digest_of([copies.members, [each.shape for each in values]])
+            # Replicas may each step layers of their own, and exchange them.
+            shapes = _samples.digest_of([copies.members, [(name, each.shape) for name, each in copies.weights]])
             if shapes not in state.series:  # An actor and a critic may look the same.
                 _twins[shapes] += 1
                 state.series[shapes] = f"{shapes:x}.{state.number or _twins[shapes]}"

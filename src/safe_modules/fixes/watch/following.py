@@ -93,9 +93,10 @@ def _backward_begins(roots: Any, /, *_: Any, accumulate_grad: bool = False, **__
 
 @at_steps(FOLLOWING, "pre")
 def _step_begins(stepper: Any, *_: Any) -> None:
-    from safe_modules.fixes.watch import _progress, _replicas
+    from safe_modules.fixes.watch import _finite, _progress, _replicas
 
     if steps := _progress.begin_step(stepper):
+        NOT_FINITE.attempt(_finite.before_step, NOT_FINITE, stepper, steps)
         PARTED.attempt(_replicas.before_step, PARTED, stepper, steps)
 
 

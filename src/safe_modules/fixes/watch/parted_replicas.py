@@ -33,6 +33,13 @@ def _reducer_is_built(ddp: Any, /, parameters: Any, *_: Any, **__: Any) -> None:
     _replicas.note_ddp(ddp, parameters)
 
 
+@PARTED.precedes(DDP, "DistributedDataParallel.__init__")
+def _ddp_is_built(ddp: Any, /, *_: Any, **__: Any) -> None:
+    from safe_modules.fixes.watch import _replicas
+
+    _replicas.note_a_new_ddp(ddp)
+
+
 @PARTED.precedes("torch.distributed", "Reducer.prepare_for_backward")
 def _reducer_is_armed(reducer: Any, /, *_: Any, **__: Any) -> None:
     from safe_modules.fixes.watch import _replicas
