@@ -9,21 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from safe_modules._check import records as r
-from safe_modules._check.gate import NAMES, PATCHING
+from safe_modules._check import verdicts
 from safe_modules._check.job import Job
-from safe_modules._check.judges import Finding, comparison, count, gradients, not_checked, patching, resume, wrong
+from safe_modules._check.judges import NAMES, PATCHING, Finding, comparison, count, not_checked, patching, resume, wrong
+from safe_modules._check.judges.gradients import FORWARD_DIFFERS
 from safe_modules._check.judges.patching import Patching
 from safe_modules._check.supervisor import Supervisor
 from safe_modules._check.trace import STEPS_AFTER_A_SAVE, Run
-from safe_modules._check.verdicts import (
-    BY_EPOCH,
-    REPLAYED,
-    Report,
-    judge_run,
-    replayed,
-    report_of_one_run,
-    why_unobserved,
-)
+from safe_modules._check.verdicts import BY_EPOCH, REPLAYED, Report, judge_run, replayed, report_of_one_run
 
 LEAST_STEPS, MOST_STEPS, QUICK_SECONDS = 6, 512, 8
 """By default a job goes on for as long as that is cheap, since some faults wait for an epoch's end or a save."""
@@ -78,7 +71,7 @@ class Procedure:
             # A callback may take for granted that an evaluation comes before each save.
             self._orders = dataclasses.replace(self._orders, forces_save=False)
             own = _Side(self._run("as it is, with no early save", False, self._orders, quick_steps=quick_steps), False)
-        error = why_unobserved(own.run)
+        error = verdicts.why_unobserved(own.run)
         if error and not any(trace.calls or trace.backwards for trace in own.run.ranks):
             return report_of_one_run(own.run, judge_run(own.run, error, self._only), error, error)
         self._judge_training(own, error)
@@ -94,7 +87,7 @@ class Procedure:
         limit = max(furthest + 2, LEAST_STEPS) if own.run.is_deadlocked or own.run.error else max(own.run.step_count, 1)
         self._orders = dataclasses.replace(self._orders, limit=limit + own.run.ran_to_its_end)
         patched = _Side(self._run("patched", True, self._orders), True)
-        self._judge_training(patched, why_unobserved(patched.run), like=own)
+        self._judge_training(patched, verdicts.why_unobserved(patched.run), like=own)
         changes = self._judge_patching(own, patched)
 
         starts_alike = changes.changes_run is not None or _start_alike(own.run, patched.run)
@@ -154,7 +147,7 @@ class Procedure:
 
     def _judge_later_runs(self, side: _Side, starts_alike: Callable[[], bool], like: _Side | None = None) -> None:
         """The restart, and the run with short epochs that may be needed to reach a save or a second epoch."""
-        if side.is_judged or side.run.steps_of_all == 0 or why_unobserved(side.run):
+        if side.is_judged or side.run.steps_of_all == 0 or verdicts.why_unobserved(side.run):
             return
         side.is_judged, orders = True, dataclasses.replace(self._orders, replay_bytes=None)
         is_wanted = not {*BY_EPOCH, "resume"}.isdisjoint(self._only) and (like is None or like.restarted)
@@ -217,5 +210,5 @@ def _is_the_same(run: Run, other: Run) -> bool:
 def _compare_forward_passes(own: _Side, patched: _Side, changes: Patching) -> None:
     """A wrong forward pass looks like one that cannot be replayed, except beside a patched one that matches."""
     ours, theirs = own.findings["gradients"], patched.findings["gradients"]
-    if ours.detail.startswith(gradients.FORWARD_DIFFERS) and theirs.verdict == "verified" and changes.changes_run:
+    if ours.detail.startswith(FORWARD_DIFFERS) and theirs.verdict == "verified" and changes.changes_run:
         own.findings["gradients"] = wrong(ours.detail, "The parallel library changes what the model computes.", "")

@@ -135,12 +135,7 @@ def _conclude(run: Run, endings: list[r.Ending]) -> Run:
         has_hung and hang.is_deadlocked(run.ranks, math.inf)
     )
     run.ran_to_its_end = all(each.ran_to_its_end for each in endings)
-    failed = sorted((trace.failure.time, trace.rank, trace.failure.traceback) for trace in run.ranks if trace.failure)
     worst = max(endings, key=lambda each: (each.has_timed_out, bool(each.error)))
-    if failed:
-        run.error, run.output = f"crashed on rank {failed[0][1]}", failed[0][2].rstrip()
-    elif run.is_deadlocked or is_complete:
-        run.error = run.output = ""
-    else:
-        run.error, run.output = worst.error, worst.output
+    if not run.blame_the_first_failure():
+        run.error, run.output = ("", "") if run.is_deadlocked or is_complete else (worst.error, worst.output)
     return run

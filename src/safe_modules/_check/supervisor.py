@@ -117,11 +117,10 @@ class Supervisor:
 
 
 def _conclude(run: Run, code: int | None) -> None:
-    failed = sorted((trace.failure.time, trace.rank, trace.failure) for trace in run.ranks if trace.failure)
     all_ended = bool(run.ranks) and all(trace.has_ended for trace in run.ranks)
-    if failed:
-        run.error, run.output = f"crashed on rank {failed[0][1]}", failed[0][2].traceback.rstrip()
-    elif code == 0 or (all_ended and re.search("SIGABRT|terminate called", _end_of(run.folder / "log"))):
+    if run.blame_the_first_failure():
+        return
+    if code == 0 or (all_ended and re.search("SIGABRT|terminate called", _end_of(run.folder / "log"))):
         run.ran_to_its_end = True  # gloo now and then aborts a process as Python shuts down.
     else:
         run.error = f"exited with {code}"

@@ -255,5 +255,13 @@ class Run:
         lines = re.findall(r"(?m)^\S*(?:Error|Exception)\b.*", self.output) or self.output.strip().splitlines() or [""]
         return textwrap.shorten(lines[-1], 240)
 
+    def blame_the_first_failure(self) -> bool:
+        failed = sorted(
+            (trace.failure.time, trace.rank, trace.failure.traceback) for trace in self.ranks if trace.failure
+        )
+        if failed:
+            self.error, self.output = f"crashed on rank {failed[0][1]}", failed[0][2].rstrip()
+        return bool(failed)
+
     def trouble(self, *topics: str) -> str:
         return next((trace.troubles[topic] for trace in self.ranks for topic in topics if topic in trace.troubles), "")

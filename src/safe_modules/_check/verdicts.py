@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from safe_modules._check import launchers
 from safe_modules._check import records as r
-from safe_modules._check.gate import NAMES
 from safe_modules._check.job import Job, python_calling
 from safe_modules._check.judges import (
+    NAMES,
     Finding,
     count,
     data,

@@ -20,11 +20,11 @@ from safe_modules.cli import UsageError, allowed
 from safe_modules.cli.output import fit, printable, width
 
 if TYPE_CHECKING:
-    from safe_modules._check.gate import Gate
     from safe_modules._check.job import Job
     from safe_modules._check.judges import Finding
     from safe_modules._check.procedure import Request
     from safe_modules._check.verdicts import Report
+    from safe_modules.cli.gate import Gate
 
 _CHANGES = {True: "changes", False: "no change", None: "not checked"}
 _NAME_WIDTH, _VERDICT_WIDTH = 11, 13
@@ -111,7 +111,7 @@ def _judge(arguments: argparse.Namespace, gate: Gate) -> Report:
 
 
 def _gate(arguments: argparse.Namespace) -> Gate:
-    from safe_modules._check.gate import Gate
+    from safe_modules.cli.gate import Gate
 
     mode = "record" if arguments.record else "judge" if arguments.judge else ""
     if misplaced := [name for name in _NOT_WITH[mode] if getattr(arguments, name)]:

@@ -15,14 +15,14 @@ import psutil
 import pytest
 
 from check.forked import check
-from safe_modules._check.gate import NAMES, Gate
 from safe_modules._check.job import Job
-from safe_modules._check.judges import not_checked, verified, wrong
+from safe_modules._check.judges import NAMES, not_checked, verified, wrong
 from safe_modules._check.judges.patching import Patching
 from safe_modules._check.records import Orders
 from safe_modules._check.trace import give_orders
 from safe_modules._check.verdicts import Report
 from safe_modules.cli.check_command import as_text
+from safe_modules.cli.gate import Gate
 from safe_modules.testing import run_ranks
 from safe_modules.testing._ranks import _free_port
 

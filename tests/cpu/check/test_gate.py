@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from check.forked import check
-from safe_modules._check.gate import Gate
 from safe_modules._check.judges import not_checked, note, verified, wrong
 from safe_modules._check.supervisor import Supervisor
+from safe_modules.cli.gate import Gate
 from scenarios.check.programs import PROGRAMS
 
 FINDINGS = {

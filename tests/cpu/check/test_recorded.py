@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from safe_modules import cli
-from safe_modules._check.gate import NAMES
+from safe_modules._check.judges import NAMES
 from safe_modules.testing._ranks import _free_port
 from scenarios.check.programs import PROGRAMS, RECORDS_GLOO
 

@@ -9,6 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+NAMES = ("replicas", "data", "optimizer", "learning", "gradients", "updates", "resume", "hang")
+PATCHING = "patching"
+
 Verdict = Literal["wrong", "note", "verified", "not checked"]
 
 

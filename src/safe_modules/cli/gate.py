@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from safe_modules._check.judges import Finding
+from safe_modules._check.judges import NAMES, PATCHING, Finding
 from safe_modules._check.judges.resume import KINDS
-
-NAMES = ("replicas", "data", "optimizer", "learning", "gradients", "updates", "resume", "hang")
-PATCHING = "patching"
 
 
 @dataclass(frozen=True)
