@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from check.programs import kit
 from check.programs.kit import adam, batches, classifier, finds, healthy, rank, train
@@ -96,6 +96,12 @@ def draws_them_from_one_seed_after_an_evaluation():
 def each_rank_shuffles_everything():
     order = torch.Generator().manual_seed(rank())
     train(DDP(classifier()), data=DataLoader(kit.examples(), 4, shuffle=True, generator=order))
+
+
+@healthy()
+def a_tiny_dataset_for_three_epochs():
+    data = DataLoader(rows := kit.examples(32), 4, sampler=DistributedSampler(rows))
+    train(DDP(classifier()), data=(each for epoch in range(3) for each in data.sampler.set_epoch(epoch) or data))
 
 
 @finds(data="note or verified")

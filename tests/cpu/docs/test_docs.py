@@ -9,6 +9,7 @@ from accelerate import Accelerator  # noqa: F401  Imported once, rather than by 
 
 from check.forked import check
 from safe_modules.cli.check_command import as_text
+from safe_modules.cli.gate import Gate
 from safe_modules.fixes import CATALOGUE
 from safe_modules.fixes.zero.repro.jobs import start_deepspeed
 from safe_modules.testing import run_ranks
@@ -50,7 +51,9 @@ def test_the_manual_shows_the_examples_real_report(monkeypatch):
 
     monkeypatch.setenv("COLUMNS", "100")
     shown = re.search(r"faulty_job.py\n(.*?)```", (ROOT / "docs" / "check.md").read_text(), re.DOTALL)[1]
-    assert without_rounding(as_text(check(ROOT / "examples" / "faulty_job.py", steps=20))) == without_rounding(shown)
+    assert without_rounding(as_text(check(ROOT / "examples" / "faulty_job.py", steps=20), Gate())) == without_rounding(
+        shown
+    )
 
 
 def _run(example, folder):

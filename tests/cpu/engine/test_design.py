@@ -115,7 +115,7 @@ def test_every_private_upstream_name_is_declared():
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.attr for node in attributes if ast.unparse(node.value) == "self" and isinstance(node.ctx, ast.Store)}
     ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    ours |= {"_replace", "_asdict", "_counts", "_FIRST_CHECKED", "_THEN_EVERY", "_safe_modules_deliberate"}
+    ours |= {"_replace", "_asdict", "_fields", "_counts", "_FIRST_CHECKED", "_THEN_EVERY", "_safe_modules_deliberate"}
     used = {node.attr for node in attributes}
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if ast.unparse(call.func) in ("getattr", "hasattr", "shadowed") and isinstance(call.args[1], ast.Constant):
@@ -125,5 +125,6 @@ def test_every_private_upstream_name_is_declared():
     harmless |= {"_current_frames", "_forward_cls"}  # The last is a key of a class that torch makes.
     harmless |= {"_models", "_attn_implementation"}  # Only drop-ins read these, and they have no record.
     harmless |= {"_dump_fr_trace", "_dump_nccl_trace"}  # A build may lack either, and the stack then stands in.
+    harmless |= {"_is_current_rpc_agent_set"}  # A build may have no RPC.
     undeclared = {name for name in used if re.match(r"_[^_]", name)} - declared - ours - harmless
     assert not sorted(undeclared)

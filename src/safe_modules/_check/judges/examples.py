@@ -28,6 +28,8 @@ def judge(one: Trace, other: Trace, is_one_model: bool) -> Finding | None:
             "They read one stream, as when each draws its batches from the same seed.",
             "Seed each rank's draws by its number, or give each its own share with a DistributedSampler.",
         )
+    if len(shared) < 2 * _FEWEST_SHARED:  # A tiny dataset's second epoch may begin with so many by chance.
+        return None
     cause = "Their shares overlap. That is right for draws with replacement, or examples that all ranks need."
     return note(f"{evidence} before either began to repeat itself", cause, "Otherwise use a DistributedSampler.")
 

@@ -82,16 +82,18 @@ def _torch_steps(original: Callable[..., Any], /, *lists: Any, **settings: Any) 
 
 
 @TRANSFORMERS.wraps("transformers.optimization", "Adafactor.step", "self", "closure")
-def _transformers_steps(original: Callable[..., Any], optimizer: Any, /, closure: Any = None) -> Any:
+def _transformers_steps(
+    original: Callable[..., Any], optimizer: Any, /, closure: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     import torch
 
     groups, states = optimizer.param_groups, optimizer.state
     has_factors = any(_is_dtensor(each) and each.dim() > 1 for group in groups for each in group["params"])
     # Where an optimizer was built before `patch_all()`, the step's hooks are inside `original`, and must run only once.
     if not has_factors or getattr(original, "hooked", False):
-        return original(optimizer, closure)
+        return original(optimizer, closure, *args, **kwargs)
     if sys.modules[_DTENSOR].DTensor._op_dispatcher._allow_implicit_replication:  # The script's way past the error.
-        return original(optimizer, closure)
+        return original(optimizer, closure, *args, **kwargs)
     with torch.no_grad():  # As in the library's step, also for the closure.
         loss = None if closure is None else closure()
         for group in groups:
@@ -102,7 +104,7 @@ def _transformers_steps(original: Callable[..., Any], optimizer: Any, /, closure
                     shadowed(optimizer, "param_groups", [group | {"params": [whole]}]),
                     shadowed(optimizer, "state", {whole: states[parameter]}),
                 ):
-                    original(optimizer)
+                    original(optimizer, None, *args, **kwargs)
                 _keep_own_shard(parameter, whole)
     TRANSFORMERS.repaired(_REPAIR)
     return loss
