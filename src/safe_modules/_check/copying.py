@@ -124,7 +124,7 @@ def dumps(
             if is_state or isinstance(value, weakref.ref):
                 return _same, (None,)
             if type(value) in _LOCKS:
-                return _new_lock, ()
+                return threading.RLock, ()
             reduced = super().reducer_override(value)
             if reduced is NotImplemented and type(value) not in self.dispatch_table and _is_a_live_handle(value):
                 return _same, (None,)
@@ -159,10 +159,6 @@ def _is_a_live_handle(value: Any) -> bool:
     except (TypeError, RuntimeError, NotImplementedError, pickle.PicklingError):
         return True
     return False
-
-
-def _new_lock() -> Any:
-    return threading.RLock()
 
 
 def _is_installed(function: types.FunctionType) -> bool:

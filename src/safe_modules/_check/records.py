@@ -260,6 +260,9 @@ class Clip:
     loss_scale: float = 0.0
     """If a scaler unscaled the gradients only afterwards."""
 
+    is_whole: bool = True
+    """It was given no tensor that is outside the models."""
+
 
 @dataclass
 class Stepped:
@@ -288,8 +291,6 @@ class StepRecording:
     is_whole: bool
     engines_limit: float | None
     """The clip of the DeepSpeed engine, if there is one."""
-
-    is_the_scripts: bool = False
 
 
 @dataclass

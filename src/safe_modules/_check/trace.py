@@ -228,7 +228,8 @@ class Run:
         """By rank, its place among the ranks that pass activations to each other. With no pipeline, that is 0."""
         lines = {trace.rank: {trace.rank} for trace in self.ranks}
         for trace in self.ranks:
-            joined = lines[trace.rank].union(*(lines.get(each, ()) for each in trace.receivers))
+            others = trace.receivers.difference(*(each.peers for each in trace.layouts.values()))
+            joined = lines[trace.rank].union(*(lines.get(each, ()) for each in others))
             lines |= dict.fromkeys(joined, joined)
         return {rank: sorted(line).index(rank) for rank, line in lines.items()}
 

@@ -23,7 +23,7 @@ def never_initialized():
 
 @finds(learning="wrong: every gradient was zero", gradients="not checked: every gradient is zero")
 def the_loss_is_a_constant():
-    train(DDP(classifier()), data=batches(1), loss_of=lambda logits, _: logits[:, :1].log_softmax(1).mean())
+    train(DDP(classifier()), loss_of=lambda logits, _: logits[:, :1].log_softmax(1).mean())
 
 
 @finds(learning="note: every gradient was zero", options={"steps": 3})
@@ -102,6 +102,48 @@ def each_rank_shuffles_everything():
 def a_tiny_dataset_for_three_epochs():
     data = DataLoader(rows := kit.examples(32), 4, sampler=DistributedSampler(rows))
     train(DDP(classifier()), data=(each for epoch in range(3) for each in data.sampler.set_epoch(epoch) or data))
+
+
+@finds(data="note or verified", options={"ranks": 4})
+def ranks_begin_at_even_distances_in_one_cycle():
+    cycle = list(DataLoader(kit.examples(128), 4))
+    train(DDP(classifier()), data=(cycle[(8 * rank() + step) % 32] for step in range(25)))
+
+
+@healthy()
+def infers_shapes_on_the_meta_device():
+    with torch.no_grad():
+        nn.Linear(6, 3, device="meta")(torch.ones(1, 6, device="meta"))
+    train(DDP(classifier()), data=batches(1))
+
+
+@healthy()
+def passes_its_features_round_a_ring():
+    def pass_them_on():
+        work = dist.isend(torch.ones(2, 2), 1 - rank())
+        dist.recv(torch.empty(2, 2), 1 - rank())
+        work.wait()
+
+    train(DDP(classifier()), data=batches(1), before_step=pass_them_on)
+
+
+@finds(learning="note: ever since its first evaluation")
+def goes_on_with_rollouts_and_no_dropout():
+    model = DDP(classifier(0.2))
+    optimizer = adam(model)
+    for step, batch in enumerate(batches()):
+        if step > 2:
+            with torch.no_grad():
+                model.eval()(batch[0])
+        train(model, optimizer, [batch])
+
+
+@finds(learning="verified: changed over", options={"ranks": 1}, optimizer="not checked or note")
+def steps_each_layer_in_backward_beside_a_dummy_optimizer():
+    for each in (model := classifier()).parameters():
+        own = torch.optim.SGD([each], 0.1)
+        each.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
+    train(model, torch.optim.SGD([torch.ones(1, 1)], 0.1))
 
 
 @finds(data="note or verified")

@@ -85,6 +85,41 @@ def muon_with_no_clip():
     on_zero(lambda model: None, optimizer=MUON, gradient_clipping=0.0)
 
 
+@healthy(updates="verified", replicas="verified")
+def clips_a_weight_outside_the_model_too():
+    model, scale = DDP(classifier()), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD(parameters := [*model.parameters(), scale], 0.01)
+
+    def clip():
+        dist.all_reduce(scale.grad)
+        nn.utils.clip_grad_norm_(parameters, 0.5)
+
+    train(model, optimizer, before_step=clip, loss_of=lambda *pair: scale * cross_entropy(*pair))
+
+
+class Langevin(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            weight -= 0.01 * (weight.grad + torch.randn_like(weight))
+
+
+@healthy(updates="not checked: draws random numbers")
+def an_optimizer_that_adds_noise_under_fsdp1():
+    train(model := fsdp1(classifier()), Langevin(model.parameters(), {}), batches(1))
+
+
+@finds(updates="verified")
+def a_fused_step_that_the_scaler_skips():
+    optimizer = torch.optim.AdamW((model := DDP(classifier())).parameters(), 0.01, fused=True)
+    scaler = torch.amp.GradScaler("cpu")
+    for step, (features, labels) in enumerate(batches(1)):
+        scaler.scale(cross_entropy(model(features), labels) * (1e38 if step == 1 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
 def with_a_scaler(unscales):
     model = DDP(classifier())
     optimizer, scaler = adam(model), torch.amp.GradScaler("cpu")

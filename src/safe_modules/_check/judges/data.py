@@ -27,14 +27,14 @@ def judge(run: Run, with_short_epochs: Run | None) -> Finding:
     found = [
         *(_judge_group(seen, group) for group in groups if len(group) > 1),
         *(_judge_pair(run, seen, *pair) for pair in itertools.combinations(leaders, 2)),
-        *(_judge_examples(run, seen[0], leaders[0], other) for other in leaders[1:]),
+        _judge_examples([trace for trace in run.trainers if trace.rank in leaders]),
         _judge_seeds(run.trainers),
         *orders,
         _judge_repeats(run.trainers[0]),
     ]
     steps = count(number(seen[-1]), "step")
     if len(leaders) < 2 and all(len(group) == 1 for group in groups):
-        return gravest([*found, not_checked("one rank feeds the pipeline")])
+        return gravest([*found, not_checked("one rank feeds the others, which it sends tensors to")])
     if len(leaders) < 2:
         return gravest([*found, verified(f"the tensor-parallel ranks had the same inputs in each of {steps}")])
     return gravest([*found, verified(f"the batches and examples differ between {len(leaders)} ranks, over {steps}")])
@@ -78,12 +78,12 @@ def _judge_pair(run: Run, seen: list[Moment], one: int, other: int) -> Finding |
     return note(evidence, cause, f"Otherwise: {_SHARD[0].lower()}{_SHARD[1:]}")
 
 
-def _judge_examples(run: Run, first: Moment, one: int, other: int) -> Finding | None:
-    traces = {trace.rank: trace for trace in run.trainers}
-    is_one_model = any(other in layout.peers for layout in first[one].layouts.values()) or (
-        traces[one].steps[-1].update.weights == traces[other].steps[-1].update.weights
-    )
-    return examples.judge(traces[one], traces[other], is_one_model)
+def _judge_examples(traces: list[Trace]) -> Finding | None:
+    if len(traces) < 2:
+        return None
+    is_one_model = any(traces[1].rank in layout.peers for layout in traces[0].layouts.values())
+    is_one_model |= traces[0].steps[-1].update.weights == traces[1].steps[-1].update.weights
+    return examples.judge(traces[0], traces[1:], is_one_model)
 
 
 def _judge_sharding(run: Run) -> Finding | None:

@@ -12,26 +12,34 @@ _OWN_REPEATS = 0.1
 """Past this share a second epoch has begun, in which ranks rightly get each other's examples."""
 
 
-def judge(one: Trace, other: Trace, is_one_model: bool) -> Finding | None:
-    ours, theirs = _first_pass(one), _first_pass(other)
-    shared, fewer = ours.keys() & theirs.keys(), min(len(ours), len(theirs))
-    if len(shared) < max(_FEWEST_SHARED, 0.4 * fewer):
+def judge(first: Trace, others: list[Trace], is_one_model: bool) -> Finding | None:
+    """Ranks that begin at even distances in one cycle have other lags, or none, from the first."""
+    ours = _first_pass(first)
+    if not (found := [(each.rank, *_overlap(ours, _first_pass(each))) for each in others]):
         return None
-    evidence = f"ranks {one.rank} and {other.rank} trained on {len(shared)} of the same {fewer} examples"
-    lags = collections.Counter(theirs[each] - ours[each] for each in shared)
-    lag = lags.most_common(1)[0][0]
-    # A stream that is a few examples ahead falls into two batches.
-    is_one_stream = lags[lag] + max(lags[lag - 1], lags[lag + 1]) >= 0.9 * len(shared)
-    if is_one_stream and lag and is_one_model and 2 * len(shared) >= fewer:
+    rank, shared, fewer, lag = max(found, key=lambda each: each[1])
+    evidence = f"ranks {first.rank} and {rank} trained on {shared} of the same {fewer} examples"
+    if lag and all(each[3] == lag for each in found) and is_one_model:
         return wrong(
             f"{evidence}, in the same order and {count(abs(lag), 'batch')} apart",
             "They read one stream, as when each draws its batches from the same seed.",
             "Seed each rank's draws by its number, or give each its own share with a DistributedSampler.",
         )
-    if len(shared) < 2 * _FEWEST_SHARED:  # A tiny dataset's second epoch may begin with so many by chance.
+    if shared < max(2 * _FEWEST_SHARED, 0.4 * fewer):  # A tiny dataset's second epoch may begin with some by chance.
         return None
     cause = "Their shares overlap. That is right for draws with replacement, or examples that all ranks need."
     return note(f"{evidence} before either began to repeat itself", cause, "Otherwise use a DistributedSampler.")
+
+
+def _overlap(ours: dict[int, int], theirs: dict[int, int]) -> tuple[int, int, int]:
+    """How many examples both have, how many the smaller has, and the lag in batches if they are one stream."""
+    lags = collections.Counter(theirs[each] - ours[each] for each in ours.keys() & theirs.keys())
+    shared, fewer, lag = lags.total(), min(len(ours), len(theirs)), max(lags, key=lags.__getitem__, default=0)
+    # A stream that is a few examples ahead falls into two batches.
+    is_one_stream = (
+        lags[lag] + max(lags[lag - 1], lags[lag + 1]) >= 0.9 * shared >= 0.9 * max(_FEWEST_SHARED, fewer / 2)
+    )
+    return shared, fewer, lag * is_one_stream
 
 
 def _first_pass(trace: Trace) -> dict[int, int]:

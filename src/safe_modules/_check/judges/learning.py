@@ -8,8 +8,8 @@ import math
 from safe_modules._check.judges import Finding, count, gravest, not_checked, note, some, verified, wrong
 from safe_modules._check.trace import Run, Trace
 
-_MANY_STEPS = 32
-"""Before so many, rewards that are all equal or a warm-up may rightly leave the weights as they are."""
+_STEPS_OF_A_WHOLE_JOB, _MANY_STEPS = 8, 32
+"""In fewer, rewards that are all equal or a warm-up may rightly leave the weights as they are."""
 
 _STEPS_FOR_A_LAYER = 4
 """Adapters that start at zero give the layers before them no gradient at first."""
@@ -25,9 +25,13 @@ def judge(run: Run, with_short_epochs: Run | None) -> Finding:
     steps = count(run.step_count, "step")
     if run.step_count < 2:
         return gravest([*modes, not_checked("it takes two steps to see the weights move")])
-    grave = wrong if run.ran_to_its_end or run.step_count >= _MANY_STEPS else note
-    if updates[0].optimizer is None:
-        return gravest([*modes, verified(f"the weights were finite, and changed in each of {steps}")])
+    grave = wrong if run.step_count >= (_STEPS_OF_A_WHOLE_JOB if run.ran_to_its_end else _MANY_STEPS) else note
+    if names := [name for trace in run.trainers for name in trace.steps[-1].update.not_finite]:
+        return gravest([*modes, not_checked(f"{names[0]} holds NaN, and no loss shows whether it is used")])
+    first, last = (run.trainers[0].steps[each].update.weights for each in (0, -1))
+    is_moved_otherwise = not any(x.before != x.after for x in updates) and any(first.get(x) != last[x] for x in last)
+    if updates[0].optimizer is None or is_moved_otherwise:
+        return gravest([*modes, verified(f"the weights had no NaN, and changed over {steps}")])
     if not any(each.has_gradient for each in updates):
         cause = "The loss does not depend on the weights that the optimizer holds, or their gradients are cleared."
         return grave(
@@ -37,9 +41,7 @@ def judge(run: Run, with_short_epochs: Run | None) -> Finding:
         is_explained = any(each.is_low_precision for each in updates) or not any(any(x.rates) for x in updates)
         cause = "The learning rate is 0, or so small that every update is lost in rounding."
         return (note if is_explained else grave)(f"no weight changed in {steps}", cause, "Look at the rate.")
-    return gravest(
-        [*modes, _judge_idle(run), verified(f"the weights were finite, got gradients and moved, in {steps}")]
-    )
+    return gravest([*modes, _judge_idle(run), verified(f"the weights had no NaN, got gradients and moved, in {steps}")])
 
 
 def _judge_finite(trace: Trace) -> Finding | None:
@@ -90,4 +92,5 @@ def _judge_mode(trace: Trace) -> Finding | None:
     ):
         return None
     evidence = f"{own[0].model} is trained in eval mode ever since its first evaluation"
-    return wrong(evidence, "Its dropout and batch norm stay off.", cure)
+    has_rollouts = len({each.evaluations for each in own[first:]}) == len(own) - first  # As a stage of RL has.
+    return (note if has_rollouts else wrong)(evidence, "Its dropout and batch norm stay off.", cure)

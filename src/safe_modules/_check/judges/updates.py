@@ -35,13 +35,13 @@ def judge(run: Run, replay: Replay) -> Finding:
             elif doubt := _doubt(run, outcome, step.parameters[name], gap):
                 left_out.append(f"the update of {name} differs, but {doubt}")
             else:
-                found.append(_differs(name, step.number, step.parameters[name][0], gap, step.is_the_scripts))
+                found.append(_differs(name, step.number, step.parameters[name][0], gap))
     if len(right) <= len(left_out):
         reason = collections.Counter(left_out).most_common(1)[0][0] if left_out else _why_none(run, replay)
         return gravest([*found, not_checked(reason)])
     closeness = f"within {worst:.0e}" if (worst := max(right.values())) else "exactly"
     extent = f"the optimizer moved {count(len(right), 'parameter')} as in one process, {closeness}"
-    extent += ", and so did the clip" * any(step.update.clips for step in run.trainers[0].steps)
+    extent += ", and so did the clip" * any(x.is_whole for step in run.trainers[0].steps for x in step.update.clips)
     return gravest([*found, verified("; ".join([extent, *left_out[:1]]))])
 
 
@@ -64,7 +64,7 @@ def _why_none(run: Run, replay: Replay) -> str:
         return "no weight moved in the first steps"
     if not any(step.update.recording for trace in run.trainers for step in trace.steps):
         return run.trouble("updates", "replay") or "no step of a torch optimizer followed a call of a model"
-    return replay.why_not or "the optimizer holds no parameter of a model that was seen to be called"
+    return replay.why_not if replay.update_tasks else "the optimizer holds no parameter of a model that was called"
 
 
 def _doubt(run: Run, outcome: UpdateOutcome, pieces: list[Stepped], gap: Gap) -> str:
@@ -72,6 +72,7 @@ def _doubt(run: Run, outcome: UpdateOutcome, pieces: list[Stepped], gap: Gap) ->
     reasons = {
         "the optimizer had state before its first step": "optimizer with state" in run.facts,
         "the optimizer looks at all parameters together": outcome.couples_parameters,
+        "the optimizer draws random numbers": outcome.draws,
         "it is not finite": not math.isfinite(error + gap.size),
         "by no more than rounding may explain": error <= max(_FAR * max(gap.size, gap.actual), 2 * gap.rounding),
         "the optimizer is given whole parameters, so the replay is at fault": not pieces[0].form or not gap.size,
@@ -79,7 +80,7 @@ def _doubt(run: Run, outcome: UpdateOutcome, pieces: list[Stepped], gap: Gap) ->
     return next((each.doubt for each in pieces if each.doubt), "") or next(filter(reasons.get, reasons), "")
 
 
-def _differs(name: str, step: int, piece: Stepped, gap: Gap, is_the_scripts: bool) -> Finding:
+def _differs(name: str, step: int, piece: Stepped, gap: Gap) -> Finding:
     ratio, error = gap.actual / gap.size, gap.error / gap.size
     size = f"{ratio:.2g} times" if abs(ratio - 1) > 0.9 * error else f"{error:.0%} off"
     evidence = f"in step {step}, the update of {name} is about {size} that of the same optimizer in one process"
@@ -88,10 +89,8 @@ def _differs(name: str, step: int, piece: Stepped, gap: Gap, is_the_scripts: boo
         return wrong(
             evidence, cause, "Use an optimizer that works by element, or DDP. With Muon, turn ZeRO's clip off."
         )
-    cause = "The optimizer takes a norm or a product of each rank's shard, and not of the whole tensor."
-    return (note if is_the_scripts else wrong)(
-        evidence, cause, "Use one that is made for DTensors, unless that is meant."
-    )
+    cause = "The optimizer may take a norm of each rank's shard alone, or round otherwise in half precision."
+    return note(evidence, cause, "Use one that is made for DTensors, unless that is meant.")
 
 
 def _judge_clip(moment: Moment, rank: int) -> Finding | None:
@@ -114,7 +113,7 @@ def _judge_clip(moment: Moment, rank: int) -> Finding | None:
             cause = "It comes before the scaler has unscaled them, so almost nothing of them is left."
             evidence = f"{where} was given gradients that were {clip.loss_scale:g} times too large"
             return wrong(evidence, cause, "Call scaler.unscale_(optimizer) before the clip.")
-        if not math.isclose(after, expected := min(before, clip.limit), rel_tol=0.05):
+        if clip.is_whole and not math.isclose(after, expected := min(before, clip.limit), rel_tol=0.05):
             evidence = f"{where} left a norm of {after:.3g}, where one process would leave {expected:.3g}"
             cure = "Use FSDP's own clip_grad_norm_ method, or accelerator.clip_grad_norm_."
             return wrong(evidence, "It takes the norm of this rank's shards alone.", cure)

@@ -29,6 +29,8 @@ class Clips:
             parameters = [each for each in self._survey() if id(each.holder) in ids]
             if all(map(_has_a_share, parameters)):
                 clip = r.Clip(line, float(limit), _squares(parameters))
+                known = {id(each.holder) for each in parameters}
+                clip.is_whole = all(id(each) in known or each.grad is None for each in holders)
         yield
         with self._looking():
             if clip is not None:

@@ -66,7 +66,7 @@ class Recorder:
         self._backwards_at_entry = 0
         self._update_capture: UpdateCapture | None = None
         self._active: set[str] = set()
-        self._captured_a_step = False
+        self._captured_a_step = self._step_has_arguments = False
         self._second_models = SecondModels(channel, functools.partial(self._looking, "second models"))
         self.clips = Clips(functools.partial(self._looking, "clips"), lambda: models.distinct(self._survey()))
 
@@ -82,8 +82,9 @@ class Recorder:
 
     def _hook(self, action: Callable[[Any], None]) -> Callable[..., None]:
         @untraced
-        def hook(optimizer: Any, *_: object) -> None:
+        def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not torch.compiler.is_compiling() and not self._channel.is_a_ranks_fork:
+                self._step_has_arguments = any(each is not None for each in (*args[1:], *kwargs.values()))
                 self._captured_a_step |= fingerprints.is_capturing()
                 if not self._is_graphed():
                     action(optimizer)
@@ -319,7 +320,7 @@ class Recorder:
             if self._reader is not None and isinstance(stepper, torch.optim.Optimizer):
                 self._reader.before(stepper, self._ledger)
                 if len(self._steps) == 1 + bool(self._reader.engine):
-                    self._keep_for_the_update(UpdateCapture.before, stepper)
+                    self._keep_for_the_update(UpdateCapture.before, stepper, self._step_has_arguments)
                 elif stepper is not self._steps[-2]:
                     self._keep_for_the_update(UpdateCapture.note_an_inner, stepper)
 

@@ -40,7 +40,8 @@ class SecondModels:
             return None
         self._steps[module], device = [step] * _CALLS, inputs[0][1].device  # No more, unless this one is kept.
         device = next((each.device for _, each in inputs if each.device.type != "cpu"), device)
-        casts: list[Any] = [torch.get_autocast_dtype(device.type)] if torch.is_autocast_enabled(device.type) else []
+        is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        casts: list[Any] = [torch.get_autocast_dtype(device.type)] if is_cast else []
         recording, states = None, {}
         with self._looking():
             self._models.add(module)

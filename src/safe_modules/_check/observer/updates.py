@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ from safe_modules._check.observer import zero
 from safe_modules._check.observer.models import Parameter, gradient_of, whole_size
 from safe_modules._check.tensors import Store, leaves, local
 from safe_modules._probes.models import is_dtensor
-from safe_modules._runtime import events
 
 _FEWEST_ELEMENTS, _MOST_ELEMENTS, _SHARE_OF_ELEMENTS = 1 << 20, 1 << 26, 1 / 32
 _LARGEST_SETTING = 1024
@@ -43,13 +41,12 @@ class UpdateCapture:
         limit = float(engine.gradient_clipping()) if engine is not None else None
         self.recording = r.StepRecording("", {}, is_whole=len(chosen) == len(trained), engines_limit=limit)
 
-    def before(self, optimizer: Any) -> None:
+    def before(self, optimizer: Any, has_arguments: bool) -> None:
         """ZeRO calls it once for each part of its state."""
         kept: dict[str, Any] = {
             name: value for name, value in vars(optimizer).items() if name not in ("state", "param_groups", "step")
         } | {name: {} for name in vars(optimizer) if name.endswith("_hooks")}
         self.recording.optimizer = self._put((type(optimizer), kept))
-        self.recording.is_the_scripts = events.is_users(_file_of(type(optimizer)))
         has_hooks = bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         for group in optimizer.param_groups:
             for holder, piece in self._pieces(group["params"]):
@@ -61,7 +58,7 @@ class UpdateCapture:
                     device=str(piece.weights.device),
                     form="DTensor" if is_dtensor(holder) else "flat" * (holder.shape != piece.layout.shape),
                     before=r.Stored(self._store.put(piece.weights), piece.layout),
-                    doubt="the optimizer has a hook" * has_hooks,
+                    doubt="the step has a hook or an argument" * (has_hooks or has_arguments),
                 )
         self.read_gradients(optimizer)
 
@@ -87,7 +84,7 @@ class UpdateCapture:
                 yield stepped, piece
 
     def _pieces(self, holders: list[Tensor]) -> Iterator[tuple[Tensor, _Piece]]:
-        for holder in holders:
+        for holder in (each for each in holders if each.grad is None or each.grad.layout == torch.strided):
             for each in self._by_holder.get(id(holder), ()):
                 weights = each.weights if each.window is not None else local(holder)
                 yield holder, _Piece(each, each.layout, weights, gradient_of(each))
@@ -130,7 +127,3 @@ def _is_no_setting(value: object) -> bool:
     if isinstance(value, Tensor):
         return isinstance(value, nn.Parameter) or value.numel() > _LARGEST_SETTING
     return isinstance(value, nn.Module | torch.optim.Optimizer)
-
-
-def _file_of(kind: type) -> str:
-    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""

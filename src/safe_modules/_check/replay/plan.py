@@ -63,7 +63,6 @@ class WholeStep:
     optimizer: str
     parameters: dict[str, list[r.Stepped]]
     is_whole: bool
-    is_the_scripts: bool
     engines_limit: float | None
 
 
@@ -92,6 +91,7 @@ class UpdateOutcome:
     error: str = ""
     gaps: dict[tuple[int, str], Gap] = field(default_factory=dict)
     couples_parameters: bool = False
+    draws: bool = False
 
 
 class Planned(NamedTuple):
@@ -135,9 +135,7 @@ def _plan_updates(run: Run) -> list[UpdateTask]:
     for place, moment in enumerate(moments(run)):
         recordings = {rank: step.update.recording for rank, step in moment.items() if step.update.recording}
         for rank, each in recordings.items() if len(recordings) == len(moment) else ():
-            step = WholeStep(
-                moment[rank].number, each.optimizer, {}, each.is_whole, each.is_the_scripts, each.engines_limit
-            )
+            step = WholeStep(moment[rank].number, each.optimizer, {}, each.is_whole, each.engines_limit)
             for name, own in each.parameters.items():
                 step = tasks[moment[rank].update.optimizer, stages[rank]].steps.setdefault(place, step)
                 team = (recordings[peer].parameters for peer in own.before.layout.team if peer in recordings)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from safe_modules._check import copying
 from safe_modules._check.replay.plan import Gap, UpdateOutcome, UpdateTask
-from safe_modules._check.tensors import Store
+from safe_modules._check.tensors import Store, drawn, random_states
 
 Gradients = Callable[[int, str], Tensor | None]
 """By the step's place among the job's updates, and the parameter."""
@@ -24,7 +24,10 @@ class UpdateReplayer:
         self._names = list(dict.fromkeys(name for step in task.steps.values() for name in step.parameters))
 
     def replay(self) -> UpdateOutcome:
-        together, found = self._moves(self._names, self._as_given), UpdateOutcome()
+        devices = (each[0].device for step in self._task.steps.values() for each in step.parameters.values())
+        states = random_states(device := torch.device(next(devices)))
+        together = self._moves(self._names, self._as_given)
+        found = UpdateOutcome(draws=drawn(states, random_states(device)) is not None)
         from_replay = self._moves(self._names, self._clipped) if self._replayed else {}
         for (place, name), move in together.items():
             pieces = self._task.steps[place].parameters[name]
@@ -76,6 +79,10 @@ class UpdateReplayer:
                 groups.setdefault(first.group, self._load(first.group) | {"params": []})["params"].append(
                     parameters[name]
                 )
+            # Such as the scale, and the sign of an overflow, which a loss scaler gives to a fused optimizer.
+            vars(optimizer).update(
+                {key: x for key, x in self._load(step.optimizer)[1].items() if isinstance(x, Tensor)}
+            )
             optimizer.param_groups = list(groups.values())
             if groups:
                 optimizer.step()
