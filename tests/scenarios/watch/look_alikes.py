@@ -397,6 +397,29 @@ def _a_copy_on_rank_0_before_two_models_of_one_shape(device):
     return average is None
 
 
+def _two_models_of_one_shape_on_groups_of_their_own(device):
+    twins = [Job(device, net=Model(seed), process_group=dist.new_group()) for seed in (1, 2)]
+    for step in range(1, 5):
+        for twin in twins:
+            twin.backward(twin.model(twin.batch(step)))
+            time.sleep(LONG / 3 * (twin.rank == 0 and twin is twins[1]))
+            twin.update()
+
+
+def _a_rollback_inside_a_closure(device):
+    job = Job(device)
+    good = copy.deepcopy(job.net.state_dict())
+
+    def closure():
+        job.optimizer.zero_grad()
+        if not all(map(math.isfinite, _weights(job))):
+            job.net.load_state_dict(good)
+        job.model(job.batch(step) * (math.nan if step == 4 else 1)).backward()
+
+    for step in STEPS:  # noqa: B007
+        job.optimizer.step(closure)
+
+
 def _local_sgd_with_no_step_to_be_seen(device):
     job = Job(device)
     for step in range(1, 65):
@@ -496,7 +519,12 @@ class TestLookAlikes:
         quietly(_a_receive_beside_an_open_collective, 3, device, tmp_path, how)
 
     @pytest.mark.parametrize(
-        "program", [_a_copy_on_rank_0_before_two_models_of_one_shape, _local_sgd_with_no_step_to_be_seen]
+        "program",
+        [
+            _a_copy_on_rank_0_before_two_models_of_one_shape,
+            _local_sgd_with_no_step_to_be_seen,
+            _two_models_of_one_shape_on_groups_of_their_own,
+        ],
     )
     def test_replicas_that_could_be_mistaken(self, device, tmp_path, program):
         quietly(program, 2, device, tmp_path)
@@ -507,6 +535,9 @@ class TestLookAlikes:
 
     def test_a_group_that_reaches_outside_the_job(self, device, tmp_path):
         quietly(_a_group_with_an_inference_engine, 3, device, tmp_path, tmp_path)
+
+    def test_a_rollback_inside_a_closure(self, device, tmp_path):
+        quietly(_a_rollback_inside_a_closure, 2, device, tmp_path)
 
     def test_a_pipeline_behind_a_slow_stage(self, device, tmp_path):
         quietly(_a_chain_of_receives, 3, device, tmp_path)

@@ -63,6 +63,9 @@ _bad: collections.deque[Label] = collections.deque(maxlen=4096)
 _gathered: dict[torch.device, tuple[tuple[Tensor, ...], list[Label]]] = {}
 _downloads = fingerprints.Downloads()
 _checks: Slot[_Checks] = Slot("checks")
+_in_a_closure: Slot[int] = Slot("in a closure")
+"""Optimizers whose step has begun before its forward, as under Lightning. The script has yet to see the loss."""
+
 _ddp_in_use: Callable[[], Any] = type(None)
 
 unsaid: list[BadWeights] = []
@@ -94,6 +97,9 @@ def before_backward(watcher: Fix, roots: Any) -> None:
     _downloads.collect()
     if len(roots) == 1 and isinstance(roots[0], Tensor) and not roots[0].is_nested and roots[0].numel() == 1:
         _note(roots[0], "loss")
+    for stepper, step in () if _in_a_closure.is_empty() else _in_a_closure.items():
+        _in_a_closure.pop(stepper)
+        _confirm(watcher, stepper, step)
     if _progress.latest.have_stopped() and (ddp := _ddp_in_use()) is not None:
         if _progress.backwards % _STEPS_BETWEEN_DOWNLOADS == 0:
             _download_gathered()
@@ -103,7 +109,10 @@ def before_backward(watcher: Fix, roots: Any) -> None:
 
 
 def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
-    _confirm(watcher, stepper, steps.count + 1)
+    if steps.has_gradients:
+        _confirm(watcher, stepper, steps.count + 1)
+    elif (checks := _checks.get(stepper)) is not None and checks.bad_looks == 1:
+        _in_a_closure.set(stepper, steps.count + 1)
 
 
 def _confirm(watcher: Fix, owner: Any, step: int) -> bool:

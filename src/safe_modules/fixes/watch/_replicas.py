@@ -199,7 +199,11 @@ def _sample(watcher: Fix, owner: Any, state: _Replicated, count: int, step: int,
         for copies in _copies(owner, state):
             values = [each.values for each in copies.weights]
             # Replicas may each step layers of their own, and exchange them.
-            shapes = _samples.digest_of([copies.members, [(name, each.shape) for name, each in copies.weights]])
+            layers = [(name, each.shape) for name, each in copies.weights]
+            # DDP modules are numbered within their group.
+            shapes = _samples.digest_of(
+                [copies.members, layers, owner.process_group.group_name if state.number else ""]
+            )
             if shapes not in state.series:  # An actor and a critic may look the same.
                 _twins[shapes] += 1
                 state.series[shapes] = f"{shapes:x}.{state.number or _twins[shapes]}"
