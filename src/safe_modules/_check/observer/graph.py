@@ -42,12 +42,12 @@ class Tap:
         self.low_precision, self.has_own_backward = "", False
 
     @contextlib.contextmanager
-    def listening(self, roots: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Iterator[None]:
+    def listening(self, roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> Iterator[None]:
         pending: list[tuple[Any, bool]] = []
         for root, gradient in zip(roots, gradients, strict=True):
-            node = root.grad_fn
+            node = root.grad_fn if isinstance(root, Tensor) else root.node  # A pipeline's stage may give an edge.
             if place := self._cross(None, False, node, root.output_nr, pending):
-                self._receive(place, torch.ones_like(local(root)) if gradient is None else gradient)
+                self._receive(place, _ones_for(root) if gradient is None else gradient)
         seen: set[tuple[Any, bool]] = set()
         with contextlib.ExitStack() as hooks:
             while pending:
@@ -108,6 +108,10 @@ class Tap:
     def _receive(self, place: tuple[int, int], gradient: Tensor) -> None:
         outputs, values = self.received.setdefault(place[0], {}), local(gradient).to("cpu", copy=True)
         outputs[place[1]] = values + outputs[place[1]] if place[1] in outputs else values
+
+
+def _ones_for(root: Any) -> Tensor:
+    return torch.ones_like(local(root)) if isinstance(root, Tensor) else torch.ones((), device="cpu")
 
 
 def _leaf_of(node: Any) -> Tensor | None:

@@ -66,6 +66,7 @@ class Recorder:
         self._backwards_at_entry = 0
         self._update_capture: UpdateCapture | None = None
         self._active: set[str] = set()
+        self._device = torch.device("cpu")
         self._captured_a_step = self._step_has_arguments = False
         self._second_models = SecondModels(channel, functools.partial(self._looking, "second models"))
         self.clips = Clips(functools.partial(self._looking, "clips"), lambda: models.distinct(self._survey()))
@@ -192,7 +193,7 @@ class Recorder:
             self._epoch = None
         call, own, states = r.Call(type(unwrapped(module)).__name__, None, evaluations=self.evaluation_count), {}, {}
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
-        device = next((each.device for each in inputs if each.device.type != "cpu"), trained.device)
+        device = self._device = next((each.device for each in inputs if each.device.type != "cpu"), trained.device)
         with self._looking("calls"):
             self.models.add(module)
             own, states = self.models.within(module, self._survey()), random_states(device)
@@ -260,12 +261,12 @@ class Recorder:
         holders = _followed(parameters)
         with self._looking("steps"):
             self._ledger.before_backward(holders, self.backward_count)
-            if len(roots) == 1 and roots[0].numel() == 1:
+            if len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
                 record.loss, record.divisors = float(local(roots[0]).real), _divisors(roots[0].grad_fn)
         if (capture := self._capture) is not None:
             capture.doubt = capture.doubt or ("backward is given `inputs`" if inputs else "")
             with self._capturing():
-                states = random_states(roots[0].device)
+                states = random_states(self._device)
                 tap = stack.enter_context(capture.listening(roots, gradients, parameters))
         self._is_in_backward = True
         stack.callback(setattr, self, "_is_in_backward", False)
@@ -276,7 +277,7 @@ class Recorder:
                 self._ledger.after_backward(holders)
             if capture is not None and tap is not None:
                 with self._capturing():
-                    record.draws = drawn(states, random_states(roots[0].device)) is not None
+                    record.draws = drawn(states, random_states(self._device)) is not None
                     capture.after_backward(record, tap, parameters)
             self.backward_count += 1
             self._channel.write(record)
