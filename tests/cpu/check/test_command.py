@@ -182,6 +182,12 @@ def test_a_job_that_only_trains_patched_says_so(job):
     assert report.patching.changes_run and report.patching.fired == ("torch.ddp-unused-parameters",)
 
 
+def test_a_fix_may_fire_before_the_job_has_a_group(job):
+    early = "from safe_modules._runtime import events; events.Reporter('torch.gloo-strided').repaired('early')"
+    report = check(write(job, early + TRAINING + "kit.train(model)"), only=["hang", "patching"])
+    assert report.as_it_is["hang"].verdict == "verified" and "torch.gloo-strided" in report.patching.fired
+
+
 def test_a_model_too_large_to_replay_gets_the_other_checks(job):
     report = check(write(job, TRAINING + "kit.train(model)"), memory=1000)
     assert report.as_it_is["gradients"].verdict == "not checked" and "memory" in report.as_it_is["gradients"].detail

@@ -53,7 +53,8 @@ class Channel:
 
     def write(self, record: object) -> None:
         if self._writer is not None:
-            if (fired := events.fired()) != self._fired:
+            # A trace begins by saying whose it is, even if a fix has fired already.
+            if not isinstance(record, r.Hello) and (fired := events.fired()) != self._fired:
                 self._fired = fired
                 self._writer.write(r.Fired(fired))
             self._writer.write(record)
