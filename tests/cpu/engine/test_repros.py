@@ -20,6 +20,7 @@ NOT_IN_THE_LOG = {
     "accelerate.torn-save-state",
     "deepspeed.nvme-stand-in",
     "torch.dcp-torn-overwrite",
+    "torch.fsdp2-adafactor",
     "transformers.iterable-position",
     "accelerate.save-numbering",
     "deepspeed.nvme-buffers",
