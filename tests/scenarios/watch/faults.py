@@ -218,6 +218,16 @@ def _flipped_bit_without_an_optimizer(device):
             _flip(job.values_of("stem.weight"))
 
 
+@planted("a weight that each rank draws again, in a job that clamps it", PARTED, r"head\.weight, of", "before step 8")
+def _drawn_again(device):
+    job = Job(device)
+    for step in range(1, 10):
+        job.values_of("head.weight").clamp_(-0.3, 0.3).mul_(0.999)
+        if step == 6:
+            job.values_of("head.weight")[0] = job.batch(step)[0] / 10
+        job.step(step)
+
+
 @planted(
     "a NaN in one batch",
     NOT_FINITE,

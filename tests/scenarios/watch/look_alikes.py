@@ -21,7 +21,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_loca
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from safe_modules.fixes.watch import _samples
+from safe_modules.fixes._repro.ranks import random_tensor
+from safe_modules.fixes.watch import _replicas, _samples
 from scenarios import require_hybrid_fsdp2, stock
 from scenarios.watch.jobs import LATE, LONG, Job, Model, quietly
 
@@ -432,6 +433,80 @@ def _local_sgd_with_no_step_to_be_seen(device):
                 dist.all_reduce(each.data.div_(2))
 
 
+def _local_sgd_that_zeroes_gradients_in_place(device):
+    _replicas._MOST_ACCUMULATION = 20
+    job = Job(device)
+    for step in range(1, 65):
+        with job.model.no_sync() if step % 4 else contextlib.nullcontext():
+            job.model(job.batch(step)).backward()
+        for each in job.model.parameters():
+            each.data -= 0.1 * each.grad
+            each.grad.zero_()
+    _average(job)
+
+
+def _local_sgd_whose_optimizer_clears_the_gradients(device):
+    class Clearing(torch.optim.Optimizer):
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                each.data -= 0.1 * each.grad
+                each.grad = None
+
+    return local_sgd_by_hand(device, make_optimizer=lambda parameters, **defaults: Clearing(parameters, defaults))
+
+
+def _a_trial_step_and_a_step_by_hand(device):
+    """First-order MAML."""
+    job = Job(device)
+    parameters = list(job.net.parameters())
+    for step in range(1, 70):
+        clean = [each.data.clone() for each in parameters]
+        for each, gradient in zip(
+            parameters, torch.autograd.grad(job.net(job.batch(step + 100)), parameters), strict=True
+        ):
+            each.data -= 0.1 * gradient
+        job.model(job.batch(step)).backward()
+        for each, values in zip(parameters, clean, strict=True):
+            each.data.copy_(values - 0.01 * each.grad)
+        job.model.zero_grad()
+
+
+def _noise_that_is_taken_out_after_the_step(device, strategy="ddp", first_step=1):
+    """As adversarial weight perturbation does."""
+    job = Job(device, strategy)
+    job.steps(1, first_step - 1)
+    for step in STEPS[first_step - 1 :]:
+        job.values_of("head.bias").add_(noise := random_tensor(8, seed=2 * step + job.rank, device=device) / 100)
+        job.step(step)
+        job.values_of("head.bias").sub_(noise)
+
+
+def _noise_that_begins_at_a_sample(device):
+    _noise_that_is_taken_out_after_the_step(device, first_step=8)
+
+
+def _noise_on_a_replicated_dtensor(device):
+    _noise_that_is_taken_out_after_the_step(device, "tp")
+
+
+def _an_attack_on_an_embedding_that_rounds(device):
+    """FGM. The first row is padding, and never moves."""
+    net = Model()
+    net.stem = nn.Sequential(nn.Embedding(50, 8, padding_idx=0), net.stem)
+    net.forward = lambda tokens: net.head(net.audio(net.image(net.stem(tokens)))).square().mean()
+    job = Job(device, net=net)
+    table = job.values_of("stem.0.weight").mul_(0.02)
+    for step in STEPS:
+        tokens = (job.batch(step).abs() * 10).long()
+        with job.model.no_sync():
+            job.model(tokens).backward()
+        gradient = net.stem[0].weight.grad
+        table.add_(attack := gradient / gradient.norm())
+        job.model(tokens).backward()
+        table.sub_(attack)
+        job.update()
+
+
 def _replicas_that_step_layers_of_their_own(device):
     job = Job(device, "hsdp2")
     layers = job.net.image, job.net.audio
@@ -522,7 +597,10 @@ class TestLookAlikes:
         "program",
         [
             _a_copy_on_rank_0_before_two_models_of_one_shape,
-            _local_sgd_with_no_step_to_be_seen,
+            *(_local_sgd_with_no_step_to_be_seen, _local_sgd_that_zeroes_gradients_in_place),
+            *(_local_sgd_whose_optimizer_clears_the_gradients, _a_trial_step_and_a_step_by_hand),
+            *(_noise_that_is_taken_out_after_the_step, _noise_that_begins_at_a_sample, _noise_on_a_replicated_dtensor),
+            _an_attack_on_an_embedding_that_rounds,
             _two_models_of_one_shape_on_groups_of_their_own,
         ],
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from typing import Any, NamedTuple
 
 from safe_modules._probes.parting import Cause, cause_in_the_setup
@@ -14,35 +15,85 @@ from safe_modules.fixes.watch._samples import Difference, digest_of
 _MOST_ROUNDING = 0.02
 
 
-class Subject(NamedTuple):
-    library: str
+class Entry(NamedTuple):
+    """One weight of a sample."""
 
-    layout: list[tuple[str, int, float]]
-    """For each weight: its name, how many of its values the details have, and its dtype's epsilon."""
+    name: str
+    values_seen: int
+    epsilon: float
+
+
+class Seen(NamedTuple):
+    """What one rank has seen. It travels as a list."""
 
     step: int
-    is_first: bool
+    settings: dict[str, int]
+    fingerprints: list[int]
+    values: list[float]
+
+    earlier_values: list[float]
+    """As the step before ended. It is empty if there was no look then."""
+
+    written: list[int]
+    """The weights that the script has been seen to change between steps."""
+
+
+class _Gap(NamedTuple):
+    """Between two ranks' copies of a value."""
+
+    weight: int
+    size: float
+    is_beyond_rounding: bool
+    is_steady: bool
+
+
+class Subject(NamedTuple):
+    library: str
+    layout: list[Entry]
+    step: int
+    is_early: bool
+
+    sees_steps: bool
+    """Otherwise the earlier look is a step old, so that every weight has been written since."""
 
     def is_harmless(self, details: dict[int, Any]) -> bool:
-        """Rounding moves many values a little, some up and some down. A flipped bit moves one."""
-        if _differing_settings(details) or len({each["step"] for each in details.values()}) > 1:
+        mine, theirs = (Seen(*each) for each in details.values())
+        if _differing_settings(mine, theirs) or mine.step != theirs.step:
             return False
-        mine, theirs = (each["values"] for each in details.values())
-        epsilons = (epsilon for _, count, epsilon in self.layout for _ in range(count))
-        # A weight that began at zero is rounded on the scale of what was added to it.
-        scale = max(filter(math.isfinite, map(abs, mine)), default=0)
-        signs = []
-        for one, other, epsilon in zip(mine, theirs, epsilons, strict=True):
-            if abs(one - other) > min(4 * epsilon * math.sqrt(self.step), _MOST_ROUNDING) * scale:
-                return False
-            signs += [one > other] * (abs(one - other) > 0)
-        differing = len(self._differing(details))
-        is_too_sparse_to_tell = len(signs) < 8 and differing > (1 if signs else max(len(self.layout) / 2, 1))
-        return len(set(signs)) == 2 or is_too_sparse_to_tell
+        gaps = self._gaps(mine, theirs)
+        lasting = _differing(mine, theirs) - self._passing(mine, theirs, gaps)
+        return not lasting or self._is_rounding(len(lasting), [each for each in gaps if each.weight in lasting])
 
-    def _differing(self, details: dict[int, Any]) -> list[str]:
-        rows = zip(self.layout, *(each["fingerprints"] for each in details.values()), strict=True)
-        return [name for (name, *_), *fingerprints in rows if len(set(fingerprints)) > 1]
+    def _gaps(self, mine: Seen, theirs: Seen) -> list[_Gap]:
+        # A weight that began at zero is rounded on the scale of what was added to it.
+        scale = max(filter(math.isfinite, map(abs, mine.values)), default=0)
+        weights = (number for number, each in enumerate(self.layout) for _ in range(each.values_seen))
+        sizes = map(operator.sub, mine.values, theirs.values)
+        earlier = itertools.chain(map(operator.sub, mine.earlier_values, theirs.earlier_values), itertools.repeat(0))
+        rounding = [min(4 * each.epsilon * math.sqrt(self.step), _MOST_ROUNDING) * scale for each in self.layout]
+        return [
+            _Gap(weight, size, abs(size) > rounding[weight], abs(size - before) <= abs(size) / 4)
+            for weight, size, before in zip(weights, sizes, earlier, strict=False)
+            if abs(size) > 0
+        ]
+
+    def _passing(self, mine: Seen, theirs: Seen, gaps: list[_Gap]) -> set[int]:
+        """The weights that both ranks' scripts perturb, as by noise that they take out after the step."""
+        if self.library == "DeepSpeed":  # Its step overwrites them, so no later sample would see the difference.
+            return set()
+        if not (mine.earlier_values and theirs.earlier_values):
+            return set(range(len(self.layout)))
+        written = set(mine.written).intersection(theirs.written)
+        steady = [each.is_steady for each in gaps if each.weight in written and each.is_beyond_rounding]
+        has_lasted = sum(steady) >= 0.75 * len(steady) if steady else not self.sees_steps
+        return set() if has_lasted else written
+
+    def _is_rounding(self, differing: int, gaps: list[_Gap]) -> bool:
+        """Rounding moves many values a little, some up and some down. A flipped bit moves one."""
+        if any(each.is_beyond_rounding for each in gaps):
+            return False
+        is_too_sparse_to_tell = len(gaps) < 8 and differing > (1 if gaps else max(len(self.layout) / 2, 1))
+        return len({each.size > 0 for each in gaps}) == 2 or is_too_sparse_to_tell
 
     def explain(self, difference: Difference) -> Finding:
         sides = difference.sides if len(difference.sides) > 1 else [[rank] for rank in difference.details]
@@ -52,20 +103,24 @@ class Subject(NamedTuple):
         else:
             odd, among = sorted(itertools.chain(*sides)), ", among others" * (len(sides) > 2)
             who = f"the weights differ between {' and '.join(map(spell_ranks, sorted(sides[:2])))}{among}"
-        if last_equal := difference.last_equal_step:
+        mine, theirs = (Seen(*each) for each in difference.details.values())
+        last_equal = difference.last_equal_step
+        is_from_the_start = self.is_early and not last_equal
+        if last_equal:
             when = f"They were equal before step {last_equal}, and differ before step {self.step}."
         else:
-            when = "They differ from the start." if self.is_first else f"They differ before step {self.step}."
-        parameters = self._differing(difference.details)
-        cause = cause_in_the_setup(self.library, self.is_first, _differing_settings(difference.details))
-        cause = cause or self._cause_in_the_run(len(parameters), {each["step"] for each in difference.details.values()})
+            when = "They differ from the start." if is_from_the_start else f"They differ before step {self.step}."
+        parameters = [self.layout[each].name for each in sorted(_differing(mine, theirs))]
+        cause = cause_in_the_setup(self.library, is_from_the_start, _differing_settings(mine, theirs))
+        cause = cause or self._cause_in_the_run(len(parameters), {mine.step, theirs.step})
         lines = [
             f"{who}, though {self.library} takes them for copies of one model.",
             *[f"Parameters: {listing(parameters, 4)}, of {len(self.layout)}."] * bool(parameters),
             when,
             f"Likely cause: {cause.text} {cause.cure}",
         ]
-        fields = {"ranks": odd, "parameters": parameters[:100], "step": self.step, "last_equal_step": last_equal}
+        step = 1 if is_from_the_start else self.step
+        fields = {"ranks": odd, "parameters": parameters[:100], "step": step, "last_equal_step": last_equal}
         return Finding("\n  ".join(lines), fields | {"cause": cause.text})
 
     def _cause_in_the_run(self, differing: int, steps: set[int]) -> Cause:
@@ -92,6 +147,13 @@ def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | None)
 
 
-def _differing_settings(details: dict[int, Any]) -> list[str]:
-    one, *others = (each["settings"] for each in details.values())
-    return [key for key, value in one.items() if any(other.get(key, value) != value for other in others)]
+def _differing_settings(mine: Seen, theirs: Seen) -> list[str]:
+    return [key for key, value in mine.settings.items() if theirs.settings.get(key, value) != value]
+
+
+def _differing(mine: Seen, theirs: Seen) -> set[int]:
+    return unequal(mine.fingerprints, theirs.fingerprints)
+
+
+def unequal(fingerprints: list[int], others: list[int]) -> set[int]:
+    return set(itertools.compress(itertools.count(), map(operator.ne, fingerprints, others)))

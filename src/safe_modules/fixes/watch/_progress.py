@@ -29,8 +29,12 @@ class Schedule:
     def __init__(self, longest: int = _LONGEST_INTERVAL) -> None:
         self._due, self._longest = 1, longest
 
+    def has_come(self, count: int) -> bool:
+        return count >= self._due
+
     def is_due(self, count: int) -> bool:
-        if count < self._due:
+        """Only once for each sample."""
+        if not self.has_come(count):
             return False
         self._due = min(1 << count.bit_length(), (count // self._longest + 1) * self._longest)
         return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -77,52 +76,3 @@ def _held(parameter: Any) -> Any:
         return None
     share = models.zero3_share(parameter)
     return partition.detach()[: share.stop - share.start]
-
-
-class Copies(NamedTuple):
-    """Weights that are the same on all these ranks."""
-
-    library: str
-    members: models.Ranks
-    groups: list[Any]
-    weights: list[Weight]
-
-
-def copies_in_wrapper(wrapper: Any, reduced: set[int] | None) -> Iterator[Copies]:
-    """Of DDP or a DeepSpeed engine. `reduced` has the ids of those that DDP's reducer knows."""
-    averaged = {id(module._parameters[name]) for module, name in models.averaged_by(wrapper)}
-    averaged &= averaged if reduced is None else reduced
-    named = (each for each in named_parameters(wrapper) if id(each[1]) in averaged)
-    pairs = ((name, plain_values(each)) for name, each in named if not hasattr(each, "ds_tensor"))
-    weights = [Weight(name, values) for name, values in pairs if values is not None]
-    group = models.replica_group(wrapper)
-    yield Copies("DeepSpeed" if reduced is None else "DDP", models.ranks_of(group), [group], weights)
-
-
-def copies_in_fsdp1(root: Any) -> Iterator[Copies]:
-    prefixes = {id(module): prefix for prefix, module in models.prefixed_modules(root)}
-    for group, units in itertools.groupby(fsdp1_units(root), models.replica_group):
-        weights = []
-        for flat in (unit._handle.flat_param for unit in units) if group is not None else ():
-            shard = models.fsdp1_shard(flat)
-            for share in models.fsdp1_shares(flat) if flat.requires_grad else ():
-                if (values := plain_values(shard[share.window])) is not None:
-                    weights.append(Weight(prefixes.get(id(share.module), "") + share.name, values))
-        if weights:
-            yield Copies("FSDP1", models.ranks_of(group), [group], weights)
-
-
-def is_replicated(parameter: Any) -> bool:
-    return models.is_dtensor(parameter) and bool(models.replicated_dimensions(parameter.placements))
-
-
-def copies_in_dtensors(optimizer: Any) -> Iterator[Copies]:
-    found: dict[tuple[int, ...], Copies] = {}
-    for name, parameter in named_parameters(optimizer):
-        if is_replicated(parameter) and (values := plain_values(parameter)) is not None:
-            mesh, dimensions = parameter.device_mesh, models.replicated_dimensions(parameter.placements)
-            if (key := (hash(mesh), *dimensions)) not in found:
-                groups = [mesh.get_group(each) for each in dimensions]
-                found[key] = Copies("DTensor", models.along(mesh, dimensions), groups, [])
-            found[key].weights.append(Weight(name, values))
-    yield from found.values()
