@@ -95,6 +95,11 @@ class Stack(NamedTuple):
         return next((phase for function, phase in _PHASES.items() if function in inside_torch), "")
 
     @property
+    def top(self) -> Frame | None:
+        """The innermost frame that is not of a wrapper of ours."""
+        return next((each for each in self.frames if not each.file.startswith(_OURS)), None)
+
+    @property
     def is_in_a_debugger(self) -> bool:
         return any(re.search(r"\b(bdb\.py|pydevd|debugpy)\b", each.file) for each in self.frames)
 
@@ -157,8 +162,8 @@ class WaitProbe:
         if stack.group is not None:
             call = next(each.function for each in stack.frames if _is_a_call(each))
             return call not in POINT_TO_POINT and stack.group in {each.group for each in wait.collectives}
-        top = next(each for each in stack.frames if not _is_ours(each))
-        return top.is_in(*_WAIT_ONLY_FOR_COLLECTIVES) and (stack.phase != "backward" or self._is_idle())
+        is_in_a_collective = stack.top is not None and stack.top.is_in(*_WAIT_ONLY_FOR_COLLECTIVES)
+        return is_in_a_collective and (stack.phase != "backward" or self._is_idle())
 
     def _is_idle(self) -> bool:
         """On the CPU, a backward that computes and one that waits are at the same line."""
@@ -175,8 +180,7 @@ class WaitProbe:
 
     def _read_stack(self, groups: dict[str, Any], is_recorded: bool) -> tuple[Wait, float]:
         """Only for groups that count their collectives. In others, a loop that waits often looks like one wait."""
-        stack, world = self.stack, dist.group.WORLD
-        top = next((each for each in stack.frames if not _is_ours(each)), None)
+        stack, top, world = self.stack, self.stack.top, dist.group.WORLD
         if top is None or world is None or collective_count(world) is None or stack.group not in (None, *groups):
             return Wait(), math.inf
         is_idle, is_on_host = self._is_idle(), backend_names(world) == {"gloo"}
@@ -285,8 +289,7 @@ def wait_in(entries: Iterator[dict[str, Any]], members_of: Callable[[str], list[
 
 
 def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
-    top = next((each for each in stack.frames if not _is_ours(each)), None)
-    if top is None or any(each.is_in("_dynamo/convert_frame") for each in stack.frames):
+    if (top := stack.top) is None or any(each.is_in("_dynamo/convert_frame") for each in stack.frames):
         return False
     if ".wait(" in _text_of(top) or top.is_in("autograd", "nn/parallel", "_ops.py"):
         return True
@@ -295,10 +298,6 @@ def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
     # A launch waits too, once the device's queue is full.
     is_launching = top.is_in("nn", "optim", "cuda", "_tensor.py")
     return on_a_device and (is_launching or _NEEDS_THE_DEVICE.search(_text_of(top)) is not None)
-
-
-def _is_ours(frame: Frame) -> bool:
-    return frame.file.startswith(_OURS)
 
 
 def _text_of(frame: Frame) -> str:

@@ -15,85 +15,25 @@ each rank compares by itself, at growing intervals, and can only warn.
 from __future__ import annotations
 
 import collections
-import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp._common_utils import _is_fsdp_flattened
 
 from safe_modules._probes import fingerprints
-from safe_modules._probes.models import is_dtensor
+from safe_modules._probes.models import is_dtensor, ranks_of
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes.fsdp import _peers
+from safe_modules.fixes.fsdp import _listing, _peers
+from safe_modules.fixes.fsdp._unit_kinds import Fsdp1, Fsdp2
 
 _STEPS_COMPARED_TOGETHER = 2
 _MOST_COMPARISONS_TOGETHER = 512
 """For a job that steps rarely, or with no optimizer."""
 
 _MOST_STEPS_BETWEEN_COMPARISONS = 512
-
-
-class Fsdp1:
-    """What is done to a `FlatParamHandle`."""
-
-    CURE = "Update the parameters themselves, in place under torch.no_grad(), and not their .data."
-
-    @staticmethod
-    def group(handle: Any) -> Any:
-        return handle.process_group
-
-    @staticmethod
-    def is_gathered(handle: Any) -> bool:
-        # Inside `summon_full_params`, or while its views are skipped, an update goes to the gathered copy.
-        shows_shards = handle.is_sharded(handle.flat_param) and not handle._skipped_use_sharded_views
-        return shows_shards and not handle.needs_unshard()
-
-    @staticmethod
-    def shards(handle: Any) -> list[Tensor] | None:
-        """A parameter whose `.data` was replaced is written back to the flat one only in the next forward."""
-        flat = handle.flat_param
-        if not flat._params:
-            return [flat._local_shard]
-        return list(flat._params) if handle.is_sharded(flat) and not handle._skipped_use_sharded_views else None
-
-    @staticmethod
-    def holders(handle: Any) -> list[Tensor]:
-        return [handle.flat_param, handle.flat_param._local_shard, *(handle.flat_param._params or ())]
-
-    @staticmethod
-    def reshard(handle: Any) -> None:
-        handle._free_unsharded_flat_param()
-
-
-class Fsdp2:
-    """What is done to an `FSDPParamGroup`."""
-
-    CURE = "Call reshard() on that module before you update it."
-
-    @staticmethod
-    def group(unit: Any) -> Any:
-        return getattr(unit.mesh_info, "shard_process_group", None)
-
-    @staticmethod
-    def is_gathered(unit: Any) -> bool:
-        return not unit.is_sharded and unit._all_gather_result is None and unit._training_state.name == "IDLE"
-
-    @staticmethod
-    def shards(unit: Any) -> list[Tensor]:
-        return [each.sharded_param for each in unit.fsdp_params]
-
-    @staticmethod
-    def holders(unit: Any) -> list[Tensor]:
-        shards = Fsdp2.shards(unit)
-        return [*shards, *(getattr(each, "_local_tensor", each) for each in shards)]
-
-    @staticmethod
-    def reshard(unit: Any) -> None:
-        unit._to_sharded()
 
 
 class _Kept:
@@ -103,9 +43,6 @@ class _Kept:
         self.kind, self.members = kind, members
         self.has_changed = self.keeps_changing = False
         """Whether it has ever been stale, and whether the ranks have agreed to gather it in every forward."""
-
-        self.listed: list[tuple[weakref.ref[Any], str, bool]] = []
-        """The modules and names under which `_list_the_shards` has put a shard, and its `requires_grad` then."""
 
         # As of its last forward.
         self.versions: list[int] | None = None
@@ -138,7 +75,7 @@ _reductions: collections.Counter[frozenset[int]] = collections.Counter()
 
 
 def _members(group: Any) -> frozenset[int]:
-    return Ranks.of(group).once("members", lambda: frozenset(dist.get_process_group_ranks(group)))
+    return Ranks.of(group).once("members", lambda: frozenset(ranks_of(group)))
 
 
 def note_reduction(group: Any) -> None:
@@ -168,42 +105,11 @@ def note_step(optimizer: Any) -> None:
     """Only a sharded optimizer's steps count. Any other may be one rank's own."""
     if not _kept.is_empty() and (sharded := _sharded.ensure(optimizer, lambda: _shards_of(optimizer))):
         for unit, kept in _kept.items():
-            if (
-                kept.kind is Fsdp2
-                and kept.has_changed
-                and not (kept.listed or kept.trained)
-                and Fsdp2.is_gathered(unit)
-            ):
-                _list_the_shards(unit, kept)
+            if kept.kind is Fsdp2 and kept.has_changed and not kept.trained and Fsdp2.is_gathered(unit):
+                _listing.list_the_shards(unit)
             kept.follows_a_step = True
             # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
             kept.is_stepped |= not kept.trained.isdisjoint(sharded)
-
-
-def _list_the_shards(unit: Any, kept: _Kept) -> None:
-    """A gathered FSDP2 module lists its copies, on which an update by `parameters()` raises, or is lost.
-
-    Until the next forward it lists its shards, as its other units do. Its attributes are still the copies, so a script
-    can go on reading a whole weight or calling a layer, also on one rank alone.
-    """
-    for each in unit.fsdp_params:
-        where = each._module_info
-        for module, name in zip(
-            [where.module, *where.shared_modules], [where.param_name, *where.shared_param_names], strict=True
-        ):
-            if name in module._parameters and name not in vars(module):
-                vars(module)[name], module._parameters[name] = module._parameters[name], each.sharded_param
-                kept.listed.append((weakref.ref(module), name, each.sharded_param.requires_grad))
-
-
-def list_the_copies_again(unit: Any) -> None:
-    kept = _kept.get(unit)
-    while kept is not None and kept.listed:
-        reference, name, required_grad = kept.listed.pop()
-        if (module := reference()) is not None and name in vars(module):
-            shard, module._parameters[name] = module._parameters[name], vars(module).pop(name)
-            if shard.requires_grad != required_grad:  # As a GAN's loop sets it, through `parameters()`.
-                module._parameters[name].requires_grad_(shard.requires_grad)
 
 
 def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) -> None:
@@ -217,14 +123,13 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
             kept.fingerprints = _before_any_forward.pop(unit)
             kept.has_changed = bool(kept.fingerprints) and _values_have_changed(unit, kept)
         kept.steps, kept.communicates = kept.steps + kept.follows_a_step, communicates
-        list_the_copies_again(unit)
+        _listing.list_the_copies_again(unit)
         is_ours = kind.is_gathered(unit) and _must_be_gathered_again(fix, unit, kept)
         if is_ours:
             kind.reshard(unit)
         _begin_forward(unit, kept, is_ours)
         if kept.trained and not kept.awaits_backward:  # A student will now list its copies too, as it does unpatched.
-            for other, _ in _kept.items():
-                list_the_copies_again(other)
+            _listing.list_all_copies_again()
 
 
 def note_summon(handle: Any, recurse: bool) -> None:
@@ -240,7 +145,7 @@ def reshard_before_use(fix: Fix, unit: Any) -> bool:
     if not kept.kind.is_gathered(unit):
         return False
     has_changed = kept.keeps_changing or _shows_a_change(unit, kept)
-    # All ranks are here for the other units, and FSDP1 shows its copy to no script, so nothing is lost with it.
+    # All ranks are here for the other units, which a sharded state dict gathers too. FSDP1 shows its copy to no script.
     is_harmless = kept.kind is Fsdp1 and kept.communicates and not is_alone
     if not has_changed and kept.fingerprints and not fingerprints.is_capturing() and _values_have_changed(unit, kept):
         kept.has_changed = True

@@ -79,13 +79,13 @@ def _units_of(state: Any) -> list[Any]:
 
 def _fsdp2_forward_begins(states: list[Any]) -> None:
     """The root looks at all its units, before any is prefetched."""
-    from safe_modules.fixes.fsdp import _gathered
+    from safe_modules.fixes.fsdp import _gathered, _unit_kinds
 
     units = [unit for each in states for unit in _units_of(each)]
     _new_units.difference_update(units if _new_units else ())
     kept = [unit for unit in units if not unit._reshard_after_forward or unit._use_post_forward_mesh]
     others = set(units).difference(kept)
-    _gathered.before_forward(FIX, _gathered.Fsdp2, kept, communicates=any(each.is_sharded for each in others))
+    _gathered.before_forward(FIX, _unit_kinds.Fsdp2, kept, communicates=any(each.is_sharded for each in others))
 
 
 @FIX.precedes(_FSDP2_MODULE, "FSDPModule.unshard")
@@ -109,8 +109,8 @@ def _fsdp2_reduces(fsdp_params: Any, unsharded_grads: Any, reduce_scatter_group:
 
 @FIX.precedes(FSDP2_UNIT, "FSDPParamGroup._to_sharded")
 def _fsdp2_is_resharded(unit: Any, /, *_: Any, **__: Any) -> None:
-    if gathered := sys.modules.get(_LOGIC):
-        gathered.list_the_copies_again(unit)
+    if listing := sys.modules.get("safe_modules.fixes.fsdp._listing"):
+        listing.list_the_copies_again(unit)
 
 
 @FIX.looks_at(_FSDP1, "_root_pre_forward", "state")
@@ -122,12 +122,12 @@ def _fsdp1_forward(original: Callable[..., Any], /, state: Any, *args: Any, **kw
 
 
 def _fsdp1_forward_begins(root: Any) -> None:
-    from safe_modules.fixes.fsdp import _gathered
+    from safe_modules.fixes.fsdp import _gathered, _unit_kinds
 
     sharded = [each for each in root._all_handles if each.uses_sharded_strategy]
     resharding = sys.modules[_FLAT].RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES
     kept = [each for each in sharded if each is root._handle or each._sharding_strategy not in resharding]
-    _gathered.before_forward(FIX, _gathered.Fsdp1, kept, communicates=len(kept) < len(sharded))
+    _gathered.before_forward(FIX, _unit_kinds.Fsdp1, kept, communicates=len(kept) < len(sharded))
 
 
 @FIX.precedes(_FSDP1, "_reduce_grad", "state", "handle")
