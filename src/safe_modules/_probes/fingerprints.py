@@ -64,8 +64,10 @@ def largest(values: Tensor) -> Tensor:
     return values.amax()
 
 
-def first_values(values: Tensor, count: int) -> Tensor:
-    return values[(0,) * (values.dim() - 1)][:count] if values.dim() else values
+def some_values(values: Tensor, count: int) -> Tensor:
+    """Spread over all rows and columns, where that takes no copy."""
+    line = values.view(-1) if values.is_contiguous() else values[(0,) * (values.dim() - 1)]
+    return line[:: len(line) // count | 1][:count]
 
 
 class Download:

@@ -105,10 +105,20 @@ def averaged_by(wrapper: Any) -> Iterator[tuple[nn.Module, str]]:
                 yield module, name
 
 
-def zero3_share(tensor: Any) -> slice:
-    """The elements of a ZeRO-3 parameter that this rank holds. Its partition may have padding after them."""
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def fsdp2_places(parameter: Any) -> Iterator[tuple[nn.Module, str]]:
+    """The modules that hold an `FSDPParam`, each with its name there."""
+    info = parameter._module_info
+    return zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)
+
+
+def zero3_share(tensor: Any) -> tuple[int, int]:
+    """Where this rank's elements of a ZeRO-3 parameter start and stop. Its partition may have padding after them."""
     start = dist.get_rank(tensor.ds_process_group) * tensor.ds_tensor.ds_numel
-    return slice(min(start, tensor.ds_numel), min(start + tensor.ds_tensor.ds_numel, tensor.ds_numel))
+    return min(start, tensor.ds_numel), min(start + tensor.ds_tensor.ds_numel, tensor.ds_numel)
 
 
 class Fsdp1Share(NamedTuple):

@@ -179,6 +179,14 @@ def _other_initial_weights(device, strategy):
     Job(device, strategy, Model(seed=dist.get_rank())).steps(1, 3)
 
 
+@planted("a load on rank 0 alone", PARTED, "from the start", "by a load", under=("ddp", "zero2"), step=1)
+def _loaded_on_one_rank(device, strategy):
+    job = Job(device, strategy)
+    if job.rank == 0:
+        job.net.load_state_dict(Model(seed=1).state_dict())
+    job.steps(1, 3)
+
+
 @planted("a schedule that rank 0 alone steps", PARTED, "different learning rates", last_equal_step=1)
 def _other_rates(device):
     Job(device, lr=0.01 / (1 + dist.get_rank())).steps(1, 4)

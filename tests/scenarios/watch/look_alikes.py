@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from safe_modules.fixes._repro.ranks import random_tensor
-from safe_modules.fixes.watch import _replicas, _samples
+from safe_modules.fixes.watch import _replicas, _sampler, _samples
 from scenarios import require_hybrid_fsdp2, stock
 from scenarios.watch.jobs import LATE, LONG, Job, Model, quietly
 
@@ -507,6 +507,52 @@ def _an_attack_on_an_embedding_that_rounds(device):
         job.update()
 
 
+def _noise_under_deepspeed(device):
+    _noise_that_is_taken_out_after_the_step(device, "zero0")
+
+
+def _a_trial_step_that_rounds_few_values(device):
+    """SAM, where most gradients are too small to move their weights."""
+    job = Job(device, lr=2e-5)
+    for step in range(1, 34):
+        with job.model.no_sync():
+            job.model(job.batch(step)).backward()
+        offsets = [(each.data, each.grad * 10.0 ** -(1 + n)) for n, each in enumerate(job.net.parameters())]
+        job.optimizer.zero_grad()
+        for values, offset in offsets:
+            values.add_(offset)
+        job.model(job.batch(step)).backward()
+        for values, offset in offsets:
+            values.sub_(offset)
+        job.update()
+
+
+def _a_probe_that_rank_0_evaluates_at_another_point(device):
+    """As a schedule-free optimizer's eval() and train() do."""
+    net = Model().requires_grad_(False)
+    net.head = nn.Sequential(nn.Linear(8, 128, bias=False), nn.Linear(128, 8).requires_grad_(False))
+    job = Job(device, net=net)
+    values = job.values_of("head.0.weight")
+    start = values.clone()
+    for step in STEPS:
+        job.step(step)
+        if job.rank == 0 and step % 5 == 0:
+            values.lerp_(start, 1 - 1 / 0.9).lerp_(start, 1 - 0.9)
+
+
+def _looks_with_an_optimizer_for_each_weight(device):
+    job, looks = Job(device), []
+    optimizers = [torch.optim.SGD([each], 0.01) for each in job.net.parameters()]
+    fingerprint = _sampler._fingerprints
+    _sampler._fingerprints = lambda copies: (looks.append(step), fingerprint(copies))[1]
+    for step in range(1, 9):
+        job.model(job.batch(step)).backward()
+        for each in optimizers:
+            each.step()
+        job.net.zero_grad()
+    return looks.count(7)
+
+
 def _replicas_that_step_layers_of_their_own(device):
     job = Job(device, "hsdp2")
     layers = job.net.image, job.net.audio
@@ -600,12 +646,16 @@ class TestLookAlikes:
             *(_local_sgd_with_no_step_to_be_seen, _local_sgd_that_zeroes_gradients_in_place),
             *(_local_sgd_whose_optimizer_clears_the_gradients, _a_trial_step_and_a_step_by_hand),
             *(_noise_that_is_taken_out_after_the_step, _noise_that_begins_at_a_sample, _noise_on_a_replicated_dtensor),
-            _an_attack_on_an_embedding_that_rounds,
+            *(_an_attack_on_an_embedding_that_rounds, _noise_under_deepspeed, _a_trial_step_that_rounds_few_values),
+            _a_probe_that_rank_0_evaluates_at_another_point,
             _two_models_of_one_shape_on_groups_of_their_own,
         ],
     )
     def test_replicas_that_could_be_mistaken(self, device, tmp_path, program):
         quietly(program, 2, device, tmp_path)
+
+    def test_many_optimizers_cost_one_look(self, device, tmp_path):
+        assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path) == [1, 1]
 
     def test_replicas_that_step_layers_of_their_own(self, device, tmp_path):
         require_hybrid_fsdp2(device)

@@ -55,10 +55,10 @@ _running: set[int] = set()
 
 
 def _first_values(gradients: list[Any]) -> Any:
-    from safe_modules._probes.fingerprints import first_values, plain_values
+    from safe_modules._probes.fingerprints import plain_values, some_values
 
     readable = (each for each in map(plain_values, reversed(gradients)) if each is not None)
-    return next((first_values(each, 1024).clone() for each in readable), None)
+    return next((some_values(each, 1024).clone() for each in readable), None)
 
 
 def _left_by_earlier_calls(stage: Any) -> list[Any]:

@@ -34,8 +34,8 @@ class Seen(NamedTuple):
     earlier_values: list[float]
     """As the step before ended. It is empty if there was no look then."""
 
-    written: list[int]
-    """The weights that the script has been seen to change between steps."""
+    written: list[int] | None
+    """The weights that the script has been seen to change between steps. `None` if it may have changed any."""
 
 
 class _Gap(NamedTuple):
@@ -61,8 +61,9 @@ class Subject(NamedTuple):
         if _differing_settings(mine, theirs) or mine.step != theirs.step:
             return False
         gaps = self._gaps(mine, theirs)
-        lasting = _differing(mine, theirs) - self._passing(mine, theirs, gaps)
-        return not lasting or self._is_rounding(len(lasting), [each for each in gaps if each.weight in lasting])
+        differing = _differing(mine, theirs)
+        lasting = differing - self._passing(mine, theirs, gaps)
+        return not lasting or _is_rounding(lasting, differing, gaps)
 
     def _gaps(self, mine: Seen, theirs: Seen) -> list[_Gap]:
         # A weight that began at zero is rounded on the scale of what was added to it.
@@ -79,21 +80,12 @@ class Subject(NamedTuple):
 
     def _passing(self, mine: Seen, theirs: Seen, gaps: list[_Gap]) -> set[int]:
         """The weights that both ranks' scripts perturb, as by noise that they take out after the step."""
-        if self.library == "DeepSpeed":  # Its step overwrites them, so no later sample would see the difference.
-            return set()
-        if not (mine.earlier_values and theirs.earlier_values):
+        if mine.written is None or theirs.written is None:
             return set(range(len(self.layout)))
         written = set(mine.written).intersection(theirs.written)
         steady = [each.is_steady for each in gaps if each.weight in written and each.is_beyond_rounding]
         has_lasted = sum(steady) >= 0.75 * len(steady) if steady else not self.sees_steps
         return set() if has_lasted else written
-
-    def _is_rounding(self, differing: int, gaps: list[_Gap]) -> bool:
-        """Rounding moves many values a little, some up and some down. A flipped bit moves one."""
-        if any(each.is_beyond_rounding for each in gaps):
-            return False
-        is_too_sparse_to_tell = len(gaps) < 8 and differing > (1 if gaps else max(len(self.layout) / 2, 1))
-        return len({each.size > 0 for each in gaps}) == 2 or is_too_sparse_to_tell
 
     def explain(self, difference: Difference) -> Finding:
         sides = difference.sides if len(difference.sides) > 1 else [[rank] for rank in difference.details]
@@ -135,6 +127,14 @@ class Subject(NamedTuple):
             "A rank changes these weights or their gradients alone, or its memory is faulty.",
             "If the script treats them alike on every rank, test that rank's device.",
         )
+
+
+def _is_rounding(lasting: set[int], differing: set[int], gaps: list[_Gap]) -> bool:
+    """Rounding moves many values a little, some up and some down. A flipped bit moves one."""
+    if any(each.is_beyond_rounding for each in gaps if each.weight in lasting):
+        return False
+    signs = [each.size > 0 for each in gaps if not each.is_beyond_rounding]
+    return len(set(signs)) == 2 or (len(signs) < 8 and len(differing) > 1)
 
 
 def plain_settings(groups: list[dict[str, Any]]) -> dict[str, int]:

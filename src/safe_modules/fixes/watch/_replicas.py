@@ -1,29 +1,23 @@
-"""Takes fingerprints of replicated weights, for the ranks to compare.
+"""Follows replicated models, and decides when their weights are sampled for the ranks to compare.
 
-They are taken as a step begins and as it ends, and the ranks differ only if both do: a script may undo noise of its own
-inside the step, or step a share and exchange it afterwards. A look at the end of the step before shows what the script
-itself has written since. The schedule goes by backward passes, so a rank that skips a step stays on it. Samples are
-compared only if the ranks have also made the same number of collectives.
+The schedule goes by backward passes, so a rank that skips a step stays on it.
 """
 
 from __future__ import annotations
 
 import collections
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from safe_modules._probes import fingerprints, models
+from safe_modules._probes import models
 from safe_modules._runtime import job
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes.watch import _parting, _progress, _samples, _weights
-from safe_modules.fixes.watch._copies import Copies, copies_in, is_replicated
+from safe_modules.fixes.watch import _progress, _sampler, _weights
+from safe_modules.fixes.watch._copies import is_replicated
 
-_FIRST_VALUES, _MOST_ACCUMULATION = 16, 2048
+_MOST_ACCUMULATION, _MOST_NEW_OPTIMIZERS = 2048, 3
 _PIPELINE = "deepspeed.runtime.pipe.engine.PipelineEngine"
 
 
@@ -31,9 +25,6 @@ class _Replicated:
     """A DDP module, a DeepSpeed engine, an FSDP1 model, or an optimizer of DTensors."""
 
     def __init__(self, reduced: set[int] | None = None, number: int = 0) -> None:
-        self.number = number
-        """Among the DDP modules of its group, which all ranks build in one order."""
-
         self.reduced = reduced
         """The ids of the parameters that DDP's reducer knows."""
 
@@ -45,19 +36,18 @@ class _Replicated:
         """Whether the last backward pass, and whether any, did not reduce its gradients."""
 
         self.has_an_optimizer = self.steps_on_local_gradients = False
-        self.schedule, self.samples = _progress.Schedule(), 0
-        self.series: dict[int, str] = {}
-        self.unfinished: list[tuple[Any, ...]] = []
-        """Samples that wait for their step's end."""
-
+        self.schedule, self.sampler = _progress.Schedule(), _sampler.Sampler(reduced, number)
         self.sampled_by: _progress.Steps | None = None
-        self.earlier: dict[object, list[fingerprints.Download]] = {}
-        """The look before the next sample, by the layers that it is of."""
+        self._count_at_last_step = self._count_per_step = self._turn = self._turns = 0
 
-        self.written: dict[str, set[int]] = collections.defaultdict(set)
-        """By series. It only grows, since rounding up and down may leave a fingerprint as it was."""
-
-        self.count_at_last_step = self.count_per_step = 0
+    def ends_the_step_before_a_sample(self, steps: _progress.Steps) -> bool:
+        """If the next step is like this one. Several optimizers may each take a turn, and the last one counts."""
+        if (count := self.count(steps)) != self._count_at_last_step:
+            self._count_per_step, self._count_at_last_step = count - self._count_at_last_step, count
+            self._turns, self._turn = self._turn, 0
+        self._turn += 1
+        may_be_last = 0 <= self._turn - self._turns <= _MOST_NEW_OPTIMIZERS
+        return may_be_last and not self.may_differ and self.schedule.has_come(count + self._count_per_step)
 
     def count(self, steps: _progress.Steps) -> int:
         """What the schedule goes by."""
@@ -74,8 +64,7 @@ _ddps: Slot[_Replicated] = Slot("ddps")
 _constructed: Slot[bool] = Slot("constructed")
 _others: Slot[_Replicated] = Slot("replicated")
 _stepped: Slot[tuple[int, list[weakref.ref[Any]]]] = Slot("stepped")
-_twins: collections.Counter[int | str] = collections.Counter()
-_downloads = fingerprints.Downloads()
+_ddps_by_group: collections.Counter[str] = collections.Counter()
 
 
 def note_a_new_ddp(ddp: Any) -> None:
@@ -85,8 +74,8 @@ def note_a_new_ddp(ddp: Any) -> None:
 def note_ddp(ddp: Any, parameters: Any) -> None:
     """Not a copy, which one rank may make alone, as for a moving average."""
     if ddp.process_group.size() > 1 and _constructed.get(ddp):
-        _twins[group := ddp.process_group.group_name] += 1
-        _ddps.set(ddp, _Replicated(set(map(id, parameters)), _twins[group]))
+        _ddps_by_group[group := ddp.process_group.group_name] += 1
+        _ddps.set(ddp, _Replicated(set(map(id, parameters)), _ddps_by_group[group]))
         _weights.note_model(ddp)
 
 
@@ -96,19 +85,19 @@ def note_armed(reducer: Any) -> None:
 
 
 def before_backward(watcher: Fix) -> None:
-    _downloads.collect()
+    _sampler.downloads.collect()
     for ddp, state in _ddps.items():
         was_local, state.is_local = state.is_local, not state.count_reduction()
         has_no_steps = not state.has_an_optimizer and _progress.latest.have_stopped()
         if was_local and not state.has_an_optimizer and not state.may_differ:  # An unseen step may have used them.
             state.may_differ = has_no_steps and not _has_gradients(ddp)
         state.has_been_local |= state.is_local
-        is_due = has_no_steps and not state.is_local and state.schedule.has_come(state.reductions)
+        is_due = has_no_steps and not (state.is_local or state.may_differ) and state.schedule.has_come(state.reductions)
         if is_due and _begins_a_step(ddp, state):
-            if not state.earlier:
-                _look_ahead_of_a_sample(ddp, state)
+            if not state.sampler.has_looked_ahead:
+                state.sampler.look_ahead(ddp)
             elif _sample(watcher, ddp, state, state.reductions, _progress.backwards, []):
-                _finish(ddp, state, looks_again=False)
+                state.sampler.finish(ddp, looks_again=False)
     for root in _weights.fsdp1_roots():
         if root._sync_gradients:
             _others.ensure(root, _Replicated).last_reduction = _progress.backwards
@@ -125,7 +114,7 @@ def _has_gradients(model: Any) -> bool:
 
 
 def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
-    _downloads.collect()
+    _sampler.downloads.collect()
     if not job.has_own_group() or _progress.backwards == steps.first_backward:
         return
     groups = getattr(getattr(stepper, "basic_optimizer", stepper), "param_groups", [])
@@ -141,18 +130,16 @@ def after_step(stepper: Any, steps: _progress.Steps) -> None:
     for owner, state in _replicated_by(stepper) if job.has_own_group() else ():
         if state.sampled_by is steps:  # ZeRO's step gathers the weights, which hides that they differed.
             state.sampled_by = None
-            _finish(owner, state, looks_again=not models.is_a(owner, models.ENGINE))
+            state.sampler.finish(owner, looks_again=not models.is_a(owner, models.ENGINE))
         if not steps.has_gradients:
             continue
         if models.is_a(owner, models.ENGINE):  # 1-bit Adam turns it off. A pipeline averages by itself.
             state.may_differ |= not owner.enable_backward_allreduce and not models.is_a(owner, _PIPELINE)
-            continue
-        # A closure makes the gradients inside the step, and an optimizer may clear them there.
-        state.may_differ |= state.steps_on_local_gradients or _has_local_gradients(owner, state, stepper, steps)
-        count, state.earlier = state.count(steps), {}
-        state.count_per_step, state.count_at_last_step = count - state.count_at_last_step or state.count_per_step, count
-        if state.schedule.has_come(count + state.count_per_step):
-            _look_ahead_of_a_sample(owner, state)
+        else:  # A closure makes the gradients inside the step, and an optimizer may clear them there.
+            state.may_differ |= state.steps_on_local_gradients or _has_local_gradients(owner, state, stepper, steps)
+        state.sampler.forget_the_look()
+        if state.ends_the_step_before_a_sample(steps):
+            state.sampler.look_ahead(owner)
 
 
 def _has_local_gradients(owner: Any, state: _Replicated, stepper: Any, steps: _progress.Steps) -> bool:
@@ -177,7 +164,7 @@ def _find_owners(stepper: Any) -> Iterator[Any]:
     if models.is_a(stepper, models.ENGINE):
         yield stepper
         return
-    parameters = _weights.parameters_of(stepper)
+    parameters = models.parameters_of(stepper)
     stepped = set(map(id, parameters))
     yield from (ddp for ddp, state in _ddps.items() if not stepped.isdisjoint(state.reduced or ()))
     for root in _weights.fsdp1_roots():
@@ -188,77 +175,7 @@ def _find_owners(stepper: Any) -> Iterator[Any]:
         yield stepper
 
 
-def _look_ahead_of_a_sample(owner: Any, state: _Replicated) -> None:
-    if not state.may_differ:
-        with fingerprints.looking():
-            state.earlier = {
-                each.layers: [_fingerprints(each), fingerprints.Download(_first_values(each))]
-                for each in copies_in(owner, state.reduced)
-            }
-
-
 def _sample(watcher: Fix, owner: Any, state: _Replicated, count: int, step: int, groups: list[dict[str, Any]]) -> bool:
-    if state.may_differ or not state.schedule.is_due(count):
-        return False
-    earlier, state.earlier, state.samples, state.unfinished = state.earlier, {}, state.samples + 1, []
-    with fingerprints.looking():
-        for copies in copies_in(owner, state.reduced):
-            counts = [models.collective_count(group) for group in copies.groups]
-            position = f"{count}.{step if None in counts else sum(filter(None, counts))}"
-            firsts = _first_values(copies)
-            layout = [
-                _parting.Entry(name, first.numel(), torch.finfo(first.dtype).eps)
-                for (name, _), first in zip(copies.weights, firsts, strict=True)
-            ]
-            is_early = state.samples <= 2 and step <= 2
-            about = _parting.Subject(copies.library, layout, step, is_early, sees_steps=state.has_an_optimizer)
-            members = models.compact(copies.members)
-            sample = _samples.Sample(watcher, _series(owner, state, copies), position, members, step, (), dict, about)
-            before = earlier.get(copies.layers) or [fingerprints.Download([])] * 2
-            offer = functools.partial(_offer, sample, state.written[sample.series], _parting.plain_settings(groups))
-            state.unfinished.append((offer, *before, fingerprints.Download(firsts), _fingerprints(copies)))
-    return True
-
-
-def _series(owner: Any, state: _Replicated, copies: Copies) -> str:
-    """Replicas may each step layers of their own, and exchange them. DDP modules are numbered within their group."""
-    shapes = _samples.digest_of([copies.members, copies.layers, owner.process_group.group_name if state.number else ""])
-    if shapes not in state.series:  # An actor and a critic may look the same.
-        _twins[shapes] += 1
-        state.series[shapes] = f"{shapes:x}.{state.number or _twins[shapes]}"
-    return state.series[shapes]
-
-
-def _first_values(copies: Copies) -> list[torch.Tensor]:
-    return [fingerprints.first_values(each.values, _FIRST_VALUES) for each in copies.weights]
-
-
-def _fingerprints(copies: Copies) -> fingerprints.Download:
-    return fingerprints.Download([fingerprints.fingerprint(each.values) for each in copies.weights])
-
-
-def _finish(owner: Any, state: _Replicated, looks_again: bool) -> None:
-    unfinished, state.unfinished = state.unfinished, []
-    with fingerprints.looking():
-        afterwards = (
-            [[_fingerprints(each)] for each in copies_in(owner, state.reduced)]
-            if looks_again
-            else [[]] * len(unfinished)
-        )
-    for (offer, *downloads), later in zip(unfinished, afterwards, strict=False):
-        _downloads.add(offer, *downloads, *later)
-    _downloads.collect()
-
-
-def _offer(
-    sample: _samples.Sample,
-    written: set[int],
-    settings: dict[str, int],
-    earlier_fingerprints: list[int],
-    earlier_values: list[float],
-    values: list[float],
-    *views: list[int],
-) -> None:
-    written |= _parting.unequal(views[0], earlier_fingerprints)
-    seen = _parting.Seen(sample.step, settings, views[0], values, earlier_values, list(written))
-    _samples.offered.append(sample._replace(digests=tuple(map(_samples.digest_of, views)), details=lambda: seen))
+    if is_due := not state.may_differ and state.schedule.is_due(count):
+        state.sampler.begin(watcher, owner, count, step, groups, sees_steps=state.has_an_optimizer)
+    return is_due

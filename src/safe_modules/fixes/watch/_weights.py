@@ -39,10 +39,6 @@ def fsdp1_units(root: nn.Module) -> list[Any]:
     return [each for each in root.modules() if models.is_a(each, models.FSDP1) and each._handle is not None]
 
 
-def parameters_of(optimizer: Any) -> list[Any]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
-
-
 def named_parameters(stepper: Any) -> Iterator[tuple[str, Any]]:
     """Those that an optimizer, a DeepSpeed engine or a module trains."""
     if isinstance(stepper, nn.Module):
@@ -54,7 +50,7 @@ def named_parameters(stepper: Any) -> Iterator[tuple[str, Any]]:
     for model in (model for model, _ in _models.items() if "_modules" in vars(model)):
         for name, each in _own_parameters(model):
             names[id(each)] = max(name, names.get(id(each), ""), key=len)
-    for position, each in enumerate(parameters_of(stepper)):
+    for position, each in enumerate(models.parameters_of(stepper)):
         if each.requires_grad and not nn.parameter.is_lazy(each):
             yield names.get(id(each), f"parameter {position} of the optimizer, of shape {list(each.shape)}"), each
 
@@ -74,5 +70,5 @@ def _held(parameter: Any) -> Any:
         return parameter
     if getattr(partition, "final_location", None) == "nvme":
         return None
-    share = models.zero3_share(parameter)
-    return partition.detach()[: share.stop - share.start]
+    start, stop = models.zero3_share(parameter)
+    return partition.detach()[: stop - start]
