@@ -204,10 +204,10 @@ def _use_an_average(device, wrapping, through_data, use):
     return [*outputs, outputs_of(average, device)]
 
 
-def _toggle_a_generator(device):
+def _toggle_a_generator(device, order=1):
     generator, critic = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device), "fsdp2")
-    optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.1) for each in (critic, generator)}
-    for _ in range(2):
+    optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.1) for each in (critic, generator)[::order]}
+    for _ in range(4):
         for trained, optimizer in optimizers.items():
             for each in optimizers:
                 each.requires_grad_(each is trained)
@@ -215,6 +215,22 @@ def _toggle_a_generator(device):
             optimizer.step()
             optimizer.zero_grad()
     return outputs_of(generator, device).tolist()
+
+
+def _toggle_a_generator_that_goes_first(device):
+    return _toggle_a_generator(device, order=-1)
+
+
+def _save_inside_a_summon_for_rank_0(device):
+    model = _wrap(two_layers(device), "fsdp1-orig")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        model(torch.eye(8, device=device)).mean().backward()
+        optimizer.step()
+        outputs_of(model, device)
+        with FullyShardedDataParallel.summon_full_params(model, writeback=False, rank0_only=True):
+            saved = [each.tolist() for each in model.state_dict().values()]
+    return saved if dist.get_rank() == 0 else None
 
 
 def _ask_a_teacher_for_its_dtype(device):
@@ -318,7 +334,11 @@ class TestAverages:
         torch.testing.assert_close(patched(_use_an_average, 2, device, wrapping, through_data, use)[0], expected)
 
     @pytest.mark.parametrize(
-        "job", [_toggle_a_generator, _ask_a_teacher_for_its_dtype, _update_the_copies, _preview_on_one_rank]
+        "job",
+        [
+            *(_toggle_a_generator, _toggle_a_generator_that_goes_first, _ask_a_teacher_for_its_dtype),
+            *(_update_the_copies, _preview_on_one_rank, _save_inside_a_summon_for_rank_0),
+        ],
     )
     def test_scripts_that_count_on_the_gathered_copies(self, device, job):
         assert patched(job, 2, device) == stock(job, 2, device)

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.distributed.fsdp._common_utils import _is_fsdp_flattened
 
 from safe_modules._probes import fingerprints
-from safe_modules._probes.models import is_dtensor, ranks_of
+from safe_modules._probes.models import is_dtensor, parameters_of, ranks_of
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
@@ -99,6 +99,12 @@ def note_up_to_date(unit: Any, by_the_script: bool) -> None:
     if (kept := _kept.get(unit)) is not None:
         kept.versions, kept.is_stepped = _versions(unit, kept), False
         kept.fingerprints = None if by_the_script else kept.fingerprints
+
+
+def note_gathering(unit: Any) -> None:
+    if _kept.get(unit) is not None:
+        Fsdp2.note_gathering(unit)
+        note_up_to_date(unit, by_the_script=unit._training_state.name == "IDLE")
 
 
 def note_step(optimizer: Any) -> None:
@@ -232,8 +238,7 @@ def _all_have(fix: Fix, unit: Any, kept: _Kept) -> bool:
 
 
 def _shards_of(optimizer: Any) -> set[int]:
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return {id(each) for each in parameters if is_dtensor(each) or _is_fsdp_flattened(each)}
+    return {id(each) for each in parameters_of(optimizer) if is_dtensor(each) or _is_fsdp_flattened(each)}
 
 
 def _versions(unit: Any, kept: _Kept) -> list[int]:

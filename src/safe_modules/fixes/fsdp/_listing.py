@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from safe_modules._probes.models import fsdp2_places
 from safe_modules._runtime.state import Slot
 
 _listed: Slot[list[tuple[weakref.ref[Any], str, bool]]] = Slot("listed")
@@ -18,9 +19,7 @@ _listed: Slot[list[tuple[weakref.ref[Any], str, bool]]] = Slot("listed")
 def list_the_shards(unit: Any) -> None:
     listed = _listed.ensure(unit, list)
     for each in unit.fsdp_params:
-        where = each._module_info
-        modules, names = [where.module, *where.shared_modules], [where.param_name, *where.shared_param_names]
-        for module, name in zip(modules, names, strict=True):
+        for module, name in fsdp2_places(each):
             if name in module._parameters and name not in vars(module):
                 vars(module)[name], module._parameters[name] = module._parameters[name], each.sharded_param
                 listed.append((weakref.ref(module), name, each.sharded_param.requires_grad))

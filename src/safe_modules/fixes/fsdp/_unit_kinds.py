@@ -6,6 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from safe_modules._runtime.state import Slot
+
+_required_grad: Slot[list[bool]] = Slot("required grad")
+"""For each FSDP2 unit: which of its parameters did, when it was last gathered."""
+
 
 class Fsdp1:
     """What is done to a `FlatParamHandle`."""
@@ -20,7 +25,8 @@ class Fsdp1:
     def is_gathered(handle: Any) -> bool:
         # Inside `summon_full_params`, or while its views are skipped, an update goes to the gathered copy.
         shows_shards = handle.is_sharded(handle.flat_param) and not handle._skipped_use_sharded_views
-        return shows_shards and not handle.needs_unshard()
+        # With `rank0_only`, the other ranks show their shards inside the block too.
+        return shows_shards and not handle.needs_unshard() and handle._training_state.name != "SUMMON_FULL_PARAMS"
 
     @staticmethod
     def shards(handle: Any) -> list[Tensor] | None:
@@ -62,5 +68,13 @@ class Fsdp2:
         return [*shards, *(getattr(each, "_local_tensor", each) for each in shards)]
 
     @staticmethod
+    def note_gathering(unit: Any) -> None:
+        _required_grad.set(unit, [each.sharded_param.requires_grad for each in unit.fsdp_params])
+
+    @staticmethod
     def reshard(unit: Any) -> None:
+        """A script that freezes or thaws a gathered module reaches its copies, which the next gather would undo."""
         unit._to_sharded()
+        for each, required_grad in zip(unit.fsdp_params, _required_grad.pop(unit) or (), strict=False):
+            if each.unsharded_param.requires_grad != required_grad:
+                each.sharded_param.requires_grad_(not required_grad)

@@ -37,7 +37,7 @@ FIX = Fix(
         *READING_TENSORS,
         Names("torch", "Tensor", "_version"),
         Names(_FLAT, "FlatParamHandle", "flat_param needs_unshard uses_sharded_strategy device"),
-        Names(_FLAT, "FlatParamHandle", "_skipped_use_sharded_views _uses_param_mixed_precision"),
+        Names(_FLAT, "FlatParamHandle", "_skipped_use_sharded_views _uses_param_mixed_precision _training_state"),
         Names(_FSDP1, "", "_unshard _reshard"),
         Names(_FLAT, "FlatParamHandle", "_free_unsharded_flat_param _sharding_strategy process_group is_sharded"),
         Names(_FLAT, "", "RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES"),
@@ -46,7 +46,7 @@ FIX = Fix(
         Names(FSDP2_UNIT, "FSDPParamGroup", "mesh_info _training_state _reshard_after_forward _use_post_forward_mesh"),
         Names(_FLAT, "FlatParameter", "_local_shard? _params?"),
         Names(FSDP2_UNIT, "FSDPParamGroup", "fsdp_params is_sharded _to_sharded _all_gather_result device"),
-        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param _module_info"),
+        Names(FSDP2_PARAMETER, "FSDPParam", "sharded_param unsharded_param _module_info"),
         Names(_FSDP2_MODULE, "FSDPModule", "_get_fsdp_state"),
         Names("torch.nn.modules.module", "Module", "_parameters?"),
         Names(_FSDP2_STATE, "FSDPState", "_fsdp_param_groups|_fsdp_param_group _state_ctx _is_root"),
@@ -98,7 +98,7 @@ def _fsdp2_is_unsharded(module: Any, /, *_: Any, **__: Any) -> None:
 @FIX.precedes(FSDP2_UNIT, "FSDPParamGroup._to_unsharded")
 def _fsdp2_is_gathered(unit: Any, /, *_: Any, **__: Any) -> None:
     if gathered := sys.modules.get(_LOGIC):
-        gathered.note_up_to_date(unit, by_the_script=unit._training_state.name == "IDLE")
+        gathered.note_gathering(unit)
 
 
 @FIX.precedes(FSDP2_UNIT, "foreach_reduce", "fsdp_params", "unsharded_grads", "reduce_scatter_group")
