@@ -101,14 +101,8 @@ def dumps(
                 raise NotImplementedError("an input or a buffer is itself sharded")
             values = local(value)
             is_freed = values.is_meta or values.untyped_storage().nbytes() < min(values.nbytes, 1)
-            needs_grad = value.requires_grad
-            return (
-                "tensor",
-                "" if is_freed else store.put(values),
-                str(values.device),
-                needs_grad,
-                numbers.setdefault(id(value), len(numbers)),
-            )
+            number = numbers.setdefault(id(value), len(numbers))
+            return "tensor", "" if is_freed else store.put(values), str(values.device), value.requires_grad, number
 
         def reducer_override(self, value: Any) -> Any:
             if type(value) in weakref.ProxyTypes:  # It would pass for the object that it stands for.

@@ -94,9 +94,6 @@ class Job:
             ours |= {"TMPDIR": str(self.folder / "tmp"), "PYTHONDONTWRITEBYTECODE": "1"}
         return os.environ | TRACKERS_OFF | ours
 
-    def replay_environment(self) -> dict[str, str]:
-        return os.environ | TRACKERS_OFF
-
     @contextlib.contextmanager
     def start(
         self, command: Sequence[str], environment: dict[str, str], run_folder: Path, layers: Path

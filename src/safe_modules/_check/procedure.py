@@ -167,9 +167,8 @@ class Procedure:
         if reason := resume.why_no_restart(original, self._job.is_in_place):
             return not_checked(reason)
         own_command = self._request.resume_command
-        if (
-            command := resume.with_the_checkpoint(own_command, original) if own_command else self._request.command
-        ) is None:
+        command = resume.with_the_checkpoint(own_command, original) if own_command else self._request.command
+        if command is None:
             return not_checked("the save went to no named file, so there is none to put in --resume-command")
         # A real restart would not draw what the first run drew from a generator that is not seeded.
         orders = dataclasses.replace(

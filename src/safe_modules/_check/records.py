@@ -140,6 +140,8 @@ class Recording:
     """It multiplies float32 in less, as TF32 does."""
 
     outputs: dict[int, tuple[tuple[int, ...], Sketch]] = field(default_factory=dict)
+    begins_gathered: bool = True
+    """An earlier call has left a whole copy of some sharded weights."""
 
 
 @dataclass

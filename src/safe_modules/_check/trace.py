@@ -164,9 +164,8 @@ class Reader:
 
     def rank_in_two_parts(self) -> int | None:
         places = {(trace.rank, path.parent) for path, trace in self._traces.items() if trace.backwards}
-        return next(
-            (rank for rank, times in collections.Counter(rank for rank, _ in places).items() if times > 1), None
-        )
+        counts = collections.Counter(rank for rank, _ in places)
+        return next((rank for rank, times in counts.items() if times > 1), None)
 
     def _read_on(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -257,9 +256,7 @@ class Run:
         return textwrap.shorten(lines[-1], 240)
 
     def blame_the_first_failure(self) -> bool:
-        failed = sorted(
-            (trace.failure.time, trace.rank, trace.failure.traceback) for trace in self.ranks if trace.failure
-        )
+        failed = sorted((each.failure.time, each.rank, each.failure.traceback) for each in self.ranks if each.failure)
         if failed:
             self.error, self.output = f"crashed on rank {failed[0][1]}", failed[0][2].rstrip()
         return bool(failed)

@@ -31,7 +31,9 @@ RELIES_ON = (
     Names(f"{_FSDP}._common_utils", "_FSDPState", "_handle"),
     Names(f"{_FSDP}._init_utils", "_init_ignored_module_states", "_ignored_params"),
     Names(f"{_FSDP}._init_utils", "_init_process_group_state_for_hybrid_shard", "_inter_node_pg"),
-    Names(f"{_FSDP}._flat_param", "FlatParamHandle", "flat_param uses_sharded_strategy"),
+    Names(
+        f"{_FSDP}._flat_param", "FlatParamHandle", "flat_param uses_sharded_strategy needs_unshard _full_param_padded"
+    ),
     Names(
         f"{_FSDP}._flat_param",
         "FlatParameter",
@@ -39,7 +41,7 @@ RELIES_ON = (
     ),
     Names(f"{_FSDP2}._fully_shard", "FSDPModule", "_get_fsdp_state"),
     Names(f"{_FSDP2}._fsdp_state", "FSDPState", "_fsdp_param_groups|_fsdp_param_group"),
-    Names(f"{_FSDP2}._fsdp_param", "FSDPParam", "sharded_param _module_info _unsharded_param?"),
+    Names(f"{_FSDP2}._fsdp_param", "FSDPParam", "sharded_param sharded_state _module_info _unsharded_param?"),
     Names("deepspeed.runtime.engine", "DeepSpeedEngine", "_take_model_step seq_data_parallel_group"),
     Names(f"{_ZERO}.partition_parameters", "Init", "ds_tensor? ds_numel? ds_shape? ds_process_group"),
     Names(f"{_ZERO}.stage3", "DeepSpeedZeroOptimizer_Stage3", "fp16_groups fp32_partitioned_groups_flat"),

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from safe_modules._check import launchers
 from safe_modules._check import records as r
-from safe_modules._check.job import Job, python_calling
+from safe_modules._check.job import TRACKERS_OFF, Job, python_calling
 from safe_modules._check.judges import (
     NAMES,
     Finding,
@@ -97,7 +97,7 @@ def replayed(job: Job, run: Run, timeout: float, show: Callable[[str], None]) ->
     (run.folder / "tasks").write_bytes(pickle.dumps((path, folder, tasks)))
     replay.why_not = "the replay did not finish, perhaps for lack of memory"
     command = [*python_calling(python, "replay"), str(run.folder)]
-    with job.start(command, job.replay_environment(), run.folder, run.layers) as process:
+    with job.start(command, os.environ | TRACKERS_OFF, run.folder, run.layers) as process:
         try:
             process.wait(timeout * len(tasks))
         except subprocess.TimeoutExpired:

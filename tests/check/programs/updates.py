@@ -13,6 +13,7 @@ from torch.distributed import pipelining
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 from transformers.optimization import Adafactor
 
@@ -178,6 +179,30 @@ def an_average_that_is_resharded():
 @finds(gradients="wrong: though its first call matched", cured_by="torch.fsdp-stale-weights", on_devices=True)
 def an_average_that_stays_gathered():
     with_an_average(fsdp1, False)
+
+
+class Tempered(nn.Module):
+    def forward(self, logits):
+        return logits / getattr(kit, "temperature", 1)
+
+
+@healthy(gradients="verified: 1 call of an untrained model")
+def an_average_that_reads_a_global_of_another_module():
+    def wrap(model):
+        return fsdp2(model[0], model if model[0].weight.requires_grad else model.append(Tempered()))
+
+    register_optimizer_step_post_hook(lambda *_: setattr(kit, "temperature", 0.5))
+    with_an_average(wrap, True)
+
+
+@healthy(replicas="note: differs between ranks 0 and 1", gradients="verified")
+def noise_that_is_taken_out_after_the_step():
+    optimizer, noise = adam(model := DDP(classifier())), torch.Generator().manual_seed(rank())
+    bias = model.module[0].bias.data
+    for batch in batches(1):
+        bias += (own := torch.randn(bias.shape, generator=noise) / 100)
+        train(model, optimizer, [batch])
+        bias -= own
 
 
 def in_a_pipeline(calls_in_a_step):

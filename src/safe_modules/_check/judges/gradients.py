@@ -258,14 +258,10 @@ class _Judge:
             step, trace = moment[rank], self._traces[rank]
             if name in step.update.usage.edited:
                 return "the script changes the gradient itself"
-            if any(trace.backwards[index].has_own_backward for index in self._backwards(moment, name, rank)):
+            backwards = [trace.backwards[index] for index in self._backwards(moment, name, rank)]
+            if any(each.has_own_backward for each in backwards):
                 return "it differs, but the model has a backward function of its own"
-            indices = (
-                call
-                for index in self._backwards(moment, name, rank)
-                for call in trace.backwards[index].output_gradients
-            )
-            calls = [self._plan[rank, call] for call in indices]
+            calls = [self._plan[rank, call] for backward in backwards for call in backward.output_gradients]
             calls = [each for each in calls if name in each.recording.weights]
             if calls and calls[-1].call.unsynced:
                 return "DDP is kept from averaging the gradients"

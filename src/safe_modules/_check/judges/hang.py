@@ -5,6 +5,7 @@ from __future__ import annotations
 from safe_modules._check.judges import Finding, count, not_checked, verified, wrong
 from safe_modules._check.trace import Run, Trace
 from safe_modules._probes.deadlock import PEER_HAS_GONE, Wait, find_deadlock
+from safe_modules._runtime.events import spell_ranks
 
 _MISMATCH_SECONDS, _CYCLE_SECONDS = 2, 10
 _CURE = "Make each collective on every rank, in the same order."
@@ -40,9 +41,7 @@ def whereabouts(ranks: list[Trace]) -> str:
         else:
             place = "finished" if trace.has_ended else "in no collective"
         places.setdefault(f"{place}, after {count(trace.step_count, 'step')}", []).append(trace.rank)
-    return "; ".join(
-        f"rank {first}{f' and {len(others)} more' * bool(others)} {place}" for place, (first, *others) in places.items()
-    )
+    return "; ".join(f"{spell_ranks(ranks)} {place}" for place, ranks in places.items())
 
 
 def judge(run: Run) -> Finding:

@@ -52,9 +52,8 @@ def judge_restart(as_it_is: Run, patched: Run) -> Patching | None:
     """For runs that were alike up to the save, and made it after the same step."""
     if bool(as_it_is.steps_of_all) != bool(patched.steps_of_all):
         return Patching(True, f"only the {'patched' if patched.steps_of_all else 'unpatched'} restart trains")
-    if (difference := comparison.first_difference(as_it_is, 0, patched)[0]) is None or _may_be_timing(
-        as_it_is, difference
-    ):
+    difference, _ = comparison.first_difference(as_it_is, 0, patched)
+    if difference is None or _may_be_timing(as_it_is, difference):
         return None
     return Patching(True, f"the first change is to {difference.what} after a restart")
 

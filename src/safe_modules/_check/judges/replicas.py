@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+
 from safe_modules._check.judges import Finding, count, gravest, not_checked, note, some, verified, wrong
 from safe_modules._check.judges.comparison import Moment, moments, number
-from safe_modules._check.trace import Run
+from safe_modules._check.trace import Run, Trace
 from safe_modules._probes.parting import cause_in_the_setup
+
+_LOCAL_SGD = "The script averages them now and then, as in local SGD.", "None, if that is meant."
 
 Pair = tuple[str, int, int]
 """A parameter, and two ranks that hold the same part of it."""
@@ -77,7 +81,10 @@ def _judge_declared(run: Run, history: dict[Pair, list[tuple[int, bool]]], all_m
     evidence, library = _evidence(parted), all_moments[-1][rank].layouts[name].library
     unsynced = {moment[rank].calls[-1].unsynced for moment in all_moments if moment[rank].calls}
     if "local SGD" in run.facts or _meet_again(history, parted):
-        return note(evidence, "The script averages them now and then, as in local SGD.", "None, if that is meant.")
+        return note(evidence, *_LOCAL_SGD)
+    if not any(unsynced) and all(map(_rewrites_its_weights, run.trainers)):
+        cause = "Every rank changes its weights between steps, as with noise or a trial step that it takes back."
+        return note(evidence, cause, "If they are meant to stay equal, change them alike on every rank.")
     if step == 1 and (found := cause_in_the_setup(library, True, ())):
         return wrong(evidence, *found)
     if "bypassed" in unsynced:
@@ -93,13 +100,16 @@ def _judge_declared(run: Run, history: dict[Pair, list[tuple[int, bool]]], all_m
     return wrong(evidence, cause, "Treat them alike on every rank, and set requires_grad before wrapping the model.")
 
 
+def _rewrites_its_weights(trace: Trace) -> bool:
+    own = [each.update for each in trace.steps if each.update.optimizer == 0]
+    return len(own) > 2 and all(one.after != later.before for one, later in itertools.pairwise(own[-3:]))
+
+
 def _judge_undeclared(history: dict[Pair, list[tuple[int, bool]]]) -> Finding | None:
     if not (parted := _parted(history)):
         return None
     if _meet_again(history, parted):
-        return note(
-            _evidence(parted), "The script averages them now and then, as in local SGD.", "None, if that is meant."
-        )
+        return note(_evidence(parted), *_LOCAL_SGD)
     cause = "They began equal, and no library keeps them so. That is right for local SGD, or for a layer split by hand."
     return note(_evidence(parted), cause, "If they are meant as copies, sum or average their gradients over the ranks.")
 
@@ -125,11 +135,8 @@ def _judge_twins(history: dict[Pair, list[tuple[int, bool]]], all_moments: list[
 
 
 def _judge_without_copies(run: Run, has_namesakes: bool) -> Finding:
-    if (
-        has_namesakes
-        and not any(run.stages().values())
-        and not any(layout.library for trace in run.trainers for layout in trace.layouts.values())
-    ):
+    has_a_library = any(layout.library for trace in run.trainers for layout in trace.layouts.values())
+    if has_namesakes and not (has_a_library or any(run.stages().values())):
         cause = "No library makes the ranks' models one. That is right for an ensemble, or a model split by hand."
         return note("the ranks have different weights from the start", cause, "For one model, wrap it in DDP or FSDP.")
     return not_checked("no two ranks hold the same part of a parameter")

@@ -20,11 +20,10 @@ def judge(replay: Replay) -> tuple[Finding | None, int]:
             continue
         first, first_error = firsts.setdefault((rank, name), (planned, error))
         tolerance = _LOW_PRECISION_TOLERANCE if planned.task.has_two_passes else _TOLERANCE
+        may_be_stale = planned.recording.begins_gathered and first.task.weights != planned.task.weights
         if error <= tolerance:
             matches.add((step, name))
-        elif (
-            first_error <= tolerance and error > _CONTRAST * first_error and first.task.weights != planned.task.weights
-        ):
+        elif may_be_stale and first_error <= tolerance and error > _CONTRAST * first_error:
             return wrong(
                 f"after step {step}, the output of the untrained {planned.call.model} is about {100 * error:.2g}% off "
                 "that of its weights in one process, though its first call matched",

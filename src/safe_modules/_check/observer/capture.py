@@ -47,7 +47,8 @@ class Capture:
         casts = any(each.compute_dtype in LOW_PRECISION for each in parameters)
         if rounds := _rounds_products(invocation):
             self._channel.note("half precision")
-        return r.Recording(key, weights, casts, invocation.kwargs.get(r.COUNT) is not None, doubts, rounds)
+        has_count, is_gathered = invocation.kwargs.get(r.COUNT) is not None, any(x.is_gathered for x in parameters)
+        return r.Recording(key, weights, casts, has_count, doubts, rounds, begins_gathered=is_gathered)
 
     def keep_outputs(self, recording: r.Recording, result: Any) -> None:
         """Of a call that has no graph."""
@@ -111,10 +112,9 @@ class Capture:
 def _rounds_products(invocation: copying.Invocation) -> bool:
     """cuDNN takes TF32 by default, and with `benchmark` any algorithm."""
     uses_cudnn = (isinstance(each, nn.RNNBase) or "Conv" in type(each).__name__ for each in invocation.model.modules())
+    is_on_cuda = invocation.device.type == "cuda"
     try:
-        return torch.get_float32_matmul_precision() != "highest" or (
-            invocation.device.type == "cuda" and any(uses_cudnn)
-        )
+        return torch.get_float32_matmul_precision() != "highest" or (is_on_cuda and any(uses_cudnn))
     except RuntimeError:  # The script has used the newer `fp32_precision`.
         return True
 

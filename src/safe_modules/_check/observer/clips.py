@@ -11,7 +11,7 @@ from torch import Tensor
 
 from safe_modules._check import records as r
 from safe_modules._check.observer.models import Parameter, gradient_of
-from safe_modules._probes.models import is_dtensor
+from safe_modules._probes.models import is_dtensor, parameters_of
 
 Looking = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -41,7 +41,7 @@ class Clips:
         """A scaler does that once for each optimizer in a step, at the latest as it steps."""
         if id(optimizer) not in self._unscaled and scaler.is_enabled():
             self._unscaled.add(id(optimizer))
-            held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            held = set(map(id, parameters_of(optimizer)))
             for clip, ids in self._made:
                 clip.loss_scale = scaler.get_scale() if ids & held else clip.loss_scale
 

@@ -43,6 +43,8 @@ class Parameter:
     stand_in: Tensor | None = None
     """What FSDP puts in the graph in its place."""
 
+    is_gathered: bool = False
+
 
 class Models:
     """All modules that have been called for training, or wrapped. It keeps none alive."""
@@ -87,9 +89,8 @@ class Models:
                     found[id(module), name] = by_tensor[id(tensor)] = by_tensor.get(id(tensor)) or _parameter(tensor)
         prefixes = {id(module): self._prefixes[module] for module in modules}
         order = {key: position for position, key in enumerate(prefixes)}
-        found = dict(
-            sorted((each for each in found.items() if each[0][0] in order), key=lambda each: order[each[0][0]])
-        )
+        known = (each for each in found.items() if each[0][0] in order)
+        found = dict(sorted(known, key=lambda each: order[each[0][0]]))
         for (module_id, name), parameter in found.items():
             parameter.name = parameter.name or prefixes[module_id] + name
         for module in modules:
@@ -120,14 +121,10 @@ def _parameter(tensor: Any) -> Parameter:
         return Parameter(dtensor_layout(tensor), local(tensor), tensor)
     if getattr(tensor, "ds_tensor", None) is None:
         return Parameter(Layout(tuple(tensor.shape), Span(0, tensor.numel()), alone()), tensor.detach(), tensor)
-    team, span = ranks_of(tensor.ds_process_group), zero3_span(tensor)
+    team, span = ranks_of(tensor.ds_process_group), Span(*probes.zero3_share(tensor))
     layout = Layout(tuple(tensor.ds_shape), span, team, "ZeRO-3", peers=team)
-    return Parameter(layout, tensor.ds_tensor.detach()[: span.stop - span.start], tensor)
-
-
-def zero3_span(tensor: Any) -> Span:
-    share = probes.zero3_share(tensor)
-    return Span(share.start, share.stop)
+    shard = tensor.ds_tensor.detach()[: span.stop - span.start]
+    return Parameter(layout, shard, tensor, is_gathered=bool(tensor.numel()))
 
 
 def dtensor_layout(tensor: Any, data_parallel_dimensions: int = 0) -> Layout:
@@ -171,12 +168,11 @@ def _sharded_by_fsdp(module: Any) -> Iterator[tuple[Slot, Parameter]]:
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
         for each in (each for group in groups for each in group.fsdp_params):
-            tensor, info = each.sharded_param, each._module_info
-            layout = dtensor_layout(tensor, each.mesh_info.mesh.ndim)
+            layout = dtensor_layout(tensor := each.sharded_param, each.mesh_info.mesh.ndim)
             parameter = Parameter(layout, local(tensor), tensor, compute_dtype=each.mp_policy.param_dtype)
             parameter.stand_in = getattr(each, "_unsharded_param", None)
-            owners = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)
-            yield from (((id(owner), name), parameter) for owner, name in owners)
+            parameter.is_gathered = each.sharded_state.name != "SHARDED"
+            yield from (((id(owner), name), parameter) for owner, name in probes.fsdp2_places(each))
 
 
 def _sharded_by_fsdp1(unit: Any) -> Iterator[tuple[Slot, Parameter]]:
@@ -187,13 +183,14 @@ def _sharded_by_fsdp1(unit: Any) -> Iterator[tuple[Slot, Parameter]]:
     team = group if unit._handle.uses_sharded_strategy else alone()
     replicas = alone() if copies is None else ranks_of(copies)
     peers = group if copies is None or copies is unit.process_group else ranks_of(None)
+    is_gathered = hasattr(flat, "_full_param_padded") and not unit._handle.needs_unshard()  # Not before its first use.
     shard, members = probes.fsdp1_shard(flat), {}
     for position, (share, shape) in enumerate(zip(probes.fsdp1_shares(flat), flat._shapes, strict=True)):
         layout = Layout(tuple(shape), Span(share.elements.start, share.elements.stop), team, "FSDP1", replicas, peers)
         holder, place = (flat, share.window) if flat._params is None else (flat._params[position], None)
         dtype = unit.mixed_precision.param_dtype
         parameter = Parameter(layout, shard[share.window], holder, place, compute_dtype=dtype, stand_in=flat)
-        members[id(share.module), share.name] = parameter
+        members[id(share.module), share.name], parameter.is_gathered = parameter, is_gathered
     for tied in flat._shared_param_infos:
         members[id(tied.module), tied.param_name] = members[id(tied.prim_module), tied.prim_param_name]
     yield from members.items()

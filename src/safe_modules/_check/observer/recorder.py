@@ -106,14 +106,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _looking(self, topic: str) -> Iterator[None]:
-        """None of the script's modes sees our operations, or changes them."""
-        with (
-            self._channel.containing(topic),
-            torch.no_grad(),
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableAutocast(),
-            _disable_current_modes(),
-        ):
+        with self._channel.containing(topic), fingerprints.looking(), _disable_current_modes():
             yield
 
     @contextlib.contextmanager
@@ -338,11 +331,7 @@ class Recorder:
         stepper, reader = self._steps.pop(), self._reader
         if self._is_in_backward:
             return
-        if (
-            reader is not None
-            and isinstance(stepper, torch.optim.Optimizer)
-            and (len(self._steps) == bool(reader.engine))
-        ):
+        if reader and isinstance(stepper, torch.optim.Optimizer) and len(self._steps) == bool(reader.engine):
             with self._looking("steps"):
                 reader.after(stepper)
             self._keep_for_the_update(UpdateCapture.after, stepper)
@@ -355,9 +344,8 @@ class Recorder:
             if reader is not None:
                 self._close(reader, stepper)
                 # Loading a checkpoint may take a step on zeros, to make the state, and ZeRO may skip one.
-                is_real = bool(reader.holders) and (
-                    (is_real and any(reader.update.rates)) or reader.update.has_gradient
-                )
+                has_an_effect = (is_real and any(reader.update.rates)) or reader.update.has_gradient
+                is_real = bool(reader.holders) and has_an_effect
         if is_real:
             self.optimizers[stepper] = number, self.backward_count
             update = r.Update(None, events.users_line(), {}) if reader is None else reader.update

@@ -14,11 +14,7 @@ from safe_modules._check.observer import zero
 from safe_modules._check.observer.ledger import Ledger, sample
 from safe_modules._check.observer.models import Parameter, gradient_of
 from safe_modules._check.tensors import LOW_PRECISION, digest, digest_of, leaves, local, sketch
-from safe_modules._probes.models import ENGINE, is_a, is_dtensor
-
-
-def holders_of(optimizer: Any) -> list[Tensor]:
-    return [holder for group in optimizer.param_groups for holder in group["params"]]
+from safe_modules._probes.models import ENGINE, is_a, is_dtensor, parameters_of
 
 
 def shares(parameters: Iterable[Parameter]) -> dict[str, r.Share]:
@@ -52,17 +48,14 @@ class StepReader:
         groups = [group for group in optimizer.param_groups if group["params"]]
         self.update.rates += tuple(float(group["lr"]) for group in groups if group.get("lr") is not None)
         for group in groups:
-            settings = (
-                (key, value) for key, value in sorted(group.items()) if key not in ("params", "lr", "initial_lr")
-            )
-            self._state["settings"] += [value for _, value in leaves(dict(settings)) if type(value) is float]
-        for holder in holders_of(optimizer):
+            settings = {key: group[key] for key in sorted(group.keys() - {"params", "lr", "initial_lr"})}
+            self._state["settings"] += [value for _, value in leaves(settings) if type(value) is float]
+        for holder in parameters_of(optimizer):
             for key, value in leaves(optimizer.state.get(holder, {})):
                 if isinstance(value, Tensor | int | float):
-                    self._state[key].append(
-                        digest(value) if isinstance(value, Tensor) and value.dim() else float(value)
-                    )
-        new = [holder for holder in holders_of(optimizer) if id(holder) not in self.holders]
+                    seen = digest(value) if isinstance(value, Tensor) and value.dim() else float(value)
+                    self._state[key].append(seen)
+        new = [holder for holder in parameters_of(optimizer) if id(holder) not in self.holders]
         self.holders |= {id(holder): holder for holder in new}
         self._digests["before"] += map(self._digest_of_weights, new)
         self._samples |= {id(each): sample(each, 256) for each in new if each.dtype in LOW_PRECISION}
@@ -118,7 +111,7 @@ class StepReader:
         return found
 
     def after(self, optimizer: Any) -> None:
-        for holder in holders_of(optimizer):
+        for holder in parameters_of(optimizer):
             self._digests["after"].append(self._digest_of_weights(holder))
             if (earlier := self._samples.pop(id(holder), None)) is not None and holder.grad is not None:
                 moved, has_gradient = earlier != sample(holder, 256), sample(holder.grad, 256) != 0
@@ -132,8 +125,8 @@ class StepReader:
         )
         if self._moved and len(moved := torch.cat(self._moved)):
             update.share_moved = float(moved.double().mean())
-        own = zero.trained_by(owner) or list(self.holders.values()) if self.engine else holders_of(owner)
-        held = {id(holder) for holders in (own, *map(holders_of, optimizers)) for holder in holders}
+        own = zero.trained_by(owner) or list(self.holders.values()) if self.engine else parameters_of(owner)
+        held = {id(holder) for holders in (own, *map(parameters_of, optimizers)) for holder in holders}
         idle = (each for each in own if id(each) not in self._by_holder and each.grad is None and each.requires_grad)
         unheld = (each for each in self._parameters if id(each.holder) not in held and each.holder.grad is not None)
         twice = (key for key, count in collections.Counter(map(id, own)).items() if count > 1)

@@ -15,7 +15,7 @@ from safe_modules._check import records as r
 from safe_modules._check.observer import zero
 from safe_modules._check.observer.models import Parameter, gradient_of, whole_size
 from safe_modules._check.tensors import Store, leaves, local
-from safe_modules._probes.models import is_dtensor
+from safe_modules._probes.models import is_dtensor, parameters_of
 
 _FEWEST_ELEMENTS, _MOST_ELEMENTS, _SHARE_OF_ELEMENTS = 1 << 20, 1 << 26, 1 / 32
 _LARGEST_SETTING = 1024
@@ -79,7 +79,7 @@ class UpdateCapture:
             stepped.after = r.Stored(self._store.put(piece.weights), piece.layout)
 
     def _recorded(self, optimizer: Any) -> Iterator[tuple[r.Stepped, _Piece]]:
-        for _, piece in self._pieces([each for group in optimizer.param_groups for each in group["params"]]):
+        for _, piece in self._pieces(parameters_of(optimizer)):
             if (stepped := self.recording.parameters.get(piece.parameter.name)) is not None:
                 yield stepped, piece
 

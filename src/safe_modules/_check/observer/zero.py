@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safe_modules._check.observer.models import zero3_span
 from safe_modules._check.records import Ranks, Span
 from safe_modules._check.tensors import local
-from safe_modules._probes.models import alone, ranks_of
+from safe_modules._probes.models import alone, ranks_of, zero3_share
 
 
 class Fragment(NamedTuple):
@@ -30,7 +29,7 @@ def fragments(engine: Any, flat: Tensor) -> Iterator[Fragment]:
     if hasattr(zero, "fp32_partitioned_groups_flat"):  # Stage 3.
         offset = 0
         for parameter in _group_of(flat, zero.fp32_partitioned_groups_flat, zero.fp16_groups):
-            yield Fragment(parameter, zero3_span(parameter), offset, ranks_of(parameter.ds_process_group))
+            yield Fragment(parameter, Span(*zero3_share(parameter)), offset, ranks_of(parameter.ds_process_group))
             offset += parameter.ds_tensor.ds_numel
     elif hasattr(zero, "real_dp_process_group"):  # Stages 1 and 2, and the optimizer for bfloat16.
         partitions = getattr(zero, "single_partition_of_fp32_groups", None) or zero.fp32_groups_flat_partition

@@ -116,22 +116,23 @@ class Replayer:
             found.outputs[position] = tuple(output.shape), sketch(output.detach(), tuple(output.shape))
         for name, parameter in parameters.items():
             if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(
-                    functools.partial(self._add_up, task, found, name, is_precise)
-                )
-                parameter.register_post_accumulate_grad_hook(functools.partial(_keep_a_sketch, found, name))
+                hook = functools.partial(self._take_the_gradient, task, found, name, is_precise)
+                parameter.register_post_accumulate_grad_hook(hook)
         for remaining, sent in zip(reversed(range(len(task.output_gradients))), task.output_gradients, strict=True):
             found.gradients.append({})
             gradients = [self._store.get(key).to(outputs[position]).detach() for position, key in sent]
             torch.autograd.backward([outputs[position] for position, _ in sent], gradients, retain_graph=remaining > 0)
         return found
 
-    def _add_up(self, task: Task, found: Pass, name: str, is_precise: bool, parameter: Tensor) -> None:
+    def _take_the_gradient(self, task: Task, found: Pass, name: str, is_precise: bool, parameter: Tensor) -> None:
+        """It is freed, so that one is in memory at a time. A checkpoint may add to it again."""
+        assert parameter.grad is not None
+        gradient, parameter.grad = parameter.grad.to_dense(), None
         place, names, weight = task.summed[len(found.gradients) - 1]
-        if name in names and is_precise != task.has_two_passes and parameter.grad is not None:
-            self._sums[place, name] = weight * parameter.grad.to_dense().float().cpu() + self._sums.get(
-                (place, name), 0
-            )
+        if name in names and is_precise != task.has_two_passes:
+            self._sums[place, name] = weight * gradient.float().cpu() + self._sums.get((place, name), 0)
+        new, earlier = sketch(gradient, tuple(parameter.shape)), found.gradients[-1].get(name, r.NOTHING)
+        found.gradients[-1][name] = tuple(map(sum, zip(new, earlier, strict=True)))
 
     def _share_of_the_mean(self, task: Task) -> float:
         call, _ = self._load(task, None)
@@ -141,11 +142,3 @@ class Replayer:
             with torch.no_grad():
                 losses.append(float(dict(tensors_in(call.model(*call.args, **kwargs)))["loss"]))
         return losses[0] / losses[1]
-
-
-def _keep_a_sketch(found: Pass, name: str, parameter: Tensor) -> None:
-    """And free the gradient, so that one is in memory at a time. A checkpoint may add to it again."""
-    gradient, parameter.grad = parameter.grad, None
-    assert gradient is not None
-    new = sketch(gradient.to_dense(), tuple(parameter.shape))
-    found.gradients[-1][name] = tuple(map(sum, zip(new, found.gradients[-1].get(name, [0.0] * len(new)), strict=True)))

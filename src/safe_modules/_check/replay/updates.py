@@ -76,9 +76,8 @@ class UpdateReplayer:
                 parameters[name].data.copy_(starts[name])
                 gradient = gradients(place, name)
                 parameters[name].grad = None if gradient is None else gradient.to(starts[name], copy=True)
-                groups.setdefault(first.group, self._load(first.group) | {"params": []})["params"].append(
-                    parameters[name]
-                )
+                group = groups.setdefault(first.group, self._load(first.group) | {"params": []})
+                group["params"].append(parameters[name])
             # Such as the scale, and the sign of an overflow, which a loss scaler gives to a fused optimizer.
             vars(optimizer).update(
                 {key: x for key, x in self._load(step.optimizer)[1].items() if isinstance(x, Tensor)}
