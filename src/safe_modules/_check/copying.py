@@ -9,6 +9,7 @@ import collections
 import copyreg
 import importlib
 import io
+import itertools
 import pickle
 import sys
 import threading
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from safe_modules._check.tensors import Store, local
-from safe_modules._probes.models import is_dtensor, unwrapped
+from safe_modules._probes.models import is_a, is_dtensor, unwrapped
 from safe_modules._runtime.functions import home_of, layers
 
 _PARALLEL_LIBRARIES = (
@@ -38,6 +39,7 @@ _PARALLEL_LIBRARIES = (
     "transformers.integrations.tensor_parallel",
 )
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_NEVER_COPIED = (weakref.ref, threading.Thread, io.IOBase, itertools.cycle, itertools.chain, enumerate, zip, map)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _UNUSED_HOOKS = (
     "_state_dict_hooks",
@@ -115,7 +117,7 @@ def dumps(
                 state = _state(value, by_module[id(value)])
                 return object.__new__, (_own_class(value),), state, None, None, _set_state
             is_state = not isinstance(value, type | types.FunctionType) and _is_parallel(type(value).__module__)
-            if is_state or isinstance(value, weakref.ref):
+            if is_state or isinstance(value, _NEVER_COPIED) or is_a(value, "tqdm.std.tqdm"):
                 return _same, (None,)
             if type(value) in _LOCKS:
                 return threading.RLock, ()
@@ -144,8 +146,6 @@ def loads(data: bytes, tensor: Callable[[str, str, bool], Any], parameter: Any =
 
 def _is_a_live_handle(value: Any) -> bool:
     """Such as an autograd node, a stream or a socket. A forward that needs one then fails in the replay."""
-    if isinstance(value, threading.Thread):
-        return True
     if isinstance(value, type | types.FunctionType) or type(value) in copyreg.dispatch_table:
         return False
     try:

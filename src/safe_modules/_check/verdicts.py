@@ -75,10 +75,14 @@ def judge_run(
         "updates": lambda: updates.judge(run, outcomes),
         "resume": lambda: not_checked("one run was recorded, and no restart"),
     }
-    return found | {name: _within_sight(run, judge()) for name, judge in judges.items() if name in names}
+    return found | {name: _within_sight(run, judge) for name, judge in judges.items() if name in names}
 
 
-def _within_sight(run: Run, finding: Finding) -> Finding:
+def _within_sight(run: Run, judge: Callable[[], Finding]) -> Finding:
+    try:
+        finding = judge()
+    except Exception as error:  # A traceback would lose the other verdicts, and exit as "wrong" does.
+        return not_checked(f"safe_modules failed to judge this job, with {error!r}. Please report that")
     if finding.verdict != "wrong" or r.GRAPHED not in run.facts:
         return finding
     return dataclasses.replace(finding, verdict="note", detail=f"{finding.detail}; but a CUDA graph hid some steps")

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import itertools
 import sys
 
 import deepspeed
@@ -15,6 +16,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 from transformers.optimization import Adafactor
 
 from check.programs import kit
@@ -225,6 +227,51 @@ def a_pipeline():
 @finds(gradients="wrong: that of one process", cause="schedule", cured_by="torch.pipeline-accumulation")
 def a_pipeline_that_accumulates():
     in_a_pipeline(2)
+
+
+@finds(gradients="not checked: with no backward()", hang="verified")
+def a_zero_bubble_pipeline():
+    parts = nn.ModuleList(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(2))
+    stages = [pipelining.PipelineStage(each, rank() + 2 * n, 4, kit.here()) for n, each in enumerate(parts)]
+    schedule, optimizer = pipelining.ScheduleInterleavedZeroBubble(stages, 2, mse_loss), adam(parts)
+    for features, _ in DataLoader(kit.examples(32), 4):
+        schedule.step(target=features) if rank() else schedule.step(features)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@finds(gradients="not checked: with no backward()", replicas="verified")
+def sets_its_own_gradients():
+    optimizer = adam(model := classifier())
+    for features, labels in batches(1):
+        parameters, loss = list(model.parameters()), cross_entropy(model(features), labels)
+        for each, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            each.grad = gradient
+            dist.all_reduce(each.grad)
+        optimizer.step()
+
+
+class ClearsAfterItsClosure(torch.optim.Optimizer):
+    def step(self, closure):
+        closure()
+        for each in self.param_groups[0]["params"]:
+            each.data -= 0.01 * each.grad
+        self.zero_grad()
+
+
+@healthy()
+def a_step_that_clears_the_gradients_of_its_closure():
+    optimizer = ClearsAfterItsClosure((model := DDP(classifier())).parameters(), {"lr": 0.01})
+    for features, labels in batches(1):
+        optimizer.step(lambda: cross_entropy(model(features), labels).backward())  # noqa: B023
+
+
+@healthy(updates="verified")
+def holds_a_log_a_progress_bar_and_its_batches():
+    model = classifier()
+    with open("log", "a") as model.log:
+        model.bar, model.batches = tqdm(total=5), [itertools.cycle(batches()), enumerate(batches())]
+        train(DDP(model), data=batches(1))
 
 
 @healthy(data="not checked: one rank feeds", replicas="not checked")

@@ -70,11 +70,13 @@ def judge(run: Run, replay: Replay) -> Finding:
     if trouble := run.trouble("steps", "calls"):
         return not_checked(trouble)
     for trace in run.trainers:
-        if trace.backwards and all(each.loss is not None and math.isnan(each.loss) for each in trace.backwards):
+        if not trace.backwards:
+            return not_checked(f"rank {trace.rank} makes its gradients with no backward(), as by autograd.grad")
+        if all(each.loss is not None and math.isnan(each.loss) for each in trace.backwards):
             return not_checked(f"on rank {trace.rank}, the loss at {trace.backwards[0].line} is NaN in every step")
     judged = _Judge(run, replay)
     for moment in moments(run):
-        if all(step.update.gradients is not None for step in moment.values()):
+        if all(step.update.gradients is not None and step.backwards.stop for step in moment.values()):
             judged.add(moment)
     own, (second, calls) = _conclude(run, judged.tally), second_models.judge(replay)
     if own.verdict == "verified" and calls:

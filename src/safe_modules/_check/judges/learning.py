@@ -30,7 +30,8 @@ def judge(run: Run, with_short_epochs: Run | None) -> Finding:
         return gravest([*modes, not_checked(f"{names[0]} holds NaN, and no loss shows whether it is used")])
     first, last = (run.trainers[0].steps[each].update.weights for each in (0, -1))
     is_moved_otherwise = not any(x.before != x.after for x in updates) and any(first.get(x) != last[x] for x in last)
-    if updates[0].optimizer is None or is_moved_otherwise:
+    clears_its_gradients = all(each.before != each.after and not each.gradient_marks for each in updates)
+    if updates[0].optimizer is None or is_moved_otherwise or clears_its_gradients:
         return gravest([*modes, verified(f"the weights had no NaN, and changed over {steps}")])
     if not any(each.has_gradient for each in updates):
         cause = "The loss does not depend on the weights that the optimizer holds, or their gradients are cleared."

@@ -81,10 +81,8 @@ def _judge_loss(trace: Trace, steps: list[Step]) -> Finding | None:
     """Only what happens in every step: a script may well skip a bad batch."""
     if len(steps) < 2:
         return None
-    if all(step.update.usage.wiped and not step.update.gradient_marks for step in steps) or all(
-        step.update.usage.wiped and step.update.before == step.update.after and not any(step.update.gradient_marks)
-        for step in steps
-    ):
+    updates = [step.update for step in steps]  # One that has moved the weights may have cleared its own gradients.
+    if all(each.usage.wiped and each.before == each.after and not any(each.gradient_marks) for each in updates):
         evidence = f"the gradients were gone before each step, at {steps[0].update.line}"
         return wrong(evidence, "zero_grad() comes between backward() and step().", "Move it after the step.")
     lost = [_thrown_away(trace, step) for step in steps]
