@@ -540,8 +540,10 @@ def _a_probe_that_rank_0_evaluates_at_another_point(device):
             values.lerp_(start, 1 - 1 / 0.9).lerp_(start, 1 - 0.9)
 
 
-def _looks_with_an_optimizer_for_each_weight(device):
-    job, looks = Job(device), []
+def _looks_with_an_optimizer_for_each_weight(device, strategy):
+    net = Model()
+    net.stem = nn.Sequential(*(nn.Linear(8, 8) for _ in range(10)))
+    job, looks = Job(device, strategy, net), []
     optimizers = [torch.optim.SGD([each], 0.01) for each in job.net.parameters()]
     fingerprint = _sampler._fingerprints
     _sampler._fingerprints = lambda copies: (looks.append(step), fingerprint(copies))[1]
@@ -550,7 +552,7 @@ def _looks_with_an_optimizer_for_each_weight(device):
         for each in optimizers:
             each.step()
         job.net.zero_grad()
-    return looks.count(7)
+    return looks.count(6), looks.count(7)
 
 
 def _replicas_that_step_layers_of_their_own(device):
@@ -655,7 +657,11 @@ class TestLookAlikes:
         quietly(program, 2, device, tmp_path)
 
     def test_many_optimizers_cost_one_look(self, device, tmp_path):
-        assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path) == [1, 1]
+        assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "ddp") == [(0, 1)] * 2
+
+    def test_optimizers_that_are_not_sampled_cost_no_look(self, device, tmp_path):
+        require_hybrid_fsdp2(device)
+        assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "hsdp2") == [(0, 16)] * 2
 
     def test_replicas_that_step_layers_of_their_own(self, device, tmp_path):
         require_hybrid_fsdp2(device)

@@ -47,7 +47,8 @@ class _Replicated:
             self._turns, self._turn = self._turn, 0
         self._turn += 1
         may_be_last = 0 <= self._turn - self._turns <= _MOST_NEW_OPTIMIZERS
-        return may_be_last and not self.may_differ and self.schedule.has_come(count + self._count_per_step)
+        is_sampled = self.sampler.count > 0 and not self.may_differ  # Not all of a job's many optimizers are.
+        return may_be_last and is_sampled and self.schedule.has_come(count + self._count_per_step)
 
     def count(self, steps: _progress.Steps) -> int:
         """What the schedule goes by."""

@@ -57,7 +57,7 @@ class _Series:
 class Sampler:
     def __init__(self, reduced: set[int] | None, number: int) -> None:
         """A DDP module has a `number` among those of its group, which all ranks build in one order."""
-        self._reduced, self._number, self._count = reduced, number, 0
+        self._reduced, self._number, self.count = reduced, number, 0
         self._series: dict[int, _Series] = {}
         self._earlier: dict[object, list[Download]] | None = None
         self._unfinished: list[tuple[Any, ...]] = []
@@ -77,7 +77,7 @@ class Sampler:
     def begin(
         self, watcher: Fix, owner: Any, count: int, step: int, groups: list[dict[str, Any]], sees_steps: bool
     ) -> None:
-        earlier, self._earlier, self._count, self._unfinished = self._earlier or {}, None, self._count + 1, []
+        earlier, self._earlier, self.count, self._unfinished = self._earlier or {}, None, self.count + 1, []
         with fingerprints.looking():
             for copies in copies_in(owner, self._reduced):
                 counts = [models.collective_count(group) for group in copies.groups]
@@ -87,7 +87,7 @@ class Sampler:
                     _parting.Entry(name, values.numel(), torch.finfo(values.dtype).eps)
                     for (name, _), values in zip(copies.weights, some, strict=True)
                 ]
-                about = _parting.Subject(copies.library, layout, step, self._count <= 2 and step <= 2, sees_steps)
+                about = _parting.Subject(copies.library, layout, step, self.count <= 2 and step <= 2, sees_steps)
                 members = models.compact(copies.members)
                 sample = _samples.Sample(watcher, series.name, position, members, step, (), dict, about)
                 offer = functools.partial(series.offer, sample, _parting.plain_settings(groups))
