@@ -72,5 +72,5 @@ def _write(copy, diff, first_commit, message):
     # The contributor's settings, such as diff.noprefix, must not change the file's form.
     plain = {**os.environ, **_NOBODY, **variables, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
     commit = copy.git("commit-tree", "-p", "release", "HEAD^{tree}", input=message, env=plain).strip()
-    form = ["--unified=1", "--zero-commit", "--no-signature", "--abbrev=12"]
+    form = ["--unified=3", "--zero-commit", "--no-signature", "--abbrev=12"]
     diff.path.write_text(copy.git("format-patch", "-1", "--stdout", *form, commit, env=plain), encoding="utf-8")
