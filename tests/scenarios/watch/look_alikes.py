@@ -527,6 +527,20 @@ def _a_trial_step_that_rounds_few_values(device):
         job.update()
 
 
+def _a_trial_step_that_rounds_one_value(device):
+    """On any processor, it leaves rank 1's value one bit off, and rank 0's as it was."""
+    net = Model()
+    net.head.bias.data[0] = 1 + 2**-23
+    job = Job(device, net=net, lr=1e-20)
+    value, offset = job.values_of("head.bias")[:1], (0.5, 2)[job.rank]
+    for step in range(1, 10):
+        value.add_(offset * (step == 4))
+        job.model(job.batch(step)).backward()
+        value.sub_(offset * (step == 4))
+        job.update()
+    assert value.item() == (1 + 2**-23, 1)[job.rank]
+
+
 def _a_probe_that_rank_0_evaluates_at_another_point(device):
     """As a schedule-free optimizer's eval() and train() do."""
     net = Model().requires_grad_(False)
@@ -649,7 +663,7 @@ class TestLookAlikes:
             *(_local_sgd_whose_optimizer_clears_the_gradients, _a_trial_step_and_a_step_by_hand),
             *(_noise_that_is_taken_out_after_the_step, _noise_that_begins_at_a_sample, _noise_on_a_replicated_dtensor),
             *(_an_attack_on_an_embedding_that_rounds, _noise_under_deepspeed, _a_trial_step_that_rounds_few_values),
-            _a_probe_that_rank_0_evaluates_at_another_point,
+            *(_a_trial_step_that_rounds_one_value, _a_probe_that_rank_0_evaluates_at_another_point),
             _two_models_of_one_shape_on_groups_of_their_own,
         ],
     )

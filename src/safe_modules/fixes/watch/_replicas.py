@@ -93,8 +93,10 @@ def before_backward(watcher: Fix) -> None:
         if was_local and not state.has_an_optimizer and not state.may_differ:  # An unseen step may have used them.
             state.may_differ = has_no_steps and not _has_gradients(ddp)
         state.has_been_local |= state.is_local
-        is_due = has_no_steps and not (state.is_local or state.may_differ) and state.schedule.has_come(state.reductions)
-        if is_due and _begins_a_step(ddp, state):
+        is_due = not (state.is_local or state.may_differ) and state.schedule.has_come(state.reductions)
+        if is_due and state.has_an_optimizer:
+            state.sampler.look_at_backward(ddp)
+        elif is_due and has_no_steps and _begins_a_step(ddp, state):
             if not state.sampler.has_looked_ahead:
                 state.sampler.look_ahead(ddp)
             elif _sample(watcher, ddp, state, state.reductions, _progress.backwards, []):
