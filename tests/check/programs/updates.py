@@ -229,7 +229,7 @@ def a_pipeline_that_accumulates():
     in_a_pipeline(2)
 
 
-@finds(gradients="not checked: with no backward()", hang="verified")
+@finds(gradients="not checked: with no backward()", hang="verified", needs="interleaved schedules")
 def a_zero_bubble_pipeline():
     parts = nn.ModuleList(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(2))
     stages = [pipelining.PipelineStage(each, rank() + 2 * n, 4, kit.here()) for n, each in enumerate(parts)]

@@ -19,6 +19,7 @@ RECORDS_GLOO = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
 NEEDS = {
     "cuda": lambda device: device == "cuda",
     "muon": lambda device: release_numbers(version("deepspeed")) >= (0, 20),
+    "interleaved schedules": lambda device: release_numbers(version("torch")) >= (2, 8),  # They hung over gloo.
     "universal groups": lambda device: (0, 20) <= release_numbers(version("deepspeed")) < (0, 20, 4),
 }
 
