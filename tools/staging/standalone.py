@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pkgutil
 import tempfile
 import textwrap
 
@@ -34,6 +35,14 @@ def on_ranks(function, world_size, *args):
             logging.error(error)
             raise RankFailure({error.error_index: str(error)}) from None
         return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(world_size)]
+
+
+def wrap_for_good(module, target, wrapper):
+    """From now on, a call of the target becomes `wrapper(original, ...)`."""
+    path, _, name = f"{module}.{target}".rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
 
 def fault_named(known_error, failure):

@@ -15,9 +15,16 @@ from staging.diff import Diff, all_diffs
 from staging.release import installed_release
 from sweep import runs
 
-CURRENT = runs.named("current")
+CURRENT, NEWEST = runs.named("current"), runs.named("newest")
 IDS = [diff.id for diff in all_diffs()]
 FOR_THIS_STACK = [diff.id for diff in all_diffs() if diff.release == installed_release(diff.library)]
+NEWER_THAN_PINNED = sorted(
+    {
+        diff.library
+        for diff in all_diffs()
+        if diff.release != installed_release(diff.library) == NEWEST.releases[diff.library]
+    }
+)
 COMPARISON = "Compared with the runtime fix in safe_modules"
 
 
@@ -36,7 +43,7 @@ def diff(fix_id):
 
 @pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.id)
 def test_a_live_fault_has_a_diff_or_a_report(fix):
-    is_live = fix.id not in CURRENT.spared()
+    is_live = fix.id not in NEWEST.spared()
     assert (fix.id in IDS) + (fix in pages.REPORTED) == is_live
     assert (fix.id in IDS) != pages.NO_DIFF.has_option(fix.id, "why")
 
@@ -59,6 +66,15 @@ def test_it_has_scenarios_and_says_where_it_differs(fix_id):
 @pytest.mark.parametrize("fix_id", FOR_THIS_STACK)
 def test_its_tests_fail_without_it_and_pass_with_it_and_it_is_formatted(diff):
     checks.check_code(diff)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", NEWER_THAN_PINNED)
+def test_the_diffs_apply_together_to_the_newest_release(library):
+    with checks.scratch_copy(library) as copy:
+        for each in (each for each in all_diffs() if each.library == library):
+            copy.apply(each)
+            copy.apply(each, "--check", "--reverse")
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from sweep import runs
 
 pytestmark = pytest.mark.slow
 
-ID, CHANGED = "accelerate.short-accumulation", "src/accelerate/accelerator.py"
+ID, CHANGED = "accelerate.sampler-sharded-twice", "src/accelerate/data_loader.py"
 needs_its_release = pytest.mark.skipif(
     runs.on_the_installed_releases() != runs.named("current"), reason="the diffs are for the current stack"
 )
@@ -69,7 +69,7 @@ def test_an_incomplete_pull_request_is_told_what_it_lacks(diff, old, new, compla
 class TestRoundTrip:
     def test_a_second_commit_joins_the_first_and_all_else_stays(self, diff, working_copy):
         message, files = diff.message, diff.files
-        _edit(working_copy.folder / CHANGED, "\nclass Accelerator:\n", "\n# Näher erklärt.\nclass Accelerator:\n")
+        _edit(working_copy.folder / CHANGED, "\ndef get_sampler(", "\n# Näher erklärt.\ndef get_sampler(")
         working_copy.git("commit", "--all", "--no-gpg-sign", "--message=Explain")
         assert "2 commits are now one" in round_trip.save(ID)
         assert (diff.message, diff.files) == (message, files)
@@ -108,5 +108,5 @@ class TestStatus:
         assert status.verdict_in(release, diff) == "needless: its tests pass without it"
 
     def test_conflicts(self, diff, release):
-        _edit(release.folder / CHANGED, " and self.gradient_state.end_of_dataloader:", " and self.is_at_end:")
+        _edit(release.folder / CHANGED, "sampler = get_sampler(dataloader)", "sampler = dataloader.sampler")
         assert status.verdict_in(release, diff) == "conflicts"

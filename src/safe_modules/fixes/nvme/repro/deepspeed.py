@@ -128,12 +128,12 @@ def _train(device: str, folder: str) -> Outcome:
     try:
         run(device, engine, job, range(2))
     except AssertionError as error:
-        return Outcome(False, f"step {engine.global_steps + 1} stops with {error!r}")
+        return Outcome("buffer_count" in str(error), f"step {engine.global_steps + 1} stops with {error!r}")
     return Outcome(True, "three buffers are enough")
 
 
 def nvme_buffers(device: str) -> Outcome:
-    """Too few buffers for Adam stop `initialize`, with the key to change."""
+    """Too few buffers for Adam stop the job with the key to change."""
     load_async_io(device)
     with tempfile.TemporaryDirectory() as folder:
         return on_ranks(_train, 2, device, folder)[0]
