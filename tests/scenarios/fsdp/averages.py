@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ STALE = "torch.fsdp-stale-weights"
 WRAPPINGS = ["fsdp1", "fsdp1-orig", "fsdp1-grad-op", "fsdp1-prefetch", "fsdp2", "fsdp2-kept"]
 
 
-def _wrap(model, wrapping):
+def _wrap(model, wrapping, group=None):
     device = next(model.parameters()).device
     if dist.get_world_size() == 1:
         return model
@@ -35,6 +37,7 @@ def _wrap(model, wrapping):
         "device_id": device,
         "use_orig_params": wrapping[6:] in ("orig", "no-shard"),
         "sharding_strategy": strategy,
+        "process_group": group,
     }
     options["forward_prefetch"] = "prefetch" in wrapping
     model[0] = FullyShardedDataParallel(model[0], **options)
@@ -233,6 +236,87 @@ def _save_inside_a_summon_for_rank_0(device):
     return saved if dist.get_rank() == 0 else None
 
 
+def _validate_in_inference_mode(device):
+    model = _wrap(two_layers(device), "fsdp1-orig")
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for step in range(3):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        with torch.inference_mode():
+            outputs += [outputs_of(model, device).tolist() for _ in range(2)]
+    return outputs, fired()
+
+
+def _freeze_for_an_attack(device):
+    model = _wrap(two_layers(device), "fsdp2")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        outputs_of(model, device)
+        frozen = [each.requires_grad_(False) for each in model.parameters()]
+        model(torch.eye(8, device=device).requires_grad_()).sum().backward()
+        for each in frozen:
+            each.requires_grad_(True)
+    return outputs_of(model, device).tolist()
+
+
+def _train_a_probe_in_a_second_stage(device):
+    encoder, probe = (_wrap(two_layers(device), "fsdp1-orig") for _ in range(2))
+    loss_of(encoder, 0, device).backward()
+    encoder.requires_grad_(False)
+    optimizer = torch.optim.SGD(probe.parameters(), lr=0.1)
+    for _ in range(6):
+        with recorded_collectives() as collectives:
+            probe(encoder(torch.eye(8, device=device))).mean().backward()
+            optimizer.step()
+    return list(collectives)
+
+
+def _update_the_copies_of_a_loaded_teacher(device, before_its_forward=False):
+    model, teacher = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device).requires_grad_(False), "fsdp2")
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.5), []
+
+    @torch.no_grad()
+    def update():
+        for slow, fast in zip(teacher[2].parameters(), model[2].parameters(), strict=True):
+            whole = fast.full_tensor()
+            slow.lerp_(fast if before_its_forward and type(slow) is type(fast) else whole, 0.5)
+
+    for step in range(6):
+        if step == 2:
+            teacher.load_state_dict(model.state_dict())
+        for _ in range(2):
+            if step >= 2 and before_its_forward:
+                update()
+            outputs += [outputs_of(teacher, device).tolist()] if step >= 2 else []
+            loss_of(model, step, device).backward()
+        optimizer.step()
+        if step >= 2 and not before_its_forward:
+            update()
+    return outputs
+
+
+def _update_a_teacher_in_each_micro_batch(device):
+    return _update_the_copies_of_a_loaded_teacher(device, before_its_forward=True)
+
+
+def _run_a_teacher_in_a_thread(device):
+    """Its second forward begins before the student's backward on rank 0, and after it on rank 1."""
+    model = _wrap(two_layers(device), "fsdp1")
+    teacher = _wrap(two_layers(device).requires_grad_(False), "fsdp1", dist.new_group())
+    with ThreadPoolExecutor(1) as pool:
+        outputs = [pool.submit(outputs_of, teacher, device).result()]
+        if dist.get_rank() == 0:
+            second = pool.submit(outputs_of, teacher, device)
+            time.sleep(0.5)
+        loss_of(model, 0, device).backward()
+        if dist.get_rank() == 1:
+            second = pool.submit(outputs_of, teacher, device)
+        return [each.tolist() for each in (*outputs, second.result())]
+
+
 def _ask_a_teacher_for_its_dtype(device):
     model, teacher = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device).requires_grad_(False), "fsdp2-bf16")
     optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.5), []
@@ -338,6 +422,8 @@ class TestAverages:
         [
             *(_toggle_a_generator, _toggle_a_generator_that_goes_first, _ask_a_teacher_for_its_dtype),
             *(_update_the_copies, _preview_on_one_rank, _save_inside_a_summon_for_rank_0),
+            *(_validate_in_inference_mode, _freeze_for_an_attack, _train_a_probe_in_a_second_stage),
+            *(_update_the_copies_of_a_loaded_teacher, _update_a_teacher_in_each_micro_batch),
         ],
     )
     def test_scripts_that_count_on_the_gathered_copies(self, device, job):
@@ -362,6 +448,9 @@ class TestAverages:
     )
     def test_a_teacher_that_was_right_is_left_alone(self, device, wrapping, habit):
         assert patched(_distil, 2, device, wrapping, habit) == stock(_distil, 2, device, wrapping, habit)
+
+    def test_a_teacher_that_runs_beside_the_loop(self, device):
+        assert patched(_run_a_teacher_in_a_thread, 2, device) == stock(_run_a_teacher_in_a_thread, 2, device)
 
     def test_optimizers_that_step_in_backward(self, device):
         assert patched(_step_in_backward, 2, device) == stock(_step_in_backward, 2, device)

@@ -15,7 +15,8 @@ each rank compares by itself, at growing intervals, and can only warn.
 from __future__ import annotations
 
 import collections
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,7 +49,10 @@ class _Kept:
         self.versions: list[int] | None = None
         self.fingerprints: list[Tensor] | None = None
         self.reductions = _reductions[members]
-        self.awaits_backward = self.communicates = False
+        self.awaits_backward = self.communicates = self.had_grad_enabled = False
+
+        self.versions_of_copies: list[int] = []
+        """FSDP2's, as they were gathered."""
 
         self.is_summoned_alone = False
         """The call under way gathers no other unit, so one rank may be making it without the others."""
@@ -63,12 +67,24 @@ class _Kept:
         self.comparisons_together_left, self.next_comparison_alone = _MOST_COMPARISONS_TOGETHER, 1
 
 
+class _Idle(NamedTuple):
+    """An FSDP2 unit that had not run by the first step after it was made, as it was then."""
+
+    fingerprints: list[Tensor]
+    versions: list[int]
+    steps: int
+
+
+class _Thread(threading.local):
+    steps = 0
+
+
 _kept: Slot[_Kept] = Slot("kept")
 _sharded: Slot[set[int]] = Slot("sharded")
 """For each optimizer: the ids of its sharded parameters."""
 
-_before_any_forward: Slot[list[Tensor]] = Slot("before any forward")
-"""For each FSDP2 unit that had not run by the first step after it was made: its fingerprints then."""
+_idle: Slot[_Idle] = Slot("idle")
+_this_thread = _Thread()
 
 _reductions: collections.Counter[frozenset[int]] = collections.Counter()
 """By the ranks that made them, since two models on the same ranks may each have a process group of their own."""
@@ -86,36 +102,58 @@ def note_reduction(group: Any) -> None:
 def note_idle_units(units: list[Any]) -> None:
     """An average that is only evaluated now and then shows that it is updated before it is ever gathered."""
     for unit in units:
-        _before_any_forward.set(unit, _fingerprints(unit, Fsdp2) or [])
+        _idle.set(unit, _Idle(_fingerprints(unit, Fsdp2) or [], _versions(Fsdp2.shards(unit)), _this_thread.steps))
 
 
 def note_forward(unit: Any) -> None:
     if (kept := _kept.get(unit)) is not None:
-        kept.versions = _versions(unit, kept)
+        kept.versions = _versions(kept.kind.holders(unit))
 
 
 def note_up_to_date(unit: Any, by_the_script: bool) -> None:
     """The gathered copy and the shards have just been made equal."""
     if (kept := _kept.get(unit)) is not None:
-        kept.versions, kept.is_stepped = _versions(unit, kept), False
+        kept.versions, kept.is_stepped = _versions(kept.kind.holders(unit)), False
         kept.fingerprints = None if by_the_script else kept.fingerprints
 
 
 def note_gathering(unit: Any) -> None:
-    if _kept.get(unit) is not None:
-        Fsdp2.note_gathering(unit)
+    if (kept := _kept.get(unit)) is not None:
+        Fsdp2.freeze_the_copies_as_before(unit)
+        kept.versions_of_copies = _versions(Fsdp2.copies(unit))
         note_up_to_date(unit, by_the_script=unit._training_state.name == "IDLE")
+
+
+def note_resharding(unit: Any) -> None:
+    _listing.list_the_copies_again(unit)
+    Fsdp2.forget_the_copies(unit)
 
 
 def note_step(optimizer: Any) -> None:
     """Only a sharded optimizer's steps count. Any other may be one rank's own."""
-    if not _kept.is_empty() and (sharded := _sharded.ensure(optimizer, lambda: _shards_of(optimizer))):
+    if sharded := _sharded.ensure(optimizer, lambda: _shards_of(optimizer)):
+        _this_thread.steps += 1
         for unit, kept in _kept.items():
-            if kept.kind is Fsdp2 and kept.has_changed and not kept.trained and Fsdp2.is_gathered(unit):
+            if kept.kind is Fsdp2 and _is_updated_by_its_shards(unit, kept):
                 _listing.list_the_shards(unit)
             kept.follows_a_step = True
             # A fused step raises no counter, and nor does any on a rank whose shard has no gradient.
             kept.is_stepped |= not kept.trained.isdisjoint(sharded)
+
+
+def _is_updated_by_its_shards(unit: Any, kept: _Kept) -> bool:
+    is_an_average = kept.has_changed and not kept.trained and Fsdp2.is_gathered(unit)
+    return is_an_average and kept.versions_of_copies == _versions(Fsdp2.copies(unit))
+
+
+def _was_updated_while_idle(unit: Any, kept: _Kept) -> bool:
+    if (idle := _idle.pop(unit)) is None or not idle.fingerprints:
+        return False
+    kept.fingerprints = idle.fingerprints
+    # A single write in several steps is a load, as of a teacher after a burn-in.
+    writes = {now - before for now, before in zip(_versions(Fsdp2.shards(unit)), idle.versions, strict=True)}
+    is_loaded = max(writes, default=0) == 1 and _this_thread.steps > idle.steps
+    return not is_loaded and _values_have_changed(unit, kept)
 
 
 def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) -> None:
@@ -126,8 +164,7 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
         if (kept := _kept.get(unit)) is None:
             kept = _kept.set(unit, _Kept(kind, _members(group)))
             Ranks.of(group).announce(fix.id)
-            kept.fingerprints = _before_any_forward.pop(unit)
-            kept.has_changed = bool(kept.fingerprints) and _values_have_changed(unit, kept)
+            kept.has_changed = _was_updated_while_idle(unit, kept)
         kept.steps, kept.communicates = kept.steps + kept.follows_a_step, communicates
         _listing.list_the_copies_again(unit)
         is_ours = kind.is_gathered(unit) and _must_be_gathered_again(fix, unit, kept)
@@ -174,6 +211,7 @@ def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
     kept.reductions, kept.is_stepped, kept.follows_a_step = _reductions[kept.members], False, False
     trained = {id(each) for each in kept.kind.holders(unit) if each.requires_grad} if torch.is_grad_enabled() else set()
     kept.trained, kept.awaits_backward = trained or kept.trained, bool(trained)
+    kept.had_grad_enabled = torch.is_grad_enabled()
     if not kept.kind.is_gathered(unit):
         kept.gatherings += not trained
         # A unit that the script or its backward reshards again and again would be read each time, for nothing.
@@ -184,7 +222,7 @@ def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
 
 
 def _shows_a_change(unit: Any, kept: _Kept) -> bool:
-    return kept.is_stepped or kept.versions not in (None, _versions(unit, kept))
+    return kept.is_stepped or kept.versions not in (None, _versions(kept.kind.holders(unit)))
 
 
 def _note_a_change(fix: Fix, kept: _Kept) -> bool:
@@ -198,21 +236,31 @@ def _must_be_gathered_again(fix: Fix, unit: Any, kept: _Kept) -> bool:
         return _note_a_change(fix, kept)
     # A graph with collectives is captured by all ranks, whereas a mode may be one rank's own.
     may_wait = not fingerprints.is_capturing()
-    all_are_here = kept.communicates and kept.reductions != _reductions[kept.members] and not kept.awaits_backward
+    all_are_here = kept.communicates and _follows_a_reduction(kept) and not kept.awaits_backward
     if may_wait and all_are_here and kept.comparisons_together_left and _all_have(fix, unit, kept):
         return _compare_together(fix, unit, kept)
     if _shows_a_change(unit, kept):  # `_all_have` waits only the first time.
         return (may_wait or kept.has_changed) and _all_have(fix, unit, kept) and _note_a_change(fix, kept)
-    # Training goes on after an evaluation, for which the script may have swapped an average in and out by `.data`.
-    # The step then gathers what any other does.
-    is_training_again = kept.trained and not kept.awaits_backward and torch.is_grad_enabled()
-    if may_wait and is_training_again and kept.communicates and _all_have(fix, unit, kept):
+    # The script may have swapped an average in and out by `.data`. The step then gathers what any other does.
+    if may_wait and _trains_after_an_evaluation(unit, kept) and kept.communicates and _all_have(fix, unit, kept):
         return not (kept.fingerprints and _values_have_changed(unit, kept)) or _note_a_change(fix, kept)
     if may_wait and kept.steps >= kept.next_comparison_alone:
         kept.next_comparison_alone = kept.steps + min(kept.steps, _MOST_STEPS_BETWEEN_COMPARISONS)
         if _values_have_changed(unit, kept):
             _warn(fix, kept)
     return False
+
+
+def _follows_a_reduction(kept: _Kept) -> bool:
+    """A thread that runs beside the training loop meets its reductions in another order on each rank."""
+    is_the_loop = _this_thread.steps > 0 or threading.current_thread() is threading.main_thread()
+    return is_the_loop and kept.reductions != _reductions[kept.members]
+
+
+def _trains_after_an_evaluation(unit: Any, kept: _Kept) -> bool:
+    if not kept.trained or kept.awaits_backward or not torch.is_grad_enabled():
+        return False
+    return not kept.had_grad_enabled or any(each.requires_grad for each in kept.kind.holders(unit))
 
 
 def _compare_together(fix: Fix, unit: Any, kept: _Kept) -> bool:
@@ -241,8 +289,16 @@ def _shards_of(optimizer: Any) -> set[int]:
     return {id(each) for each in parameters_of(optimizer) if is_dtensor(each) or _is_fsdp_flattened(each)}
 
 
-def _versions(unit: Any, kept: _Kept) -> list[int]:
-    return [0 if each.is_inference() else each._version for each in kept.kind.holders(unit)]
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return list(map(_version, tensors))
+
+
+def _version(tensor: Tensor) -> int:
+    """`is_inference` cannot tell. It is true of a parameter whose `.data` FSDP1 set in that mode, on some ranks."""
+    try:
+        return tensor._version
+    except RuntimeError:  # A tensor that was made in inference mode has no counter.
+        return 0
 
 
 def _fingerprints(unit: Any, kind: Any) -> list[Tensor] | None:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from safe_modules._runtime.state import Slot
 
-_required_grad: Slot[list[bool]] = Slot("required grad")
-"""For each FSDP2 unit: which of its parameters did, when it was last gathered."""
+_required_grad: Slot[list[tuple[bool, bool]]] = Slot("required grad")
+"""For each FSDP2 unit that we have resharded, until its next gather: whether each shard did, and whether its copy."""
 
 
 class Fsdp1:
@@ -68,13 +68,22 @@ class Fsdp2:
         return [*shards, *(getattr(each, "_local_tensor", each) for each in shards)]
 
     @staticmethod
-    def note_gathering(unit: Any) -> None:
-        _required_grad.set(unit, [each.sharded_param.requires_grad for each in unit.fsdp_params])
+    def copies(unit: Any) -> list[Tensor]:
+        return [each.unsharded_param for each in unit.fsdp_params]
 
     @staticmethod
     def reshard(unit: Any) -> None:
         """A script that freezes or thaws a gathered module reaches its copies, which the next gather would undo."""
         unit._to_sharded()
-        for each, required_grad in zip(unit.fsdp_params, _required_grad.pop(unit) or (), strict=False):
-            if each.unsharded_param.requires_grad != required_grad:
-                each.sharded_param.requires_grad_(not required_grad)
+        pairs = zip(Fsdp2.shards(unit), Fsdp2.copies(unit), strict=True)
+        _required_grad.set(unit, [(shard.requires_grad, copy.requires_grad) for shard, copy in pairs])
+
+    @staticmethod
+    def freeze_the_copies_as_before(unit: Any) -> None:
+        for each, (shard_did, copy_did) in zip(unit.fsdp_params, _required_grad.pop(unit) or (), strict=False):
+            if each.sharded_param.requires_grad == shard_did != copy_did:
+                each.unsharded_param.requires_grad_(copy_did)
+
+    @staticmethod
+    def forget_the_copies(unit: Any) -> None:
+        _required_grad.pop(unit)

@@ -95,10 +95,12 @@ def _fsdp2_is_unsharded(module: Any, /, *_: Any, **__: Any) -> None:
             gathered.reshard_before_use(FIX, unit)
 
 
-@FIX.precedes(FSDP2_UNIT, "FSDPParamGroup._to_unsharded")
-def _fsdp2_is_gathered(unit: Any, /, *_: Any, **__: Any) -> None:
+@FIX.looks_at(FSDP2_UNIT, "FSDPParamGroup._to_unsharded")
+def _fsdp2_is_gathered(original: Callable[..., Any], unit: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(unit, *args, **kwargs)
     if gathered := sys.modules.get(_LOGIC):
-        gathered.note_gathering(unit)
+        FIX.attempt(gathered.note_gathering, unit)
+    return result
 
 
 @FIX.precedes(FSDP2_UNIT, "foreach_reduce", "fsdp_params", "unsharded_grads", "reduce_scatter_group")
@@ -109,8 +111,8 @@ def _fsdp2_reduces(fsdp_params: Any, unsharded_grads: Any, reduce_scatter_group:
 
 @FIX.precedes(FSDP2_UNIT, "FSDPParamGroup._to_sharded")
 def _fsdp2_is_resharded(unit: Any, /, *_: Any, **__: Any) -> None:
-    if listing := sys.modules.get("safe_modules.fixes.fsdp._listing"):
-        listing.list_the_copies_again(unit)
+    if gathered := sys.modules.get(_LOGIC):
+        gathered.note_resharding(unit)
 
 
 @FIX.looks_at(_FSDP1, "_root_pre_forward", "state")
