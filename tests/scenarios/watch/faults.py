@@ -282,7 +282,32 @@ def _bad_batch_after_many_trials(device):
         job.step(step, x=job.batch(step) * (math.nan if (step, job.rank) == (25, 1) else 1))
 
 
+def _clamped_between_micro_batches(device):
+    job = Job(device)
+    for step in range(1, 6):
+        with job.model.no_sync():
+            job.model(job.batch(step)).backward()
+        if job.rank == 1 and step == 4:
+            job.values_of("audio.weight").clamp_(-0.1, 0.1)
+        job.step(step)
+
+
+def _clamped_beside_noise(device):
+    job = Job(device)
+    for step in range(1, 10):
+        if job.rank == 1 and step == 4:
+            job.values_of("audio.weight").clamp_(-0.1, 0.1)
+        job.values_of("head.bias").add_(noise := job.batch(step)[0] / 100)
+        job.step(step)
+        job.values_of("head.bias").sub_(noise)
+
+
 class TestFaults:
+    @pytest.mark.parametrize(("program", "step"), [(_clamped_between_micro_batches, 4), (_clamped_beside_noise, 8)])
+    def test_a_write_that_is_no_trial(self, device, tmp_path, program, step):
+        finding = finding_of(program, 2, device, tmp_path)
+        assert "audio.weight" in finding["parameters"] and finding["step"] == step
+
     def test_the_last_run_of_a_sweep_is_watched(self, device, tmp_path):
         assert "in step 25 on rank 1," in finding_of(_bad_batch_after_many_trials, 2, device, tmp_path)["text"]
 

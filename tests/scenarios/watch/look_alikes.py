@@ -485,6 +485,49 @@ def _noise_that_begins_at_a_sample(device):
     _noise_that_is_taken_out_after_the_step(device, first_step=8)
 
 
+def _noise_on_a_layer_of_each_ranks_choice(device):
+    job = Job(device)
+    values = job.values_of(("head.bias", "audio.bias")[job.rank])
+    for step in STEPS:
+        values.add_(noise := random_tensor(8, seed=step, device=device) / 100)
+        job.step(step)
+        values.sub_(noise)
+
+
+def _an_attack_on_the_weights(device, under_no_sync=False, attacks=lambda rank, step: True, by_hand=False):
+    """Each rank has one batch, so its attack is nearly the same in every step."""
+    job = Job(device)
+    weight, batch = job.net.head.weight, job.batch(0)
+    for step in range(1, 70 if by_hand else 19):
+        if under_no_sync:
+            with job.model.no_sync():
+                job.model(batch).backward()
+            gradient = weight.grad
+            job.optimizer.zero_grad()
+        else:
+            (gradient,) = torch.autograd.grad(job.net(batch), weight)
+        weight.data.add_(attack := attacks(job.rank, step) * gradient / gradient.norm() / 10)
+        job.model(batch).backward()
+        if by_hand:
+            weight.data.sub_(weight.grad / 100)
+            job.net.zero_grad()
+        else:
+            job.update()
+        weight.data.sub_(attack)
+
+
+def _an_attack_found_under_no_sync(device):
+    _an_attack_on_the_weights(device, under_no_sync=True)
+
+
+def _an_attack_that_one_rank_begins(device):
+    _an_attack_on_the_weights(device, attacks=lambda rank, step: rank == 1 and step >= 8)
+
+
+def _an_attack_and_a_step_by_hand(device):
+    _an_attack_on_the_weights(device, by_hand=True)
+
+
 def _noise_on_a_replicated_dtensor(device):
     _noise_that_is_taken_out_after_the_step(device, "tp")
 
@@ -664,7 +707,9 @@ class TestLookAlikes:
             *(_noise_that_is_taken_out_after_the_step, _noise_that_begins_at_a_sample, _noise_on_a_replicated_dtensor),
             *(_an_attack_on_an_embedding_that_rounds, _noise_under_deepspeed, _a_trial_step_that_rounds_few_values),
             *(_a_trial_step_that_rounds_one_value, _a_probe_that_rank_0_evaluates_at_another_point),
-            _two_models_of_one_shape_on_groups_of_their_own,
+            *(_two_models_of_one_shape_on_groups_of_their_own, _noise_on_a_layer_of_each_ranks_choice),
+            *(_an_attack_on_the_weights, _an_attack_found_under_no_sync),
+            *(_an_attack_that_one_rank_begins, _an_attack_and_a_step_by_hand),
         ],
     )
     def test_replicas_that_could_be_mistaken(self, device, tmp_path, program):

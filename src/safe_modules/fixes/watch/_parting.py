@@ -37,6 +37,9 @@ class Seen(NamedTuple):
     written: list[int] | None
     """The weights that the script has been seen to change between steps. `None` if it may have changed any."""
 
+    tried: list[int]
+    """Those that it has changed since it took a gradient that the step does not use, as an attack on them does."""
+
 
 class _Gap(NamedTuple):
     """Between two ranks' copies of a value."""
@@ -62,7 +65,7 @@ class Subject(NamedTuple):
             return False
         gaps = self._gaps(mine, theirs)
         differing = _differing(mine, theirs)
-        lasting = differing - self._passing(mine, theirs, gaps)
+        lasting = differing.difference(self._passing(mine, theirs, gaps), mine.tried, theirs.tried)
         return not lasting or _is_rounding(lasting, differing, gaps)
 
     def _gaps(self, mine: Seen, theirs: Seen) -> list[_Gap]:
@@ -82,10 +85,16 @@ class Subject(NamedTuple):
         """The weights that both ranks' scripts perturb, as by noise that they take out after the step."""
         if mine.written is None or theirs.written is None:
             return set(range(len(self.layout)))
-        written = set(mine.written).intersection(theirs.written)
-        steady = [each.is_steady for each in gaps if each.weight in written and each.is_beyond_rounding]
-        has_lasted = sum(steady) >= 0.75 * len(steady) if steady else not self.sees_steps
-        return set() if has_lasted else written
+        steady: dict[int, list[bool]] = {}
+        for gap in filter(operator.attrgetter("is_beyond_rounding"), gaps):
+            steady.setdefault(gap.weight, []).append(gap.is_steady)
+        by_both = set(mine.written).intersection(theirs.written)
+        together = [each for weight in by_both for each in steady.get(weight, ())]
+        has_lasted = _mostly(together) if together else not self.sees_steps
+        # Each rank may draw for itself which weights it perturbs.
+        by_one = set(mine.written).symmetric_difference(theirs.written) if mine.written and theirs.written else set()
+        drawn = {weight for weight in by_one.intersection(steady) if not _mostly(steady[weight])}
+        return drawn if has_lasted else drawn | by_both
 
     def explain(self, difference: Difference) -> Finding:
         sides = difference.sides if len(difference.sides) > 1 else [[rank] for rank in difference.details]
@@ -127,6 +136,10 @@ class Subject(NamedTuple):
             "A rank changes these weights or their gradients alone, or its memory is faulty.",
             "If the script treats them alike on every rank, test that rank's device.",
         )
+
+
+def _mostly(answers: list[bool]) -> bool:
+    return sum(answers) >= 0.75 * len(answers)
 
 
 def _is_rounding(lasting: set[int], differing: set[int], gaps: list[_Gap]) -> bool:

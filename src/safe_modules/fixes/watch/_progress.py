@@ -82,10 +82,15 @@ def steps_of(stepper: Any) -> Steps:
     return _steps.ensure(stepper, Steps)
 
 
+def is_the_scripts_own_call() -> bool:
+    """Not one inside a backward, as reentrant checkpointing makes, nor the compiler's."""
+    return torch._C._current_graph_task_id() == -1 and may_look()
+
+
 def begin_backward() -> bool:
-    """Whether it counts. Reentrant checkpointing runs one inside another."""
+    """Whether it counts."""
     global backwards, thread
-    if torch._C._current_graph_task_id() != -1 or not may_look():
+    if not is_the_scripts_own_call():
         return False
     backwards, thread = backwards + 1, threading.current_thread()
     return True
@@ -94,7 +99,7 @@ def begin_backward() -> bool:
 def begin_step(stepper: Any) -> Steps | None:
     """Returns its steps if its weights may be read now."""
     global _watched
-    if is_in_an_engine or torch._C._current_graph_task_id() != -1 or not may_look():
+    if is_in_an_engine or not is_the_scripts_own_call():
         return None
     if (steps := _steps.get(stepper)) is None:  # An engine, or an optimizer that was copied or unpickled.
         steps = steps_of(stepper)

@@ -93,6 +93,10 @@ def before_backward(watcher: Fix) -> None:
         if was_local and not state.has_an_optimizer and not state.may_differ:  # An unseen step may have used them.
             state.may_differ = has_no_steps and not _has_gradients(ddp)
         state.has_been_local |= state.is_local
+        if not ddp.require_backward_grad_sync:
+            state.sampler.look_at_trial(ddp)
+        elif was_local and state.sampler.has_looked_ahead and _has_gradients(ddp):  # It was only accumulating.
+            state.sampler.forget_the_trial()
         is_due = not (state.is_local or state.may_differ) and state.schedule.has_come(state.reductions)
         if is_due and state.has_an_optimizer:
             state.sampler.look_at_backward(ddp)
@@ -104,6 +108,12 @@ def before_backward(watcher: Fix) -> None:
     for root in _weights.fsdp1_roots():
         if root._sync_gradients:
             _others.ensure(root, _Replicated).last_reduction = _progress.backwards
+
+
+def before_autograd_grad() -> None:
+    for ddp, state in _ddps.items():
+        if state.sampler.has_looked_ahead and _progress.is_the_scripts_own_call():
+            state.sampler.look_at_trial(ddp)
 
 
 def _begins_a_step(ddp: Any, state: _Replicated) -> bool:

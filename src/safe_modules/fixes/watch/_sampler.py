@@ -2,8 +2,8 @@
 
 Fingerprints are taken as a step begins and as it ends, and the ranks differ only if both do: a script may undo noise of
 its own inside the step, or step a share and exchange it afterwards. A look at the end of the step before shows what the
-script itself has written since, and one before DDP's backward what it has written for a moment, as SAM does. Samples
-are compared only if the ranks have made the same number of collectives.
+script itself has written since, and those at DDP's backward passes what it has written for a moment, as SAM does.
+Samples are compared only if the ranks have made the same number of collectives.
 """
 
 from __future__ import annotations
@@ -42,12 +42,14 @@ class _Series:
         settings: dict[str, int],
         earlier_fingerprints: list[int],
         earlier_values: list[float],
+        at_trial: list[int],
         at_backward: list[int],
         values: list[float],
         *views: list[int],
     ) -> None:
         self._written |= _parting.unequal(views[0], earlier_fingerprints) | _parting.unequal(views[0], at_backward)
-        seen = _parting.Seen(sample.step, settings, views[0], values, earlier_values, None)
+        tried = list(_parting.unequal(views[0], at_trial))
+        seen = _parting.Seen(sample.step, settings, views[0], values, earlier_values, None, tried)
         self._held.append((sample._replace(digests=tuple(map(_samples.digest_of, views))), seen))
         holds, self._holds = self._holds, False
         while self._held and not holds:
@@ -62,6 +64,7 @@ class Sampler:
         self._reduced, self._number, self.count = reduced, number, 0
         self._series: dict[int, _Series] = {}
         self._earlier: dict[object, list[Download]] | None = None
+        self._at_trial: dict[object, Download] = {}
         self._at_backward: dict[object, Download] = {}
         self._unfinished: list[tuple[Any, ...]] = []
 
@@ -74,13 +77,24 @@ class Sampler:
             found = copies_in(owner, self._reduced)
             self._earlier = {each.layers: [_fingerprints(each), Download(_some_values(each))] for each in found}
 
+    def look_at_trial(self, owner: Any) -> None:
+        """The script takes a gradient that is not averaged."""
+        self._at_trial = self._at_trial or self._look_again(owner)
+
+    def forget_the_trial(self) -> None:
+        self._at_trial = {}
+
     def look_at_backward(self, owner: Any) -> None:
-        if self._earlier is not None and not self._at_backward:
-            with fingerprints.looking():
-                self._at_backward = {each.layers: _fingerprints(each) for each in copies_in(owner, self._reduced)}
+        self._at_backward = self._at_backward or self._look_again(owner)
+
+    def _look_again(self, owner: Any) -> dict[object, Download]:
+        if not self.has_looked_ahead:
+            return {}
+        with fingerprints.looking():
+            return {each.layers: _fingerprints(each) for each in copies_in(owner, self._reduced)}
 
     def forget_the_look(self) -> None:
-        self._earlier, self._at_backward = None, {}
+        self._earlier, self._at_trial, self._at_backward = None, {}, {}
 
     def begin(
         self, watcher: Fix, owner: Any, count: int, step: int, groups: list[dict[str, Any]], sees_steps: bool
@@ -100,8 +114,8 @@ class Sampler:
                 sample = _samples.Sample(watcher, series.name, position, members, step, (), dict, about)
                 offer = functools.partial(series.offer, sample, _parting.plain_settings(groups))
                 before = earlier.get(copies.layers) or [Download([])] * 2
-                at_backward = self._at_backward.pop(copies.layers, None) or Download([])
-                self._unfinished.append((offer, *before, at_backward, Download(some), _fingerprints(copies)))
+                since = [look.pop(copies.layers, None) or Download([]) for look in (self._at_trial, self._at_backward)]
+                self._unfinished.append((offer, *before, *since, Download(some), _fingerprints(copies)))
 
     def finish(self, owner: Any, looks_again: bool) -> None:
         unfinished, self._unfinished = self._unfinished, []

@@ -86,7 +86,9 @@ def _backward_begins(roots: Any, /, *_: Any, accumulate_grad: bool = False, **__
     """`autograd.grad` does not count. The compiler calls it too, and on some ranks more often than on others."""
     from safe_modules.fixes.watch import _finite, _progress, _replicas
 
-    if accumulate_grad and _progress.begin_backward():
+    if not accumulate_grad:
+        PARTED.attempt(_replicas.before_autograd_grad)
+    elif _progress.begin_backward():
         PARTED.attempt(_replicas.before_backward, PARTED)
         NOT_FINITE.attempt(_finite.before_backward, NOT_FINITE, roots)
 

@@ -19,6 +19,7 @@ PARTED = Fix(
     relies_on=(
         *LOOKING,
         Names(DDP, "DistributedDataParallel", "reducer? process_group parameters_to_ignore _comm_hooks? _join_config"),
+        Names(DDP, "DistributedDataParallel", "require_backward_grad_sync"),
         Names("torch.distributed.fsdp._init_utils", "_init_process_group_state_for_hybrid_shard", "_inter_node_pg"),
         Names("torch.distributed.fsdp._init_utils", "_init_runtime_state", "_comm_hook _sync_gradients"),
         Names(ENGINE, "DeepSpeedEngine", "seq_data_parallel_group enable_backward_allreduce"),
