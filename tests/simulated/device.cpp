@@ -234,6 +234,12 @@ class Twins {
     for (auto& [original, twin] : tensors_)
       if (twin.is_same(tensor)) return original;
     TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == c10::kStrided, "The simulated device has no sparse tensors");
+    // A view of an ordinary tensor is an ordinary one, in inference mode too.
+    bool views_ordinary = std::any_of(tensors_.begin(), tensors_.end(), [&](auto& pair) {
+      return !pair.original.is_inference() && pair.twin.is_alias_of(tensor);
+    });
+    std::optional<c10::InferenceMode> mode;
+    if (views_ordinary && c10::InferenceMode::is_enabled()) mode.emplace(false);
     return tensor_over(to_device(tensor.storage(), device), DispatchKey::PrivateUse1, tensor);
   }
 

@@ -11,9 +11,6 @@ CANNOT_RUN = {
     "TestWatchedLoops::test_a_parted_weight_is_named[_lightning]": _BY_NAME,
     "TestWatchedLoops::test_a_healthy_run_hears_nothing[_lightning]": _BY_NAME,
     "TestDdpPatterns::test_equals_one_process[sparse]": "The device has no sparse tensors, and NCCL takes none.",
-    "TestLookAlikes::test_ranks_that_are_meant_to_differ[wrapped_only_to_predict]": (
-        "On this device, torch's coalesced broadcast raises in inference mode."
-    ),
     "TestLoaders::test_strided_collectives": _NO_GLOO,
     "test_repro_passes_patched[torch.gloo-*": _NO_GLOO,
     "TestCosts::*": "Only CUDA counts its memory and its waits.",
