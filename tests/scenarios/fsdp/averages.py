@@ -247,6 +247,41 @@ def _validate_in_inference_mode(device):
     return outputs, fired()
 
 
+def _clamp_in_inference_mode(device):
+    """Only one rank holds a part of that bias."""
+    model, outputs = _wrap(two_layers(device), "fsdp1-orig"), []
+    with torch.inference_mode():
+        for _ in range(3):
+            model[2].bias.clamp_(-100, 100)
+            outputs.append(outputs_of(model, device).tolist())
+    return outputs
+
+
+def _write_a_weight_after_each_evaluation(device):
+    model = _wrap(two_layers(device), "fsdp2")
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for step in range(5):
+        with torch.no_grad():
+            model[2].bias.fill_(step)
+        (loss := loss_of(model, step, device)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+        outputs_of(model, device)
+    return losses
+
+
+def _give_a_teacher_a_head(device):
+    model, teacher = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device).requires_grad_(False), "fsdp2")
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.5), []
+    teacher.unshard()
+    teacher[2].weight.fill_(1)
+    for step in range(4):
+        outputs.append(outputs_of(teacher, device).tolist())
+        loss_of(model, step, device).backward()
+        optimizer.step()
+    return outputs
+
+
 def _freeze_for_an_attack(device):
     model = _wrap(two_layers(device), "fsdp2")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -424,6 +459,7 @@ class TestAverages:
             *(_update_the_copies, _preview_on_one_rank, _save_inside_a_summon_for_rank_0),
             *(_validate_in_inference_mode, _freeze_for_an_attack, _train_a_probe_in_a_second_stage),
             *(_update_the_copies_of_a_loaded_teacher, _update_a_teacher_in_each_micro_batch),
+            *(_clamp_in_inference_mode, _write_a_weight_after_each_evaluation, _give_a_teacher_a_head),
         ],
     )
     def test_scripts_that_count_on_the_gathered_copies(self, device, job):

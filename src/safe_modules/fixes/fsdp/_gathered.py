@@ -27,7 +27,7 @@ from safe_modules._probes.models import is_dtensor, parameters_of, ranks_of
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes.fsdp import _listing, _peers
+from safe_modules.fixes.fsdp import _edits, _listing, _peers
 from safe_modules.fixes.fsdp._unit_kinds import Fsdp1, Fsdp2
 
 _STEPS_COMPARED_TOGETHER = 2
@@ -105,9 +105,11 @@ def note_idle_units(units: list[Any]) -> None:
         _idle.set(unit, _Idle(_fingerprints(unit, Fsdp2) or [], _versions(Fsdp2.shards(unit)), _this_thread.steps))
 
 
-def note_forward(unit: Any) -> None:
-    if (kept := _kept.get(unit)) is not None:
-        kept.versions = _versions(kept.kind.holders(unit))
+def note_forward(handle: Any) -> None:
+    if (kept := _kept.get(handle)) is not None:
+        kept.versions = _versions(Fsdp1.holders(handle))
+        if torch.is_inference_mode_enabled():
+            Fsdp1.count_writes_to_empty_shards(handle)
 
 
 def note_up_to_date(unit: Any, by_the_script: bool) -> None:
@@ -119,14 +121,14 @@ def note_up_to_date(unit: Any, by_the_script: bool) -> None:
 
 def note_gathering(unit: Any) -> None:
     if (kept := _kept.get(unit)) is not None:
-        Fsdp2.freeze_the_copies_as_before(unit)
+        _edits.make_again(unit)
         kept.versions_of_copies = _versions(Fsdp2.copies(unit))
         note_up_to_date(unit, by_the_script=unit._training_state.name == "IDLE")
 
 
 def note_resharding(unit: Any) -> None:
     _listing.list_the_copies_again(unit)
-    Fsdp2.forget_the_copies(unit)
+    _edits.forget(unit)
 
 
 def note_step(optimizer: Any) -> None:
@@ -165,11 +167,13 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
             kept = _kept.set(unit, _Kept(kind, _members(group)))
             Ranks.of(group).announce(fix.id)
             kept.has_changed = _was_updated_while_idle(unit, kept)
+            if kind.is_gathered(unit) and not kept.has_changed:  # The script has gathered it, maybe to edit it.
+                kept.fingerprints = _fingerprints(unit, kind)
         kept.steps, kept.communicates = kept.steps + kept.follows_a_step, communicates
         _listing.list_the_copies_again(unit)
         is_ours = kind.is_gathered(unit) and _must_be_gathered_again(fix, unit, kept)
         if is_ours:
-            kind.reshard(unit)
+            _reshard(unit, kept)
         _begin_forward(unit, kept, is_ours)
         if kept.trained and not kept.awaits_backward:  # A student will now list its copies too, as it does unpatched.
             _listing.list_all_copies_again()
@@ -196,8 +200,19 @@ def reshard_before_use(fix: Fix, unit: Any) -> bool:
             _warn(fix, kept)
     if not (has_changed or is_harmless) or not _all_have(fix, unit, kept):
         return False
-    kept.kind.reshard(unit)
+    _reshard(unit, kept)
     return not has_changed or _note_a_change(fix, kept)
+
+
+def _reshard(unit: Any, kept: _Kept) -> None:
+    if kept.kind is Fsdp1:
+        Fsdp1.reshard(unit)
+        return
+    # Where the shards are known to change, they are what the script means.
+    versions = [] if kept.has_changed else zip(kept.versions_of_copies, _versions(Fsdp2.copies(unit)), strict=False)
+    edits = _edits.read(unit, {position for position, (before, now) in enumerate(versions) if now != before})
+    Fsdp2.reshard(unit)
+    _edits.keep(unit, edits)
 
 
 def _warn(fix: Fix, kept: _Kept) -> None:
@@ -294,7 +309,7 @@ def _versions(tensors: list[Tensor]) -> list[int]:
 
 
 def _version(tensor: Tensor) -> int:
-    """`is_inference` cannot tell. It is true of a parameter whose `.data` FSDP1 set in that mode, on some ranks."""
+    """`is_inference` cannot tell. A parameter whose `.data` was set in that mode keeps its counter."""
     try:
         return tensor._version
     except RuntimeError:  # A tensor that was made in inference mode has no counter.

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
-
-from safe_modules._runtime.state import Slot
-
-_required_grad: Slot[list[tuple[bool, bool]]] = Slot("required grad")
-"""For each FSDP2 unit that we have resharded, until its next gather: whether each shard did, and whether its copy."""
 
 
 class Fsdp1:
@@ -44,6 +40,14 @@ class Fsdp1:
     def reshard(handle: Any) -> None:
         handle._free_unsharded_flat_param()
 
+    @staticmethod
+    def count_writes_to_empty_shards(handle: Any) -> None:
+        """FSDP1 makes them anew in each forward. Made in inference mode, they would count no write in that mode."""
+        with torch.inference_mode(False):
+            for each in handle.flat_param._params or ():
+                if each.is_inference() and not each.numel():
+                    each.data = torch.empty(0, dtype=each.dtype, device=each.device)
+
 
 class Fsdp2:
     """What is done to an `FSDPParamGroup`."""
@@ -73,17 +77,4 @@ class Fsdp2:
 
     @staticmethod
     def reshard(unit: Any) -> None:
-        """A script that freezes or thaws a gathered module reaches its copies, which the next gather would undo."""
         unit._to_sharded()
-        pairs = zip(Fsdp2.shards(unit), Fsdp2.copies(unit), strict=True)
-        _required_grad.set(unit, [(shard.requires_grad, copy.requires_grad) for shard, copy in pairs])
-
-    @staticmethod
-    def freeze_the_copies_as_before(unit: Any) -> None:
-        for each, (shard_did, copy_did) in zip(unit.fsdp_params, _required_grad.pop(unit) or (), strict=False):
-            if each.sharded_param.requires_grad == shard_did != copy_did:
-                each.unsharded_param.requires_grad_(copy_did)
-
-    @staticmethod
-    def forget_the_copies(unit: Any) -> None:
-        _required_grad.pop(unit)

@@ -138,10 +138,12 @@ def _fsdp1_reduces(state: Any, handle: Any, *_: Any, **__: Any) -> None:
         gathered.note_reduction(handle.process_group)
 
 
-@FIX.precedes(_FSDP1, "_post_forward_reshard", "state", "handle")
-def _fsdp1_forward_ends(state: Any, handle: Any, *_: Any, **__: Any) -> None:
+@FIX.looks_at(_FSDP1, "_post_forward_reshard", "state", "handle")
+def _fsdp1_forward_ends(original: Callable[..., Any], /, state: Any, handle: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(state, handle, *args, **kwargs)
     if gathered := sys.modules.get(_LOGIC):
-        gathered.note_forward(handle)
+        FIX.attempt(gathered.note_forward, handle)
+    return result
 
 
 @FIX.precedes(_SUMMONING, "_unshard_params", "module", "recurse")
