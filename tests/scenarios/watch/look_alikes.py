@@ -494,7 +494,7 @@ def _noise_on_a_layer_of_each_ranks_choice(device):
         values.sub_(noise)
 
 
-def _an_attack_on_the_weights(device, under_no_sync=False, attacks=lambda rank, step: True, by_hand=False):
+def _an_attack_on_the_weights(device, under_no_sync=False, attacks=lambda *_: True, by_hand=False, micro_batches=1):
     """Each rank has one batch, so its attack is nearly the same in every step."""
     job = Job(device)
     weight, batch = job.net.head.weight, job.batch(0)
@@ -507,6 +507,9 @@ def _an_attack_on_the_weights(device, under_no_sync=False, attacks=lambda rank, 
         else:
             (gradient,) = torch.autograd.grad(job.net(batch), weight)
         weight.data.add_(attack := attacks(job.rank, step) * gradient / gradient.norm() / 10)
+        for _ in range(micro_batches - 1):
+            with job.model.no_sync():
+                job.model(batch).backward()
         job.model(batch).backward()
         if by_hand:
             weight.data.sub_(weight.grad / 100)
@@ -518,6 +521,10 @@ def _an_attack_on_the_weights(device, under_no_sync=False, attacks=lambda rank, 
 
 def _an_attack_found_under_no_sync(device):
     _an_attack_on_the_weights(device, under_no_sync=True)
+
+
+def _an_attack_on_accumulated_batches(device):
+    _an_attack_on_the_weights(device, micro_batches=2)
 
 
 def _an_attack_that_one_rank_begins(device):
@@ -708,7 +715,7 @@ class TestLookAlikes:
             *(_an_attack_on_an_embedding_that_rounds, _noise_under_deepspeed, _a_trial_step_that_rounds_few_values),
             *(_a_trial_step_that_rounds_one_value, _a_probe_that_rank_0_evaluates_at_another_point),
             *(_two_models_of_one_shape_on_groups_of_their_own, _noise_on_a_layer_of_each_ranks_choice),
-            *(_an_attack_on_the_weights, _an_attack_found_under_no_sync),
+            *(_an_attack_on_the_weights, _an_attack_found_under_no_sync, _an_attack_on_accumulated_batches),
             *(_an_attack_that_one_rank_begins, _an_attack_and_a_step_by_hand),
         ],
     )

@@ -94,9 +94,9 @@ def before_backward(watcher: Fix) -> None:
             state.may_differ = has_no_steps and not _has_gradients(ddp)
         state.has_been_local |= state.is_local
         if not ddp.require_backward_grad_sync:
-            state.sampler.look_at_trial(ddp)
-        elif was_local and state.sampler.has_looked_ahead and _has_gradients(ddp):  # It was only accumulating.
-            state.sampler.forget_the_trial()
+            state.sampler.look_at_trial(ddp, may_accumulate=True)
+        elif was_local and state.sampler.has_looked_ahead and _has_gradients(ddp):
+            state.sampler.note_accumulation()
         is_due = not (state.is_local or state.may_differ) and state.schedule.has_come(state.reductions)
         if is_due and state.has_an_optimizer:
             state.sampler.look_at_backward(ddp)
@@ -113,7 +113,7 @@ def before_backward(watcher: Fix) -> None:
 def before_autograd_grad() -> None:
     for ddp, state in _ddps.items():
         if state.sampler.has_looked_ahead and _progress.is_the_scripts_own_call():
-            state.sampler.look_at_trial(ddp)
+            state.sampler.look_at_trial(ddp, may_accumulate=False)
 
 
 def _begins_a_step(ddp: Any, state: _Replicated) -> bool:

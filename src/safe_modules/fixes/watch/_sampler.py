@@ -65,6 +65,7 @@ class Sampler:
         self._series: dict[int, _Series] = {}
         self._earlier: dict[object, list[Download]] | None = None
         self._at_trial: dict[object, Download] = {}
+        self._is_surely_a_trial = False
         self._at_backward: dict[object, Download] = {}
         self._unfinished: list[tuple[Any, ...]] = []
 
@@ -77,12 +78,13 @@ class Sampler:
             found = copies_in(owner, self._reduced)
             self._earlier = {each.layers: [_fingerprints(each), Download(_some_values(each))] for each in found}
 
-    def look_at_trial(self, owner: Any) -> None:
+    def look_at_trial(self, owner: Any, may_accumulate: bool) -> None:
         """The script takes a gradient that is not averaged."""
+        self._is_surely_a_trial = not may_accumulate or (self._is_surely_a_trial and bool(self._at_trial))
         self._at_trial = self._at_trial or self._look_again(owner)
 
-    def forget_the_trial(self) -> None:
-        self._at_trial = {}
+    def note_accumulation(self) -> None:
+        self._at_trial = self._at_trial if self._is_surely_a_trial else {}
 
     def look_at_backward(self, owner: Any) -> None:
         self._at_backward = self._at_backward or self._look_again(owner)
@@ -114,7 +116,7 @@ class Sampler:
                 sample = _samples.Sample(watcher, series.name, position, members, step, (), dict, about)
                 offer = functools.partial(series.offer, sample, _parting.plain_settings(groups))
                 before = earlier.get(copies.layers) or [Download([])] * 2
-                since = [look.pop(copies.layers, None) or Download([]) for look in (self._at_trial, self._at_backward)]
+                since = [look.pop(copies.layers, Download([])) for look in (self._at_trial, self._at_backward)]
                 self._unfinished.append((offer, *before, *since, Download(some), _fingerprints(copies)))
 
     def finish(self, owner: Any, looks_again: bool) -> None:
