@@ -1,16 +1,18 @@
-"""Saves and loads on two ranks, patched beside stock."""
+"""Saves and loads on two ranks, patched beside stock. TMPDIR chooses the disk."""
 
 import os
 import shutil
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from _memory import reset_peak, resident
 from _table import report
+from _timing import with_range
 from accelerate import Accelerator
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -70,27 +72,60 @@ def cost(action):
     return time.perf_counter() - start, resident("VmHWM")
 
 
+def leave_the_cache(folder):
+    """Write the files out and drop their pages, so that the next reader gets them from the disk."""
+    if dist.get_rank() == 0:
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def costs_of(save, load, folder):
+    """Seconds, and bytes for the two peaks."""
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.sync()
+    costs = {}
+    costs["save"], costs["save's peak"] = cost(save)
+    costs["load"], costs["load's peak"] = cost(load)
+    costs["save to disk"] = costs["save"] + cost(lambda: leave_the_cache(folder))[0]
+    costs["cold load"] = cost(load)[0]
+    return costs
+
+
 def measure(saver, megabytes, folder):
+    """Each round's costs, unpatched and patched."""
     safe_modules.patch_all()
     save, load = saver(Layers(*(nn.Linear(WIDTH, WIDTH) for _ in range(round(megabytes / 12.6)))), folder)
     rounds = []
     for number in range(ROUNDS[megabytes] + 1):
-        costs = {}
+        rounds.append({})
         for patched in (False, True)[:: 1 if number % 2 else -1]:
             safe_modules.patch_all(only=None if patched else ())
-            if dist.get_rank() == 0:
-                shutil.rmtree(folder, ignore_errors=True)
-                os.sync()
-            costs[patched] = (*cost(save), *cost(load))
-        rounds.append([a / b for a, b in zip(costs[True], costs[False], strict=True)] + [costs[True][0]])
-    return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+            rounds[-1][patched] = costs_of(save, load, folder)
+    return rounds[1:]
+
+
+def ratios(rounds, what):
+    return [each[True][what] / each[False][what] for each in rounds]
+
+
+def typical(rounds, what, patched=True):
+    return statistics.median(each[patched][what] for each in rounds)
 
 
 if __name__ == "__main__":
     for name, saver in (("`save_state`", with_accelerate), ("Trainer", with_trainer), ("DCP", with_dcp)):
         with tempfile.TemporaryDirectory() as root:
             small, large = (run_ranks(measure, 2, saver, size, f"{root}/run", timeout=900)[0] for size in ROUNDS)
-        report(f"{name}: save of 100 MB and 1 GB, over unpatched", f"{small[0]:.2f}, {large[0]:.2f}", 1.15)
-        report(f"{name}: load of 100 MB and 1 GB, over unpatched", f"{small[2]:.2f}, {large[2]:.2f}", 1.2)
-        report(f"{name}: peak memory, worst of the four, over unpatched", max(*small[1:4:2], *large[1:4:2]), 1.1)
-        report(f"{name}: save of 1 GB, over that of 100 MB", f"{large[4] / small[4]:.1f}", "about 10")
+        for what, target in (("save", 1.15), ("load", 1.2)):
+            figures = ", ".join(with_range(ratios(rounds, what)) for rounds in (small, large))
+            report(f"{name}: {what} of 100 MB and 1 GB, over unpatched", figures, target)
+        for what, target in (("save to disk", 1.15), ("cold load", 1.2)):
+            unpatched = f"{typical(large, what, patched=False):.1f} s unpatched"
+            report(f"{name}: {what} of 1 GB, over its {unpatched}", with_range(ratios(large, what)), target)
+        peaks = (ratios(rounds, what) for rounds in (small, large) for what in ("save's peak", "load's peak"))
+        report(f"{name}: peak memory, worst of the four, over unpatched", max(map(statistics.median, peaks)), 1.1)
+        growth = typical(large, "save") / typical(small, "save")
+        report(f"{name}: save of 1 GB, over that of 100 MB", f"{growth:.1f}", "about 10")

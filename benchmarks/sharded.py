@@ -6,7 +6,7 @@ import time
 import torch
 import torch.distributed as dist
 from _table import report
-from _timing import interleaved, ratio
+from _timing import interleaved, ratio_over_builds
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -79,7 +79,7 @@ def measure(run):
                 if round_number >= 0:
                     seconds[patched].append(time.perf_counter() - start)
         assert all(map(torch.equal, jobs[False][1], jobs[True][1]))
-    return ratio(seconds, True, False)
+    return ratio_over_builds(seconds, BUILDS)
 
 
 def all_reduce_microseconds():

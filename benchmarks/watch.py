@@ -14,6 +14,7 @@ import time
 import torch
 import torch.distributed as dist
 from _table import report
+from _timing import with_error
 from store import SIZES, CountingStore
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -75,16 +76,16 @@ def threads_share_of_a_core(step, x):
 
 
 def step_cost(strategy, make, steps):
-    """The seconds of a step with the watchers off and on, and the thread's share."""
+    """The seconds of a step in each block, with the watchers off and on, and the thread's share."""
     safe_modules.patch_all(only=WATCHERS)
     model, x = make()
-    step, order, seconds = build(strategy, model), random.Random(0), {False: 0, True: 0}
+    step, order, seconds = build(strategy, model), random.Random(0), {False: [], True: []}
     safe_modules.patch_all(only=())
     timed(step, x, 3)
     for _ in range(BLOCKS):
         for is_on in order.sample([False, True], 2):
             safe_modules.patch_all(only=WATCHERS if is_on else ())
-            seconds[is_on] += timed(step, x, steps) / steps / BLOCKS
+            seconds[is_on].append(timed(step, x, steps) / steps)
     safe_modules.patch_all(only=WATCHERS)
     share = threads_share_of_a_core(step, x) if make is transformer else 0
     assert not any(entry.fired or entry.state == "incompatible" for entry in safe_modules.status())
@@ -153,11 +154,11 @@ def stall(size):
 if __name__ == "__main__":
     for strategy in ("DDP", "FSDP2", "ZeRO-3"):
         off, on, share = run_ranks(step_cost, 2, strategy, transformer, STEPS_IN_A_BLOCK, timeout=1200)[0]
-        report(
-            f"{strategy}: healthy step of {off * 1000:.0f} ms, samples included, over unpatched", on / off + share, 1.01
-        )
+        figure = with_error(sum(on) / sum(off) + share, [a / b for a, b in zip(on, off, strict=True)])
+        what = f"healthy step of {statistics.mean(off) * 1000:.0f} ms, samples included, over unpatched"
+        report(f"{strategy}: {what}", figure, 1.01)
         report(f"{strategy}: the same for `TORCH_DISTRIBUTED_DEBUG=DETAIL`", cost_of_detail(strategy))
-    off, on, _ = run_ranks(step_cost, 2, "DDP", toy, 50)[0]
+    off, on = map(statistics.mean, run_ranks(step_cost, 2, "DDP", toy, 50)[0][:2])
     report(f"Microseconds added to a DDP step of {off * 1e6:.0f}, on a model of 20 weights", round((on - off) * 1e6))
     figures = "; ".join("{} and {}".format(*store_cost(size)) for size in SIZES)
     report("Store calls and bytes per rank for a sample, at 8, 256 and 4,096 ranks", figures, "no growth")

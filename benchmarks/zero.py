@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from _memory import count_only_what_is_held, reset_peak, resident
 from _table import report
-from _timing import ratio
+from _timing import ratio_over_builds
 from torch import nn
 
 import safe_modules
@@ -46,7 +46,7 @@ def measure(stage):
                 if round_number >= 0:
                     seconds[patched].append(time.perf_counter() - start)
         assert torch.equal(*(gathered_weights(engine.module) for engine in engines.values()))
-    return ratio(seconds, True, False)
+    return ratio_over_builds(seconds, BUILDS)
 
 
 def peak(patched):
