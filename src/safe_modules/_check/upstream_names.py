@@ -31,9 +31,8 @@ RELIES_ON = (
     Names(f"{_FSDP}._common_utils", "_FSDPState", "_handle"),
     Names(f"{_FSDP}._init_utils", "_init_ignored_module_states", "_ignored_params"),
     Names(f"{_FSDP}._init_utils", "_init_process_group_state_for_hybrid_shard", "_inter_node_pg"),
-    Names(
-        f"{_FSDP}._flat_param", "FlatParamHandle", "flat_param uses_sharded_strategy needs_unshard _full_param_padded"
-    ),
+    Names(f"{_FSDP}._flat_param", "FlatParamHandle", "flat_param uses_sharded_strategy needs_unshard"),
+    Names(f"{_FSDP}._flat_param", "FlatParameter", "_full_param_padded?"),
     Names(
         f"{_FSDP}._flat_param",
         "FlatParameter",
