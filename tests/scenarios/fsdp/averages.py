@@ -257,17 +257,34 @@ def _clamp_in_inference_mode(device):
     return outputs
 
 
-def _write_a_weight_after_each_evaluation(device):
+def _write_a_weight_after_each_evaluation(device, through_data=False):
     model = _wrap(two_layers(device), "fsdp2")
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
     for step in range(5):
         with torch.no_grad():
-            model[2].bias.fill_(step)
+            (model[2].bias.data if through_data else model[2].bias).fill_(step)
         (loss := loss_of(model, step, device)).backward()
         optimizer.step()
         losses.append(loss.item())
         outputs_of(model, device)
     return losses
+
+
+def _write_its_data_after_each_evaluation(device):
+    return _write_a_weight_after_each_evaluation(device, through_data=True)
+
+
+def _give_a_teacher_a_head_for_each_step(device):
+    model, teacher = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device).requires_grad_(False), "fsdp2")
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for step in range(6):
+        teacher.unshard()
+        teacher[2].weight.data.fill_(step)
+        outputs.append(outputs_of(teacher, device).tolist())
+        teacher.reshard()
+        loss_of(model, step, device).backward()
+        optimizer.step()
+    return outputs
 
 
 def _give_a_teacher_a_head(device):
@@ -406,6 +423,24 @@ def _swap_an_average_in(device, wrapping):
     return outputs
 
 
+def _swap_an_average_in_late(device, steps_between_evaluations):
+    warnings, model = Warnings(), _wrap(two_layers(device), "fsdp2")
+    parameters, outputs = list(model.parameters()), []
+    optimizer = torch.optim.SGD(parameters, lr=0.01)
+    for step in range(1, 161):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % steps_between_evaluations == 0:
+            scale = 2 if step > 100 else 1
+            for each in parameters:
+                each.data.div_(scale)
+            outputs.append(outputs_of(model, device))
+            for each in parameters:
+                each.data.mul_(scale)
+    return outputs, warnings.text
+
+
 def _a_frozen_encoder_that_runs_once_with_gradients_on(device):
     warnings, model = Warnings(), _wrap(two_layers(device), "fsdp1")
     options = {"device_id": next(model.parameters()).device, "sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}
@@ -434,6 +469,15 @@ class TestAverages:
         (expected,) = stock(_swap_an_average_in, 1, device, wrapping)
         torch.testing.assert_close(patched(_swap_an_average_in, 2, device, wrapping)[0], expected)
 
+    def test_swaps_that_begin_late(self, device):
+        ((expected, _),) = stock(_swap_an_average_in_late, 1, device, 32)
+        outputs, warning = patched(_swap_an_average_in_late, 2, device, 32)[0]
+        torch.testing.assert_close(outputs, expected)
+        assert "old weights" not in warning
+
+    def test_swaps_in_each_step_that_begin_late_are_warned_of(self, device):
+        assert "old weights" in patched(_swap_an_average_in_late, 2, device, 1)[0][1]
+
     def test_a_frozen_encoder_hears_nothing(self, device):
         assert not any(patched(_a_frozen_encoder_that_runs_once_with_gradients_on, 2, device))
 
@@ -460,6 +504,7 @@ class TestAverages:
             *(_validate_in_inference_mode, _freeze_for_an_attack, _train_a_probe_in_a_second_stage),
             *(_update_the_copies_of_a_loaded_teacher, _update_a_teacher_in_each_micro_batch),
             *(_clamp_in_inference_mode, _write_a_weight_after_each_evaluation, _give_a_teacher_a_head),
+            *(_write_its_data_after_each_evaluation, _give_a_teacher_a_head_for_each_step),
         ],
     )
     def test_scripts_that_count_on_the_gathered_copies(self, device, job):

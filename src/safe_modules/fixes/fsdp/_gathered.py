@@ -9,7 +9,11 @@ would hang ranks that run such a model alone. So a unit is resharded only where 
 Values may change in one rank's shard alone, so the ranks must compare together. Steps cannot tell them when, since a
 rank may skip one alone. They do it in a forward that gathers other units anyway, if they have reduced a gradient since
 the last one, until one of them has seen two steps. A unit that has changed by then is gathered in every forward. Later
-each rank compares by itself, at growing intervals, and can only warn.
+each rank compares by itself, at growing intervals, and can only warn. They also compare together when training goes on
+after an evaluation, for which the script may have swapped an average in and out.
+
+FSDP1 shows its gathered copy to no script, so where the ranks cannot tell, it is simply gathered again. A script may
+have written to FSDP2's, with no trace, so that one is kept.
 """
 
 from __future__ import annotations
@@ -27,7 +31,7 @@ from safe_modules._probes.models import is_dtensor, parameters_of, ranks_of
 from safe_modules._runtime.ranks import Ranks
 from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes.fsdp import _edits, _listing, _peers
+from safe_modules.fixes.fsdp import _freezing, _listing, _peers
 from safe_modules.fixes.fsdp._unit_kinds import Fsdp1, Fsdp2
 
 _STEPS_COMPARED_TOGETHER = 2
@@ -35,6 +39,9 @@ _MOST_COMPARISONS_TOGETHER = 512
 """For a job that steps rarely, or with no optimizer."""
 
 _MOST_STEPS_BETWEEN_COMPARISONS = 512
+
+_FEWEST_FORWARDS_BETWEEN_EVALUATIONS = 32
+"""Of those that are compared, after the first two. A loop that evaluates in each step must not wait in each."""
 
 
 class _Kept:
@@ -63,6 +70,11 @@ class _Kept:
         self.is_stepped = self.follows_a_step = False
         """Whether its own optimizer, and whether any, has stepped since its last forward."""
 
+        self.evaluations = self.forwards_since_a_compared_one = 0
+        self.is_evaluation_compared = self.is_swapped = False
+        """The ranks agree on these four, which count only forwards that all of them make."""
+
+        self.has_run_unchecked = False
         self.gatherings = self.steps = 0
         self.comparisons_together_left, self.next_comparison_alone = _MOST_COMPARISONS_TOGETHER, 1
 
@@ -121,14 +133,16 @@ def note_up_to_date(unit: Any, by_the_script: bool) -> None:
 
 def note_gathering(unit: Any) -> None:
     if (kept := _kept.get(unit)) is not None:
-        _edits.make_again(unit)
+        _freezing.apply_again(unit)
         kept.versions_of_copies = _versions(Fsdp2.copies(unit))
-        note_up_to_date(unit, by_the_script=unit._training_state.name == "IDLE")
+        note_up_to_date(unit, by_the_script=(by_the_script := unit._training_state.name == "IDLE"))
+        if by_the_script and not kept.trained and kept.steps <= _STEPS_COMPARED_TOGETHER:
+            kept.fingerprints = _fingerprints(unit, Fsdp2)
 
 
 def note_resharding(unit: Any) -> None:
     _listing.list_the_copies_again(unit)
-    _edits.forget(unit)
+    _freezing.forget(unit)
 
 
 def note_step(optimizer: Any) -> None:
@@ -173,7 +187,7 @@ def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) ->
         _listing.list_the_copies_again(unit)
         is_ours = kind.is_gathered(unit) and _must_be_gathered_again(fix, unit, kept)
         if is_ours:
-            _reshard(unit, kept)
+            kind.reshard(unit)
         _begin_forward(unit, kept, is_ours)
         if kept.trained and not kept.awaits_backward:  # A student will now list its copies too, as it does unpatched.
             _listing.list_all_copies_again()
@@ -200,19 +214,8 @@ def reshard_before_use(fix: Fix, unit: Any) -> bool:
             _warn(fix, kept)
     if not (has_changed or is_harmless) or not _all_have(fix, unit, kept):
         return False
-    _reshard(unit, kept)
+    kept.kind.reshard(unit)
     return not has_changed or _note_a_change(fix, kept)
-
-
-def _reshard(unit: Any, kept: _Kept) -> None:
-    if kept.kind is Fsdp1:
-        Fsdp1.reshard(unit)
-        return
-    # Where the shards are known to change, they are what the script means.
-    versions = [] if kept.has_changed else zip(kept.versions_of_copies, _versions(Fsdp2.copies(unit)), strict=False)
-    edits = _edits.read(unit, {position for position, (before, now) in enumerate(versions) if now != before})
-    Fsdp2.reshard(unit)
-    _edits.keep(unit, edits)
 
 
 def _warn(fix: Fix, kept: _Kept) -> None:
@@ -225,8 +228,10 @@ def _warn(fix: Fix, kept: _Kept) -> None:
 def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
     kept.reductions, kept.is_stepped, kept.follows_a_step = _reductions[kept.members], False, False
     trained = {id(each) for each in kept.kind.holders(unit) if each.requires_grad} if torch.is_grad_enabled() else set()
+    begins_an_evaluation = kept.awaits_backward and not trained
     kept.trained, kept.awaits_backward = trained or kept.trained, bool(trained)
     kept.had_grad_enabled = torch.is_grad_enabled()
+    kept.forwards_since_a_compared_one += kept.communicates
     if not kept.kind.is_gathered(unit):
         kept.gatherings += not trained
         # A unit that the script or its backward reshards again and again would be read each time, for nothing.
@@ -234,6 +239,16 @@ def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
         kept.fingerprints = (
             _fingerprints(unit, kept.kind) if may_stay and not (trained or kept.keeps_changing) else None
         )
+    if begins_an_evaluation and kept.kind is Fsdp2 and kept.communicates and not kept.is_swapped:
+        _begin_evaluation(unit, kept)
+
+
+def _begin_evaluation(unit: Any, kept: _Kept) -> None:
+    kept.evaluations += 1
+    is_due = kept.evaluations <= 2 or kept.forwards_since_a_compared_one >= _FEWEST_FORWARDS_BETWEEN_EVALUATIONS
+    kept.is_evaluation_compared = is_due
+    if is_due:
+        kept.forwards_since_a_compared_one, kept.fingerprints = 0, kept.fingerprints or _fingerprints(unit, Fsdp2)
 
 
 def _shows_a_change(unit: Any, kept: _Kept) -> bool:
@@ -256,9 +271,8 @@ def _must_be_gathered_again(fix: Fix, unit: Any, kept: _Kept) -> bool:
         return _compare_together(fix, unit, kept)
     if _shows_a_change(unit, kept):  # `_all_have` waits only the first time.
         return (may_wait or kept.has_changed) and _all_have(fix, unit, kept) and _note_a_change(fix, kept)
-    # The script may have swapped an average in and out by `.data`. The step then gathers what any other does.
     if may_wait and _trains_after_an_evaluation(unit, kept) and kept.communicates and _all_have(fix, unit, kept):
-        return not (kept.fingerprints and _values_have_changed(unit, kept)) or _note_a_change(fix, kept)
+        return _was_swapped(fix, unit, kept)
     if may_wait and kept.steps >= kept.next_comparison_alone:
         kept.next_comparison_alone = kept.steps + min(kept.steps, _MOST_STEPS_BETWEEN_COMPARISONS)
         if _values_have_changed(unit, kept):
@@ -278,14 +292,35 @@ def _trains_after_an_evaluation(unit: Any, kept: _Kept) -> bool:
     return not kept.had_grad_enabled or any(each.requires_grad for each in kept.kind.holders(unit))
 
 
+def _was_swapped(fix: Fix, unit: Any, kept: _Kept) -> bool:
+    if kept.kind is Fsdp1:
+        return not (kept.fingerprints and _values_have_changed(unit, kept)) or _note_a_change(fix, kept)
+    if kept.is_swapped:
+        return _note_a_change(fix, kept)
+    is_compared, kept.is_evaluation_compared = kept.is_evaluation_compared, False
+    is_unknown, kept.is_swapped, _ = _ask_the_ranks(unit, kept) if is_compared else (True, False, 0)
+    return _act_on(fix, kept, is_unknown, kept.is_swapped)
+
+
 def _compare_together(fix: Fix, unit: Any, kept: _Kept) -> bool:
-    """With nothing to compare with, the unit is gathered again, and compared the next time."""
-    own = [kept.fingerprints is None, _shows_a_change(unit, kept) or _values_have_changed(unit, kept), kept.steps]
-    is_unknown, has_changed, steps = Ranks.of(kept.kind.group(unit)).largest(own, unit.device)
+    is_unknown, kept.keeps_changing, steps = _ask_the_ranks(unit, kept)
     is_settled = steps >= _STEPS_COMPARED_TOGETHER and not is_unknown
     kept.comparisons_together_left = 0 if is_settled else kept.comparisons_together_left - 1
-    kept.keeps_changing = bool(has_changed)
-    return _note_a_change(fix, kept) if has_changed else bool(is_unknown)
+    return _act_on(fix, kept, is_unknown, kept.keeps_changing)
+
+
+def _ask_the_ranks(unit: Any, kept: _Kept) -> tuple[bool, bool, int]:
+    """Whether any has nothing to compare with, whether any has seen a change, and the most steps that one has seen."""
+    own = [kept.fingerprints is None, _shows_a_change(unit, kept) or _values_have_changed(unit, kept), kept.steps]
+    is_unknown, has_changed, steps = Ranks.of(kept.kind.group(unit)).largest(own, unit.device)
+    return bool(is_unknown), bool(has_changed), steps
+
+
+def _act_on(fix: Fix, kept: _Kept, is_unknown: bool, has_changed: bool) -> bool:
+    if has_changed and kept.has_run_unchecked:
+        _warn(fix, kept)
+    kept.has_run_unchecked = is_unknown and kept.kind is Fsdp2
+    return _note_a_change(fix, kept) if has_changed else is_unknown and kept.kind is Fsdp1
 
 
 def _values_have_changed(unit: Any, kept: _Kept) -> bool:

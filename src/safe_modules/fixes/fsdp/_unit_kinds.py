@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safe_modules.fixes.fsdp import _freezing
+
 
 class Fsdp1:
     """What is done to a `FlatParamHandle`."""
@@ -77,4 +79,4 @@ class Fsdp2:
 
     @staticmethod
     def reshard(unit: Any) -> None:
-        unit._to_sharded()
+        _freezing.reshard(unit)
