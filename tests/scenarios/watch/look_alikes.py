@@ -527,6 +527,20 @@ def _an_attack_on_accumulated_batches(device):
     _an_attack_on_the_weights(device, micro_batches=2)
 
 
+def _an_attack_that_is_found_unseen(device, strategy="ddp"):
+    """On a proxy model, or with no backward at all. The rate is low, so it hardly changes from step to step."""
+    job = Job(device, strategy, lr=1e-3)
+    weight = job.values_of("head.weight")
+    for _ in range(18):
+        weight.add_(attack := (weight + job.rank).sin() / 10)
+        job.step(0)
+        weight.sub_(attack)
+
+
+def _an_unseen_attack_under_deepspeed(device):
+    _an_attack_that_is_found_unseen(device, "zero0")
+
+
 def _an_attack_that_one_rank_begins(device):
     _an_attack_on_the_weights(device, attacks=lambda rank, step: rank == 1 and step >= 8)
 
@@ -717,6 +731,7 @@ class TestLookAlikes:
             *(_two_models_of_one_shape_on_groups_of_their_own, _noise_on_a_layer_of_each_ranks_choice),
             *(_an_attack_on_the_weights, _an_attack_found_under_no_sync, _an_attack_on_accumulated_batches),
             *(_an_attack_that_one_rank_begins, _an_attack_and_a_step_by_hand),
+            *(_an_attack_that_is_found_unseen, _an_unseen_attack_under_deepspeed),
         ],
     )
     def test_replicas_that_could_be_mistaken(self, device, tmp_path, program):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import statistics
 from typing import Any, NamedTuple
 
 from safe_modules._probes.parting import Cause, cause_in_the_setup
@@ -47,7 +48,15 @@ class _Gap(NamedTuple):
     weight: int
     size: float
     is_beyond_rounding: bool
-    is_steady: bool
+
+    before: float
+    """Its size as the step before ended."""
+
+    last_bits: float
+
+    @property
+    def is_steady(self) -> bool:
+        return abs(self.size - self.before) <= abs(self.size) / 4
 
 
 class Subject(NamedTuple):
@@ -76,8 +85,8 @@ class Subject(NamedTuple):
         earlier = itertools.chain(map(operator.sub, mine.earlier_values, theirs.earlier_values), itertools.repeat(0))
         rounding = [min(4 * each.epsilon * math.sqrt(self.step), _MOST_ROUNDING) * scale for each in self.layout]
         return [
-            _Gap(weight, size, abs(size) > rounding[weight], abs(size - before) <= abs(size) / 4)
-            for weight, size, before in zip(weights, sizes, earlier, strict=False)
+            _Gap(n, size, abs(size) > rounding[n], before, 2 * self.layout[n].epsilon * (abs(value) + abs(size)))
+            for n, value, size, before in zip(weights, mine.values, sizes, earlier, strict=False)
             if abs(size) > 0
         ]
 
@@ -85,11 +94,13 @@ class Subject(NamedTuple):
         """The weights that both ranks' scripts perturb, as by noise that they take out after the step."""
         if mine.written is None or theirs.written is None:
             return set(range(len(self.layout)))
-        steady: dict[int, list[bool]] = {}
+        large: dict[int, list[_Gap]] = {}
         for gap in filter(operator.attrgetter("is_beyond_rounding"), gaps):
-            steady.setdefault(gap.weight, []).append(gap.is_steady)
+            large.setdefault(gap.weight, []).append(gap)
+        steady = {weight: [gap.is_steady for gap in each] for weight, each in large.items()}
         by_both = set(mine.written).intersection(theirs.written)
-        together = [each for weight in by_both for each in steady.get(weight, ())]
+        lasted = {weight: _only_scaled(each) for weight, each in large.items()} if self.sees_steps else steady
+        together = [each for weight in by_both for each in lasted.get(weight, ())]
         has_lasted = _mostly(together) if together else not self.sees_steps
         # Each rank may draw for itself which weights it perturbs.
         by_one = set(mine.written).symmetric_difference(theirs.written) if mine.written and theirs.written else set()
@@ -136,6 +147,12 @@ class Subject(NamedTuple):
             "A rank changes these weights or their gradients alone, or its memory is faulty.",
             "If the script treats them alike on every rank, test that rank's device.",
         )
+
+
+def _only_scaled(gaps: list[_Gap]) -> list[bool]:
+    """A decay scales a weight's gaps by one factor. An attack that is found anew does not, even on a fixed batch."""
+    factor = statistics.median_low(each.before / each.size for each in gaps)
+    return [each.is_steady and abs(each.size * factor - each.before) <= each.last_bits for each in gaps]
 
 
 def _mostly(answers: list[bool]) -> bool:
