@@ -82,7 +82,8 @@ test-latest:
 	$(MAKE) test-cpu STACK=latest
 
 test-upstream: $(READY)
-	$(BIN)/python tools/upstream_tests.py $(ARGS)
+	$(BIN)/python tools/upstream_tests.py $(or $(ARGS),scripts accelerate torch)
+	$(if $(ARGS),,$(MAKE) test-upstream STACK=oldest ARGS="fsdp2 checkpoint")
 
 lint: $(READY)
 	$(BIN)/ruff check .

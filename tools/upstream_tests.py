@@ -1,10 +1,13 @@
 """Runs the libraries' own tests, from their released packages, without and under `safe-modules run`.
 
-`python tools/upstream_tests.py [scripts] [accelerate] [torch]` exits with 1 if any test's result differs.
+`python tools/upstream_tests.py SUITE...` exits with 1 if any test's result differs. The suites `fsdp2` and
+`checkpoint` need the oldest stack, whose torch has its test files in conda-forge's package. Later ones do not.
 """
 
 import importlib.util
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +23,15 @@ from staging.release import source_distribution
 # Its other files test the command line, trackers and big-model loading, which no fix touches, or need the hub or a GPU.
 ACCELERATE_FILES = ("accelerator", "data_loader", "state_checkpointing", "optimizer", "scheduler", "kwargs_handlers")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}
+# torch's tests name their device. One that needs more than two ranks is still skipped.
+ON_THE_CPU = {
+    r" *@(skip_if_lt_x_gpu\([12]\)|unittest.skipIf\(not TEST_CUDA.*|requires_nccl\(\))\n": "",
+    r"torch\.cuda\.device_count\(\)": "2",
+    r"torch\.cuda\.current_device\(\)": '"cpu"',
+    r"\.cuda\(\)": ".cpu()",
+    r"device_ids=\[self\.rank\]": "device_ids=None",
+    r'"cuda"': '"cpu"',
+}
 
 
 def run(launcher, arguments, seconds, **variables):
@@ -73,11 +85,39 @@ def torch(launcher):
     return run_pytest(launcher, arguments, BACKEND="gloo", WORLD_SIZE="2")
 
 
+def fsdp2(launcher):
+    # The others measure a GPU's memory and streams, or need its compiler.
+    names = "autograd clip_grad_norm_ comm extensions frozen init mixed_precision state state_dict training"
+    return run_torch_files(launcher, [f"_composable/fsdp/test_fully_shard_{name}.py" for name in names.split()])
+
+
+def checkpoint(launcher):
+    return run_torch_files(launcher, ["checkpoint/test_*.py", "checkpoint/e2e/test_*.py"])
+
+
+def run_torch_files(launcher, patterns):
+    records = Path(sys.prefix, "conda-meta").glob("pytorch-[0-9]*.json")
+    packages = (Path(json.loads(record.read_text())["extracted_package_dir"]) for record in records)
+    files = [file for each in packages for name in patterns for file in each.glob(f"info/test/test/distributed/{name}")]
+    if not files:
+        sys.exit("this stack's torch came without its tests: use STACK=oldest")
+    # That release's gloo gets FSDP2's average wrong. With this one fix it computes what NCCL would.
+    launcher = launcher or [sys.executable, "-m", "safe_modules", "run", "--only", "torch.gloo-reduce-scatter-op", "--"]
+    with tempfile.TemporaryDirectory() as folder:
+        for file in files:
+            text = file.read_text()
+            for pattern, replacement in ON_THE_CPU.items():
+                text = re.sub(pattern, replacement, text)
+            Path(folder, file.name).write_text(text)
+        arguments = ["-p", "torch_on_cpu", "--continue-on-collection-errors", f"--rootdir={folder}", folder]
+        return run_pytest(launcher, arguments, PYTHONPATH=str(Path(__file__).absolute().parent))
+
+
 def main(names):
-    suites = {suite.__name__: suite for suite in (scripts, accelerate, torch)}
+    suites = {suite.__name__: suite for suite in (scripts, accelerate, torch, fsdp2, checkpoint)}
     launchers, differences = ([], [sys.executable, "-m", "safe_modules", "run", "--"]), 0
     with ThreadPoolExecutor(2) as pool:
-        for name in names or suites:
+        for name in names:
             stock, patched = pool.map(suites[name], launchers)
             print(
                 f"{name}: unpatched {dict(Counter(stock.values()))}, patched {dict(Counter(patched.values()))}",
