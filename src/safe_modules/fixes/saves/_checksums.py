@@ -53,6 +53,26 @@ def _digests(blocks: Sequence[tuple[Path, int]], algorithm: str, block_size: int
                 yield hasher.hexdigest()
 
 
+class InPassing:
+    """The checksums of a file's blocks, from the bytes that are written to it, so that it need not be read back."""
+
+    def __init__(self) -> None:
+        self.size, self._hasher = 0, HASHERS[ALGORITHM]()
+        self._whole_blocks: list[str] = []
+
+    def add(self, data: Any) -> None:
+        rest = memoryview(data).cast("B")
+        while part := rest[: BLOCK_SIZE - self.size % BLOCK_SIZE]:
+            self._hasher.update(part)
+            rest, self.size = rest[len(part) :], self.size + len(part)
+            if self.size % BLOCK_SIZE == 0:
+                self._whole_blocks.append(self._hasher.hexdigest())
+                self._hasher.reset()
+
+    def digests(self) -> list[str]:
+        return self._whole_blocks + [self._hasher.hexdigest()] * (self.size % BLOCK_SIZE > 0)
+
+
 class _Crc32:
     _value = 0
 

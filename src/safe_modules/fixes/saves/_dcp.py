@@ -6,15 +6,19 @@ Nothing here communicates. The checksums travel with the write results that DCP 
 from __future__ import annotations
 
 import contextlib
+import copy
+import io
 import os
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from safe_modules._runtime import signals
 from safe_modules._runtime.events import Reporter
-from safe_modules.fixes.saves import _disk, _formats, _integrity, _manifest
+from safe_modules._runtime.state import shadowed
+from safe_modules.fixes.saves import _checksums, _disk, _formats, _integrity, _manifest
 from safe_modules.fixes.saves._integrity import Finding
 from safe_modules.fixes.saves._manifest import Manifest
 
@@ -86,6 +90,38 @@ def _is_taken(folder: Path, prefix: str) -> bool:
 
 def is_renamed(shard: str) -> bool:
     return bool((match := _SHARD.fullmatch(shard)) and match[2])
+
+
+@contextlib.contextmanager
+def hashing_writes(writer: Any) -> Iterator[dict[Path, _checksums.InPassing]]:
+    """Gives the checksums of the files that the writer streams inside the block."""
+    seen: dict[Path, _checksums.InPassing] = {}
+    stock_files = writer.fs
+
+    @contextlib.contextmanager
+    def create_stream(path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
+        with stock_files.create_stream(path, mode) as stream:
+            if type(stream) is not io.BufferedWriter:  # Another kind may change the bytes on their way to the disk.
+                yield stream
+                return
+            checksums = seen[Path(path)] = _checksums.InPassing()
+            stock_write = stream.write
+
+            def write(data: Any) -> int:
+                count = stock_write(data)
+                if count:
+                    checksums.add(data)
+                return count
+
+            with shadowed(stream, "write", write):
+                yield stream
+
+    writer.fs = copy.copy(stock_files)
+    writer.fs.create_stream = create_stream
+    try:
+        yield seen
+    finally:
+        writer.fs = stock_files
 
 
 def commit(new_metadata: Path, manifest: Manifest) -> None:

@@ -7,7 +7,7 @@ import os
 import stat
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,7 +57,13 @@ def rank_name(rank: int | str) -> str:
     return f"{_disk.OUR_PREFIX}manifest.rank{rank}.json"
 
 
-def describe(folder: Path, names: Iterable[str], *, is_alone: bool = False) -> Entries:
+def describe(
+    folder: Path,
+    names: Iterable[str],
+    *,
+    is_alone: bool = False,
+    seen: Mapping[Path, _checksums.InPassing] | None = None,
+) -> Entries:
     """Without the files that have gone, since a hook may move what it wrote."""
     entries = {}
     for name in names:
@@ -66,8 +72,11 @@ def describe(folder: Path, names: Iterable[str], *, is_alone: bool = False) -> E
             continue
         try:
             status = _disk.fresh_stat(path)
-            blocks = [(path, number) for number in range(_checksums.block_count(status.st_size))]
-            digests = _checksums.digests(blocks, _checksums.ALGORITHM, is_alone=is_alone)
+            if seen and path in seen and seen[path].size == status.st_size:  # Otherwise its writer has used `seek`.
+                digests = seen[path].digests()
+            else:
+                blocks = [(path, number) for number in range(_checksums.block_count(status.st_size))]
+                digests = _checksums.digests(blocks, _checksums.ALGORITHM, is_alone=is_alone)
         except OSError as error:
             signals.pass_on(error)
             # Another rank has just replaced it, or the mount cannot read what is still being uploaded.

@@ -79,12 +79,13 @@ def _write_data(
     _dcp.make_room_on_own_disk(writer.path, plan.storage_data.prefix, FIX)
     _is_overwrite.set(writer, _dcp.has_shards(writer.path, plan.storage_data.prefix))
     prefix = dataclasses.replace(plan.storage_data, prefix=_dcp.unused_prefix(writer.path, plan.storage_data.prefix))
-    future = original(writer, dataclasses.replace(plan, storage_data=prefix), planner, *args, **kwargs)
-    results = future.wait()
+    with _dcp.hashing_writes(writer) as seen:
+        future = original(writer, dataclasses.replace(plan, storage_data=prefix), planner, *args, **kwargs)
+        results = future.wait()
     if len(results) < len(plan.items):  # Stock loses the error of a writer thread, and commits what is left.
         raise OSError(f"only {len(results)} of {len(plan.items)} items were written to {writer.path}")
     if results:
-        files = _manifest.describe(writer.path, {result.storage_data.relative_path for result in results})
+        files = _manifest.describe(writer.path, {result.storage_data.relative_path for result in results}, seen=seen)
         setattr(results[0].storage_data, _CHECKSUMS, files)
     return future
 
