@@ -287,6 +287,37 @@ def _give_a_teacher_a_head_for_each_step(device):
     return outputs
 
 
+def _sample_on_one_rank_and_then_validate(device):
+    model = _wrap(two_layers(device), "fsdp2")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(4):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        for unit in (model[0], model):
+            unit.unshard()
+        if dist.get_rank() == 0:
+            outputs_of(model, device)
+        for unit in (model[0], model):
+            unit.reshard()
+        outputs = outputs_of(model, device)
+    return outputs.tolist()
+
+
+def _generate_to_each_ranks_own_length(device):
+    """Only the first token needs the unit that is resharded."""
+    model = two_layers(device)
+    model.forward = lambda x: model[2](model[0](x) if len(x) > 1 else x)
+    optimizer = torch.optim.SGD(_wrap(model, "fsdp2").parameters(), lr=0.1)
+    for step in range(8):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        outputs = outputs_of(model, device)
+        with torch.no_grad():
+            for _ in range(40 * dist.get_rank()):
+                model(torch.ones(1, model[2].in_features, device=device))
+    return outputs.tolist()
+
+
 def _give_a_teacher_a_head(device):
     model, teacher = _wrap(two_layers(device), "fsdp2"), _wrap(two_layers(device).requires_grad_(False), "fsdp2")
     optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.5), []
@@ -504,6 +535,7 @@ class TestAverages:
             *(_validate_in_inference_mode, _freeze_for_an_attack, _train_a_probe_in_a_second_stage),
             *(_update_the_copies_of_a_loaded_teacher, _update_a_teacher_in_each_micro_batch),
             *(_clamp_in_inference_mode, _write_a_weight_after_each_evaluation, _give_a_teacher_a_head),
+            *(_sample_on_one_rank_and_then_validate, _generate_to_each_ranks_own_length),
             *(_write_its_data_after_each_evaluation, _give_a_teacher_a_head_for_each_step),
         ],
     )

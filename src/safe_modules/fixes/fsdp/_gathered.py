@@ -40,7 +40,7 @@ _MOST_COMPARISONS_TOGETHER = 512
 
 _MOST_STEPS_BETWEEN_COMPARISONS = 512
 
-_FEWEST_FORWARDS_BETWEEN_EVALUATIONS = 32
+_FEWEST_GATHERS_BETWEEN_EVALUATIONS = 32
 """Of those that are compared, after the first two. A loop that evaluates in each step must not wait in each."""
 
 
@@ -70,9 +70,9 @@ class _Kept:
         self.is_stepped = self.follows_a_step = False
         """Whether its own optimizer, and whether any, has stepped since its last forward."""
 
-        self.evaluations = self.forwards_since_a_compared_one = 0
-        self.is_evaluation_compared = self.is_swapped = False
-        """The ranks agree on these four, which count only forwards that all of them make."""
+        self.evaluations_compared = self.gathers_since_then = 0
+        self.is_swapped = False
+        """The ranks agree on these three, which change only in collectives. Their numbers of forwards may differ."""
 
         self.has_run_unchecked = False
         self.gatherings = self.steps = 0
@@ -134,6 +134,7 @@ def note_up_to_date(unit: Any, by_the_script: bool) -> None:
 def note_gathering(unit: Any) -> None:
     if (kept := _kept.get(unit)) is not None:
         _freezing.apply_again(unit)
+        kept.gathers_since_then += 1
         kept.versions_of_copies = _versions(Fsdp2.copies(unit))
         note_up_to_date(unit, by_the_script=(by_the_script := unit._training_state.name == "IDLE"))
         if by_the_script and not kept.trained and kept.steps <= _STEPS_COMPARED_TOGETHER:
@@ -228,10 +229,8 @@ def _warn(fix: Fix, kept: _Kept) -> None:
 def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
     kept.reductions, kept.is_stepped, kept.follows_a_step = _reductions[kept.members], False, False
     trained = {id(each) for each in kept.kind.holders(unit) if each.requires_grad} if torch.is_grad_enabled() else set()
-    begins_an_evaluation = kept.awaits_backward and not trained
     kept.trained, kept.awaits_backward = trained or kept.trained, bool(trained)
     kept.had_grad_enabled = torch.is_grad_enabled()
-    kept.forwards_since_a_compared_one += kept.communicates
     if not kept.kind.is_gathered(unit):
         kept.gatherings += not trained
         # A unit that the script or its backward reshards again and again would be read each time, for nothing.
@@ -239,16 +238,14 @@ def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
         kept.fingerprints = (
             _fingerprints(unit, kept.kind) if may_stay and not (trained or kept.keeps_changing) else None
         )
-    if begins_an_evaluation and kept.kind is Fsdp2 and kept.communicates and not kept.is_swapped:
-        _begin_evaluation(unit, kept)
+    is_an_evaluation = kept.kind is Fsdp2 and kept.trained and not (trained or kept.is_swapped)
+    if is_an_evaluation and _is_evaluation_compared(kept, gathers_to_come=1):
+        kept.fingerprints = kept.fingerprints or _fingerprints(unit, Fsdp2)
 
 
-def _begin_evaluation(unit: Any, kept: _Kept) -> None:
-    kept.evaluations += 1
-    is_due = kept.evaluations <= 2 or kept.forwards_since_a_compared_one >= _FEWEST_FORWARDS_BETWEEN_EVALUATIONS
-    kept.is_evaluation_compared = is_due
-    if is_due:
-        kept.forwards_since_a_compared_one, kept.fingerprints = 0, kept.fingerprints or _fingerprints(unit, Fsdp2)
+def _is_evaluation_compared(kept: _Kept, gathers_to_come: int = 0) -> bool:
+    gathers = kept.gathers_since_then + gathers_to_come
+    return kept.evaluations_compared < 2 or gathers >= _FEWEST_GATHERS_BETWEEN_EVALUATIONS
 
 
 def _shows_a_change(unit: Any, kept: _Kept) -> bool:
@@ -297,8 +294,10 @@ def _was_swapped(fix: Fix, unit: Any, kept: _Kept) -> bool:
         return not (kept.fingerprints and _values_have_changed(unit, kept)) or _note_a_change(fix, kept)
     if kept.is_swapped:
         return _note_a_change(fix, kept)
-    is_compared, kept.is_evaluation_compared = kept.is_evaluation_compared, False
-    is_unknown, kept.is_swapped, _ = _ask_the_ranks(unit, kept) if is_compared else (True, False, 0)
+    if not _is_evaluation_compared(kept):
+        return _act_on(fix, kept, is_unknown=True, has_changed=False)
+    kept.evaluations_compared, kept.gathers_since_then = kept.evaluations_compared + 1, 0
+    is_unknown, kept.is_swapped, _ = _ask_the_ranks(unit, kept)
     return _act_on(fix, kept, is_unknown, kept.is_swapped)
 
 
