@@ -19,6 +19,8 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from safe_modules.fixes._repro.ranks import random_tensor
@@ -273,6 +275,30 @@ def _masks_and_unused_memory(device):
     net.mask.data[:2] = torch.tensor([math.inf, -math.inf])
     job.steps(4, 20)
     return not net.mask.isfinite().all()
+
+
+def _an_infinite_cap_and_batches_with_no_label(device):
+    net = Model()
+    net.cap = nn.Parameter(torch.tensor([math.inf, 5.0]))
+    job = Job(device, net=net, find_unused_parameters=True)
+    for step in range(1, 24):
+        job.backward(job.model(job.batch(step)) + (math.nan if 10 <= step < 15 else 0))
+        job.update()
+    return job.net.head.weight.isfinite().all()
+
+
+def _rank_0_samples_before_the_first_forward(device):
+    job, mesh = Job(device, "plain"), init_device_mesh(device, (2,))
+    units = [fully_shard(each, mesh=mesh) for each in (job.net.image, job.net.audio, job.net)]
+    job.optimizer = torch.optim.SGD(job.net.parameters(), lr=0.01)
+    for unit in units:
+        unit.unshard()
+    with torch.no_grad():
+        sample = job.model(job.batch(0)).item() if job.rank == 0 else None
+    for unit in units:
+        unit.reshard()
+    job.steps(1, 4)
+    return sample
 
 
 def _rank_0_is_slow(device):
@@ -690,7 +716,7 @@ class TestLookAlikes:
             *(noise_of_each_rank_in_the_forward, a_share_that_is_stepped_and_then_broadcast, zero_redundancy),
             *(noise_that_the_step_takes_out, a_trial_step_that_rounds, wrapped_only_to_predict),
             *(noise_under_long_accumulation, twins_that_step_in_either_order, a_lazy_layer_that_has_not_run),
-            rank_0_evaluates_a_gathered_model,
+            *(rank_0_evaluates_a_gathered_model, _rank_0_samples_before_the_first_forward),
             *(twin_models_and_a_private_one, an_average_swapped_in_on_rank_0),
         ],
     )
@@ -698,7 +724,16 @@ class TestLookAlikes:
         first, second = quietly(program, 2, device, tmp_path)
         assert first != second or program is join_with_momentum
 
-    @pytest.mark.parametrize("program", [_overflows, _every_batch_is_dropped, _a_rollback, _masks_and_unused_memory])
+    @pytest.mark.parametrize(
+        "program",
+        [
+            _overflows,
+            _every_batch_is_dropped,
+            _a_rollback,
+            _masks_and_unused_memory,
+            _an_infinite_cap_and_batches_with_no_label,
+        ],
+    )
     def test_values_that_are_not_finite_and_do_no_harm(self, device, tmp_path, program):
         assert all(quietly(program, 2, device, tmp_path))
 

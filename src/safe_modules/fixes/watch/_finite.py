@@ -57,6 +57,11 @@ class _Checks:
         self.last_count = self.last_backward = self.last_finite_step = 0
         self.delay = 1
         self.once_finite: set[str] = set()
+        self.infinite: dict[str, int] = {}
+        """At the last look, each with the backward pass before it."""
+
+        self.may_be_infinite: set[str] = set()
+        """A loss has been finite since they were seen so."""
 
 
 _bad: collections.deque[Label] = collections.deque(maxlen=4096)
@@ -189,11 +194,14 @@ def _judge(
     """A weight may be infinite on purpose, as a mask is, or never have been initialised, if nothing uses it."""
     losses_are_bad = all((number, "loss") in _bad for number in (backward, max(backward - 1, 1)))
     largest = dict(zip(names, values, strict=True))
+    if (backward, "loss") not in _bad:
+        checks.may_be_infinite.update(name for name, seen_at in checks.infinite.items() if seen_at < backward)
+    checks.infinite = {name: backward for name, value in largest.items() if value == math.inf}
     bad = [
         name
         for name, value in largest.items()
         if name in checks.once_finite or losses_are_bad
-        if math.isnan(value) or (losses_are_bad and value == math.inf)
+        if math.isnan(value) or (losses_are_bad and value == math.inf and name not in checks.may_be_infinite)
     ]
     checks.once_finite.update(name for name, value in largest.items() if math.isfinite(value))
     checks.bad_looks = max(checks.bad_looks + confirms, 1) if bad else 0

@@ -85,11 +85,10 @@ def note(watcher: Fix, group: Any, name: str, is_backward: bool = False) -> None
 
 
 def fsdp2_name(parameters: list[Any]) -> str:
-    """The innermost module that holds them all. FSDP2 has no names before the first forward."""
+    """The innermost module that holds them all. FSDP2's own names depend on which forwards this rank has made."""
     if (name := _names.get(parameters[0])) is None:
-        if any(each._param_fqn is None for each in parameters):
-            return "a unit"
-        levels = zip(*(each._param_fqn.split(".")[:-1] for each in parameters), strict=False)
+        prefixes = (_weights.prefix_of(each._module_info.module) for each in parameters)
+        levels = zip(*(each.split(".")[:-1] for each in prefixes), strict=False)
         name = ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)) or _ROOT
         for each in parameters:
             _names.set(each, name)

@@ -13,6 +13,7 @@ from safe_modules._runtime.state import Slot
 
 _models: Slot[bool] = Slot("models")
 _fsdp1_units: Slot[bool] = Slot("FSDP1 units")
+_prefixes: Slot[str] = Slot("prefixes")
 generation = 0
 """Changes when a model is added."""
 
@@ -31,6 +32,20 @@ def note_model(module: nn.Module) -> None:
     generation += 1
 
 
+def prefix_of(module: nn.Module) -> str:
+    """In the outermost model that has been noted."""
+    if _prefixes.get(module) is None:
+        for model in _built_models():
+            for prefix, each in models.prefixed_modules(model):
+                _prefixes.set(each, max(prefix, _prefixes.get(each) or "", key=len))
+    return _prefixes.ensure(module, str)
+
+
+def _built_models() -> list[nn.Module]:
+    """A wrapper whose constructor failed has no members."""
+    return [model for model, _ in _models.items() if "_modules" in vars(model)]
+
+
 def fsdp1_roots() -> list[Any]:
     return [each for each, _ in _fsdp1_units.items() if vars(each).get("_is_root")]
 
@@ -46,8 +61,7 @@ def named_parameters(stepper: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, each) for name, each in reversed(named.values()) if each.requires_grad)
         return
     names: dict[int, str] = {}
-    # A model's parts are noted too, and give shorter names. A wrapper whose constructor failed has no members.
-    for model in (model for model, _ in _models.items() if "_modules" in vars(model)):
+    for model in _built_models():  # A model's parts are noted too, and give shorter names.
         for name, each in _own_parameters(model):
             names[id(each)] = max(name, names.get(id(each), ""), key=len)
     for position, each in enumerate(models.parameters_of(stepper)):

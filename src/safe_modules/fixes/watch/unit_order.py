@@ -30,7 +30,7 @@ ORDER = Fix(
     ),
     relies_on=(
         UNTRACED,
-        Names(FSDP2_PARAMETER, "FSDPParam", "_param_fqn"),
+        Names(FSDP2_PARAMETER, "FSDPParam", "_module_info"),
         Names("torch.distributed.fsdp._flat_param", "FlatParamHandle", "needs_unshard process_group"),
         Names(_ZERO3, "", "iter_params z3_leaf_module"),
         Names(_ZERO3, "DeepSpeedZeRoOffload", "module"),
