@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import xxhash
 from _memory import reset_peak, resident
 from _table import report
 from _timing import with_range
@@ -22,7 +23,8 @@ import safe_modules
 from safe_modules.fixes._repro.trainer import quiet_trainer
 from safe_modules.testing import run_ranks
 
-ROUNDS = {100: 9, 1000: 5}
+ROUNDS = {100: 9, 1000: 7}
+SPARE_BYTES = 2 << 30
 WIDTH = 1024  # With Adam's moments, a layer is 12.6 MB.
 
 
@@ -64,6 +66,8 @@ def with_dcp(model, folder):
 
 
 def cost(action):
+    # A virtual machine hands free memory back to its host. Whoever touches it next would pay several times the action.
+    torch.ones(SPARE_BYTES, dtype=torch.uint8)
     dist.barrier()
     reset_peak()
     start = time.perf_counter()
@@ -81,6 +85,13 @@ def leave_the_cache(folder):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def hashing_alone(folder):
+    """The seconds that a rank's half of the files takes to hash, if it is in memory: the floor under any checksum."""
+    size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    half = torch.ones(size // 2, dtype=torch.uint8).numpy()
+    return cost(lambda: xxhash.xxh3_64_digest(half))[0]
+
+
 def costs_of(save, load, folder):
     """Seconds, and bytes for the two peaks."""
     if dist.get_rank() == 0:
@@ -89,17 +100,18 @@ def costs_of(save, load, folder):
     costs = {}
     costs["save"], costs["save's peak"] = cost(save)
     costs["load"], costs["load's peak"] = cost(load)
+    costs["hash"] = hashing_alone(folder)
     costs["save to disk"] = costs["save"] + cost(lambda: leave_the_cache(folder))[0]
     costs["cold load"] = cost(load)[0]
     return costs
 
 
-def measure(saver, megabytes, folder):
+def measure(saver, megabytes, folder, count, costs_of=costs_of):
     """Each round's costs, unpatched and patched."""
     safe_modules.patch_all()
     save, load = saver(Layers(*(nn.Linear(WIDTH, WIDTH) for _ in range(round(megabytes / 12.6)))), folder)
     rounds = []
-    for number in range(ROUNDS[megabytes] + 1):
+    for number in range(count + 1):
         rounds.append({})
         for patched in (False, True)[:: 1 if number % 2 else -1]:
             safe_modules.patch_all(only=None if patched else ())
@@ -115,13 +127,18 @@ def typical(rounds, what, patched=True):
     return statistics.median(each[patched][what] for each in rounds)
 
 
+SAVERS = {"`save_state`": with_accelerate, "Trainer": with_trainer, "DCP": with_dcp}
+
 if __name__ == "__main__":
-    for name, saver in (("`save_state`", with_accelerate), ("Trainer", with_trainer), ("DCP", with_dcp)):
+    for name, saver in SAVERS.items():
         with tempfile.TemporaryDirectory() as root:
-            small, large = (run_ranks(measure, 2, saver, size, f"{root}/run", timeout=900)[0] for size in ROUNDS)
+            runs = ((saver, size, f"{root}/run", count) for size, count in ROUNDS.items())
+            small, large = (run_ranks(measure, 2, *each, timeout=900)[0] for each in runs)
         for what, target in (("save", 1.15), ("load", 1.2)):
             figures = ", ".join(with_range(ratios(rounds, what)) for rounds in (small, large))
             report(f"{name}: {what} of 100 MB and 1 GB, over unpatched", figures, target)
+        floors = (1 + typical(large, "hash", False) / typical(large, what, False) for what in ("save", "load"))
+        report(f"{name}: the floor for that save and load of 1 GB", ", ".join(f"{each:.2f}" for each in floors))
         for what, target in (("save to disk", 1.15), ("cold load", 1.2)):
             unpatched = f"{typical(large, what, patched=False):.1f} s unpatched"
             report(f"{name}: {what} of 1 GB, over its {unpatched}", with_range(ratios(large, what)), target)
