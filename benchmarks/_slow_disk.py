@@ -16,6 +16,13 @@ class Limited(mfusepy.Operations):
 
     use_ns = True
 
+    def __init__(self, keeps_a_cache):
+        self._keeps_a_cache = keeps_a_cache
+
+    def init_with_config(self, connection, config):
+        if self._keeps_a_cache:  # Written pages then stay too, and `close` waits for them, as on NFS.
+            connection.enable_capability(mfusepy.FuseCapability.WRITEBACK_CACHE)
+
     def _take_the_time_of(self, size, start):
         time.sleep(max(start + size / BYTES_PER_SECOND - time.perf_counter(), 0))
 
@@ -31,14 +38,14 @@ class Limited(mfusepy.Operations):
 
     def getattr(self, path, descriptor=None):
         status = os.lstat(f".{path}")
-        plain = {f"st_{name}": getattr(status, f"st_{name}") for name in ("mode", "nlink", "size", "uid", "gid", "ino")}
+        plain = {f"st_{name}": getattr(status, f"st_{name}") for name in ("mode", "nlink", "size", "uid", "gid")}
         return plain | {f"st_{name}time": getattr(status, f"st_{name}time_ns") for name in "amc"}
 
     def readdir(self, path, descriptor):
         return [".", "..", *os.listdir(f".{path}")]
 
     def open(self, path, flags):
-        return os.open(f".{path}", flags)
+        return os.open(f".{path}", os.O_RDWR | flags & os.O_TRUNC)
 
     def create(self, path, mode, flags=None):
         return os.open(f".{path}", os.O_RDWR | os.O_CREAT, mode)
@@ -73,7 +80,8 @@ class Limited(mfusepy.Operations):
 
 def _serve(files, folder, keeps_a_cache):
     os.chdir(files)
-    mfusepy.FUSE(Limited(), folder, foreground=True, nothreads=True, use_ino=True, kernel_cache=keeps_a_cache)
+    with contextlib.suppress(RuntimeError):  # That is how it reports SIGTERM. libfuse prints any other cause.
+        mfusepy.FUSE(Limited(keeps_a_cache), folder, foreground=True, nothreads=True, kernel_cache=keeps_a_cache)
 
 
 @contextlib.contextmanager

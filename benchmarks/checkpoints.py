@@ -23,8 +23,7 @@ import safe_modules
 from safe_modules.fixes._repro.trainer import quiet_trainer
 from safe_modules.testing import run_ranks
 
-ROUNDS = {100: 9, 1000: 7}
-SPARE_BYTES = 2 << 30
+ROUNDS = {100: 9, 1000: 5}
 WIDTH = 1024  # With Adam's moments, a layer is 12.6 MB.
 
 
@@ -65,9 +64,12 @@ def with_dcp(model, folder):
     return lambda: dcp.save(state, checkpoint_id=folder), lambda: dcp.load(state, checkpoint_id=folder)
 
 
+def touch_free_memory():
+    """A virtual machine hands it back to its host. Whoever touched it next would pay several times a save."""
+    torch.ones(resident("RssAnon"), dtype=torch.uint8)
+
+
 def cost(action):
-    # A virtual machine hands free memory back to its host. Whoever touches it next would pay several times the action.
-    torch.ones(SPARE_BYTES, dtype=torch.uint8)
     dist.barrier()
     reset_peak()
     start = time.perf_counter()
@@ -98,7 +100,9 @@ def costs_of(save, load, folder):
         shutil.rmtree(folder, ignore_errors=True)
         os.sync()
     costs = {}
+    touch_free_memory()
     costs["save"], costs["save's peak"] = cost(save)
+    touch_free_memory()
     costs["load"], costs["load's peak"] = cost(load)
     costs["hash"] = hashing_alone(folder)
     costs["save to disk"] = costs["save"] + cost(lambda: leave_the_cache(folder))[0]
