@@ -54,15 +54,18 @@ class Installation:
                 register = getattr(sys.modules[callback.register.module], callback.register.names)
                 self._handles[callback] = register(guarded_listener(callback.listener, self._is_on, stand_down))
 
-    def advance(self, just_imported: str | None = None) -> None:
-        """Check all that lies in the modules which have run. Raises if the fix cannot apply."""
+    def advance(self, just_imported: str | None, known: set[Names | str]) -> None:
+        """Check all that lies in the modules which have run. Raises if the fix cannot apply.
+
+        `known` has the names, and the modules yet to be imported, that other fixes have just found to exist.
+        """
         if not self.is_selected or not self._is_needed or self._problem is not None:
             return
         was_probed = self._can_be_probed()
         wanted: tuple[Hook | Names, ...] = (*self.fix.hooks, *self.fix.relies_on)
         for each in wanted:
             if each not in self._found and each not in self._absent:
-                self._look_for(each, just_imported)
+                self._look_for(each, just_imported, known)
         if all(hook in self._absent for hook in self.fix.entry):
             if not self.fix.only_where_targets_exist:
                 raise upstream.Missing("; ".join(self._absent[hook] for hook in self.fix.entry))
@@ -77,18 +80,22 @@ class Installation:
     def _has_entry(self) -> bool:
         return not self._found.isdisjoint(self.fix.entry)
 
-    def _look_for(self, wanted: Hook | Names, just_imported: str | None) -> None:
+    def _look_for(self, wanted: Hook | Names, just_imported: str | None, known: set[Names | str]) -> None:
         try:
             if has_run(wanted.module, just_imported):
                 if isinstance(wanted, Hook):
                     if wanted.only_in_range and upstream.may_be_missing(wanted):
                         raise upstream.Missing(f"{wanted.path} is not wrapped on this release")
                     upstream.check_target(wanted)
-                elif not upstream.may_be_missing(wanted):  # Looking for a name that is not there takes the longest.
+                # Looking for a name that is not there takes the longest.
+                elif wanted not in known and not upstream.may_be_missing(wanted):
                     upstream.check_names(wanted)
+                    known.add(wanted)
                 self._found.add(wanted)
-            elif has_run(wanted.module.partition(".")[0], just_imported) and not submodule_exists(wanted.module):
-                raise upstream.Missing(f"{wanted.module} does not exist")
+            elif wanted.module not in known and has_run(wanted.module.partition(".")[0], just_imported):
+                if not submodule_exists(wanted.module):
+                    raise upstream.Missing(f"{wanted.module} does not exist")
+                known.add(wanted.module)
         except upstream.Missing as error:
             if not upstream.may_be_missing(wanted):
                 raise

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from safe_modules._runtime import events, job
-from safe_modules.engine.fix import Fix, Hook
+from safe_modules.engine.fix import Fix, Hook, Names
 from safe_modules.engine.imports import ImportWatcher
 from safe_modules.engine.installation import Installation
 from safe_modules.engine.site import Link, Replacements, Site, rebind_aliases
@@ -145,9 +145,10 @@ class Registry:
     def _advance(self, installations: list[Installation], just_imported: str | None = None) -> None:
         """A fix that cannot apply must not break the user's import, nor keep the other fixes off."""
         failures = []
+        known: set[Names | str] = set()
         for each in installations:
             try:
-                each.advance(just_imported)
+                each.advance(just_imported, known)
                 for hook in each.hooks():
                     if hook.path not in self._sites:
                         self._sites[hook.path] = Site(hook)
