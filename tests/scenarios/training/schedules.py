@@ -173,9 +173,13 @@ class TestSchedules:
         assert patched(rates, 3, device, options) == [[1.0] * 5 + [0.5]] * 3
 
     def test_a_patience_that_allows_for_the_ranks_is_left_alone(self, device):
+        before, after = (launch(_first_cuts, 2, device)[0][0] for launch in (stock, patched))
+        del before["default"], after["default"]
+        assert after == before
+
+    def test_the_default_patience_is_repaired_and_others_are_warned_of(self, device):
         cuts, warnings = patched(_first_cuts, 2, device)[0]
-        assert cuts == stock(_first_cuts, 2, device)[0][0] | {"default": 12}
-        assert "step_scheduler_with_optimizer=False" in warnings
+        assert cuts["default"] == 12 and "step_scheduler_with_optimizer=False" in warnings
 
     @pytest.mark.parametrize("change", ["more steps", "another folder", "the same Trainer"])
     def test_a_second_stage_trains_after_an_early_stop(self, device, tmp_path, change):
