@@ -287,7 +287,7 @@ def _give_a_teacher_a_head_for_each_step(device):
     return outputs
 
 
-def _sample_on_one_rank_and_then_validate(device):
+def _sample_on_one_rank_and_then_validate(device, validates=True):
     model = _wrap(two_layers(device), "fsdp2")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(4):
@@ -297,10 +297,15 @@ def _sample_on_one_rank_and_then_validate(device):
             unit.unshard()
         if dist.get_rank() == 0:
             outputs_of(model, device)
-        for unit in (model[0], model):
-            unit.reshard()
-        outputs = outputs_of(model, device)
-    return outputs.tolist()
+        model[0].reshard()
+        if validates:
+            model.reshard()
+            outputs_of(model, device)
+    return outputs_of(model, device).tolist()
+
+
+def _sample_on_one_rank_and_leave_the_root_gathered(device):
+    return _sample_on_one_rank_and_then_validate(device, validates=False)
 
 
 def _generate_to_each_ranks_own_length(device):
@@ -536,6 +541,7 @@ class TestAverages:
             *(_update_the_copies_of_a_loaded_teacher, _update_a_teacher_in_each_micro_batch),
             *(_clamp_in_inference_mode, _write_a_weight_after_each_evaluation, _give_a_teacher_a_head),
             *(_sample_on_one_rank_and_then_validate, _generate_to_each_ranks_own_length),
+            _sample_on_one_rank_and_leave_the_root_gathered,
             *(_write_its_data_after_each_evaluation, _give_a_teacher_a_head_for_each_step),
         ],
     )

@@ -71,8 +71,8 @@ class _Kept:
         """Whether its own optimizer, and whether any, has stepped since its last forward."""
 
         self.evaluations_compared = self.gathers_since_then = 0
-        self.is_swapped = False
-        """The ranks agree on these three, which change only in collectives. Their numbers of forwards may differ."""
+        self.is_swapped = self.is_gathered_by_an_evaluation = False
+        """The ranks agree on these four, which change only in collectives. Their numbers of forwards may differ."""
 
         self.has_run_unchecked = False
         self.gatherings = self.steps = 0
@@ -137,6 +137,7 @@ def note_gathering(unit: Any) -> None:
         kept.gathers_since_then += 1
         kept.versions_of_copies = _versions(Fsdp2.copies(unit))
         note_up_to_date(unit, by_the_script=(by_the_script := unit._training_state.name == "IDLE"))
+        kept.is_gathered_by_an_evaluation &= not by_the_script
         if by_the_script and not kept.trained and kept.steps <= _STEPS_COMPARED_TOGETHER:
             kept.fingerprints = _fingerprints(unit, Fsdp2)
 
@@ -231,8 +232,9 @@ def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
     trained = {id(each) for each in kept.kind.holders(unit) if each.requires_grad} if torch.is_grad_enabled() else set()
     kept.trained, kept.awaits_backward = trained or kept.trained, bool(trained)
     kept.had_grad_enabled = torch.is_grad_enabled()
+    kept.is_gathered_by_an_evaluation &= not trained
     if not kept.kind.is_gathered(unit):
-        kept.gatherings += not trained
+        kept.gatherings, kept.is_gathered_by_an_evaluation = kept.gatherings + (not trained), not trained
         # A unit that the script or its backward reshards again and again would be read each time, for nothing.
         may_stay = we_have_resharded or kept.gatherings <= _STEPS_COMPARED_TOGETHER
         kept.fingerprints = (
@@ -268,8 +270,11 @@ def _must_be_gathered_again(fix: Fix, unit: Any, kept: _Kept) -> bool:
         return _compare_together(fix, unit, kept)
     if _shows_a_change(unit, kept):  # `_all_have` waits only the first time.
         return (may_wait or kept.has_changed) and _all_have(fix, unit, kept) and _note_a_change(fix, kept)
-    if may_wait and _trains_after_an_evaluation(unit, kept) and kept.communicates and _all_have(fix, unit, kept):
-        return _was_swapped(fix, unit, kept)
+    if may_wait and _trains_after_an_evaluation(unit, kept) and kept.communicates:
+        if kept.is_gathered_by_an_evaluation and _all_have(fix, unit, kept):
+            return _was_swapped(fix, unit, kept)
+        if kept.fingerprints and _values_have_changed(unit, kept):  # This rank may have evaluated alone.
+            _warn(fix, kept)
     if may_wait and kept.steps >= kept.next_comparison_alone:
         kept.next_comparison_alone = kept.steps + min(kept.steps, _MOST_STEPS_BETWEEN_COMPARISONS)
         if _values_have_changed(unit, kept):
