@@ -53,3 +53,20 @@ def test_dcp_reads_back_only_what_it_did_not_see_written(tmp_path, threads, inve
     assert patched(_save, 2, "cpu", tmp_path, threads, inverts) == [inverts] * 2
     verdict = _survey.judge(tmp_path)
     assert (verdict.state, verdict.has_checksums, verdict.findings) == ("whole", True, ())
+
+
+class _Rewriting(dcp.FileSystemWriter):
+    def _write_data(self, *args):
+        future = super()._write_data(*args)
+        for path in (self.path / result.storage_data.relative_path for result in future.wait()):
+            path.write_bytes(path.read_bytes()[::-1])
+        return future
+
+
+def _save_and_rewrite(device, folder):
+    dcp.save({"weight": torch.randn(1000)}, storage_writer=_Rewriting(folder))
+
+
+def test_a_writer_that_rewrites_its_shards(tmp_path):
+    patched(_save_and_rewrite, 1, "cpu", tmp_path)
+    assert _survey.judge(tmp_path).findings == ()

@@ -96,6 +96,9 @@ def is_renamed(shard: str) -> bool:
 def hashing_writes(writer: Any) -> Iterator[dict[Path, _checksums.InPassing]]:
     """Gives the checksums of the files that the writer streams inside the block."""
     seen: dict[Path, _checksums.InPassing] = {}
+    if not type(writer).__module__.startswith("torch."):  # A subclass may rewrite its files once they are closed.
+        yield seen
+        return
     stock_files = writer.fs
 
     @contextlib.contextmanager
