@@ -15,7 +15,7 @@ SCENARIOS = {
     "accelerate.fsdp2-early-state": "*.test_state_from_before_prepare* *.test_adagrad_resumes* *steps_local_shards*",
     "accelerate.gather-dict": "*.test_gathering_dicts* *.test_dicts_whose_keys_differ*",
     "accelerate.pickled-autocast": "TestAutocast.test_a_pickled* *.test_other_copies_are_as_before*",
-    "accelerate.plateau-steps": "*.test_a_plateau_schedule* *.test_a_patience_that_allows* *.test_other_schedules_step*",
+    "accelerate.plateau-steps": "*.test_a_plateau_schedule* *a_patience_that_allows* *other_schedules_step*",
     "accelerate.sampler-sharded-twice": "*.test_no_warning_for_full_windows*",
     "accelerate.save-numbering": "*.test_a_full_disk*numbered* test_load_state_passes_over*",
     "accelerate.stream-padding": "*.test_a_streams_padding* *.test_several_workers_padding* *several_rows_for_each*",

@@ -41,8 +41,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
-def prefixed_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each with what goes before its parameters' names. The libraries' wrappers add nothing to that."""
+def prefixed_modules(module: nn.Module, prefix: str = "", *, by_name: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """Each with what goes before its parameters' names. The libraries' wrappers add nothing to that.
+
+    `by_name` gives a module that has two names the same one on ranks that have registered them in another order.
+    """
     seen, pending = set(), [(prefix, module)]
     while pending:
         prefix, module = pending.pop()
@@ -51,6 +54,7 @@ def prefixed_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
             yield prefix, module
             is_wrapper = unwrapped(module) is not module
             children = [(name, child) for name, child in module._modules.items() if child is not None]
+            children = sorted(children, key=lambda each: each[0]) if by_name else children
             pending += [(prefix if is_wrapper else f"{prefix}{name}.", child) for name, child in reversed(children)]
 
 

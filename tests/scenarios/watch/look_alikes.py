@@ -279,12 +279,55 @@ def _masks_and_unused_memory(device):
 
 def _an_infinite_cap_and_batches_with_no_label(device):
     net = Model()
-    net.cap = nn.Parameter(torch.tensor([math.inf, 5.0]))
+    net.cap, net.unused = nn.Parameter(torch.tensor([math.inf, 5.0])), nn.Parameter(torch.tensor(math.nan))
     job = Job(device, net=net, find_unused_parameters=True)
     for step in range(1, 24):
         job.backward(job.model(job.batch(step)) + (math.nan if 10 <= step < 15 else 0))
         job.update()
     return job.net.head.weight.isfinite().all()
+
+
+def _an_infinite_cap_and_no_label_at_first(device):
+    net = Model()
+    net.cap = nn.Parameter(torch.tensor([math.inf, 5.0]))
+    job = Job(device, net=net, find_unused_parameters=True)
+    for step in range(1, 9):
+        job.backward(job.model(job.batch(step)) + (math.nan if step < 4 else 0))
+        job.update()
+    return job.net.head.weight.isfinite().all()
+
+
+def _a_unit_under_two_names_in_each_ranks_order(device):
+    net, mesh = Model(), init_device_mesh(device, (2,))
+    languages = nn.ModuleDict(dict.fromkeys(["de", "fr"][:: 1 - 2 * dist.get_rank()], net.image))
+    del net.image
+    net.languages, vars(net)["image"] = languages, languages["de"]
+    job = Job(device, "plain", net=net)
+    for unit in (net.image, net):
+        fully_shard(unit, mesh=mesh)
+    job.optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    job.steps(1, 3)
+
+
+def _noise_on_one_rank_alone(device):
+    job = Job(device)
+    for step in range(1, 19):
+        job.values_of("head.bias").add_(noise := job.rank * job.batch(step)[0] / 100)
+        job.step(step)
+        job.values_of("head.bias").sub_(noise)
+
+
+def _a_trial_step_and_a_statistic_in_the_groups(device):
+    job = Job(device)
+    for step in range(1, 19):
+        offsets = [(each.data, job.batch(step)[0, 0] / 10) for each in job.net.parameters()]
+        for values, offset in offsets:
+            values.add_(offset)
+        (loss := job.model(job.batch(step))).backward()
+        for values, offset in offsets:
+            values.sub_(offset)
+        job.optimizer.param_groups[0]["last_loss"] = loss.item()
+        job.update()
 
 
 def _rank_0_samples_before_the_first_forward(device):
@@ -727,11 +770,8 @@ class TestLookAlikes:
     @pytest.mark.parametrize(
         "program",
         [
-            _overflows,
-            _every_batch_is_dropped,
-            _a_rollback,
-            _masks_and_unused_memory,
-            _an_infinite_cap_and_batches_with_no_label,
+            *(_overflows, _every_batch_is_dropped, _a_rollback, _masks_and_unused_memory),
+            *(_an_infinite_cap_and_batches_with_no_label, _an_infinite_cap_and_no_label_at_first),
         ],
     )
     def test_values_that_are_not_finite_and_do_no_harm(self, device, tmp_path, program):
@@ -766,6 +806,8 @@ class TestLookAlikes:
             *(_two_models_of_one_shape_on_groups_of_their_own, _noise_on_a_layer_of_each_ranks_choice),
             *(_an_attack_on_the_weights, _an_attack_found_under_no_sync, _an_attack_on_accumulated_batches),
             *(_an_attack_that_one_rank_begins, _an_attack_and_a_step_by_hand),
+            *(_a_unit_under_two_names_in_each_ranks_order, _noise_on_one_rank_alone),
+            _a_trial_step_and_a_statistic_in_the_groups,
             *(_an_attack_that_is_found_unseen, _an_unseen_attack_under_deepspeed),
         ],
     )

@@ -57,11 +57,11 @@ class _Checks:
         self.last_count = self.last_backward = self.last_finite_step = 0
         self.delay = 1
         self.once_finite: set[str] = set()
-        self.infinite: dict[str, int] = {}
+        self.not_finite: dict[str, int] = {}
         """At the last look, each with the backward pass before it."""
 
-        self.may_be_infinite: set[str] = set()
-        """A loss has been finite since they were seen so."""
+        self.harmless: set[str] = set()
+        """A loss has been finite although these were not."""
 
 
 _bad: collections.deque[Label] = collections.deque(maxlen=4096)
@@ -195,14 +195,14 @@ def _judge(
     losses_are_bad = all((number, "loss") in _bad for number in (backward, max(backward - 1, 1)))
     largest = dict(zip(names, values, strict=True))
     if (backward, "loss") not in _bad:
-        checks.may_be_infinite.update(name for name, seen_at in checks.infinite.items() if seen_at < backward)
-    checks.infinite = {name: backward for name, value in largest.items() if value == math.inf}
-    bad = [
-        name
-        for name, value in largest.items()
-        if name in checks.once_finite or losses_are_bad
-        if math.isnan(value) or (losses_are_bad and value == math.inf and name not in checks.may_be_infinite)
-    ]
+        checks.harmless.update(name for name, seen_at in checks.not_finite.items() if seen_at < backward)
+    checks.not_finite = {name: backward for name, value in largest.items() if math.isnan(value) or value == math.inf}
+
+    def is_bad(name: str) -> bool:
+        signs = name in checks.once_finite, losses_are_bad and name not in checks.harmless
+        return any(signs) if math.isnan(largest[name]) else all(signs)
+
+    bad = list(filter(is_bad, checks.not_finite))
     checks.once_finite.update(name for name, value in largest.items() if math.isfinite(value))
     checks.bad_looks = max(checks.bad_looks + confirms, 1) if bad else 0
     if not bad:

@@ -98,7 +98,7 @@ def fsdp2_name(parameters: list[Any]) -> str:
 def fsdp1_name(unit: Any) -> str:
     if _names.get(unit) is None:
         for root in _weights.fsdp1_roots():
-            for prefix, module in models.prefixed_modules(root):
+            for prefix, module in models.prefixed_modules(root, by_name=True):
                 if models.is_a(module, models.FSDP1):
                     _names.set(module, prefix[:-1] or _ROOT)
     return _names.ensure(unit, lambda: "a unit")
@@ -114,7 +114,7 @@ def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
         if are_whole and not trains:
             return
         if _names.get(module) is None:
-            for prefix, each in models.prefixed_modules(model):
+            for prefix, each in models.prefixed_modules(model, by_name=True):
                 _names.set(each, prefix[:-1] or _ROOT)
         groups = [getattr(each, "ds_process_group", None) or torch.distributed.group.WORLD for each in parameters[:1]]
         known = _zero3_modules.set(module, list(map(weakref.ref, groups)))

@@ -14,6 +14,8 @@ from safe_modules.fixes.watch._findings import Finding
 from safe_modules.fixes.watch._samples import Difference, digest_of
 
 _MOST_ROUNDING = 0.02
+_CHOSEN_SETTINGS = frozenset(("lr", "weight_decay", "betas", "momentum", "eps"))
+"""An optimizer may also keep statistics in its groups, as Prodigy does, which differ with the least rounding."""
 
 
 class Entry(NamedTuple):
@@ -70,7 +72,7 @@ class Subject(NamedTuple):
 
     def is_harmless(self, details: dict[int, Any]) -> bool:
         mine, theirs = (Seen(*each) for each in details.values())
-        if _differing_settings(mine, theirs) or mine.step != theirs.step:
+        if _CHOSEN_SETTINGS.intersection(_differing_settings(mine, theirs)) or mine.step != theirs.step:
             return False
         gaps = self._gaps(mine, theirs)
         differing = _differing(mine, theirs)
@@ -103,8 +105,10 @@ class Subject(NamedTuple):
         together = [each for weight in by_both for each in lasted.get(weight, ())]
         has_lasted = _mostly(together) if together else not self.sees_steps
         # Each rank may draw for itself which weights it perturbs.
-        by_one = set(mine.written).symmetric_difference(theirs.written) if mine.written and theirs.written else set()
-        drawn = {weight for weight in by_one.intersection(steady) if not _mostly(steady[weight])}
+        by_one = set(mine.written).symmetric_difference(theirs.written).intersection(large)
+        if not (mine.written and theirs.written):  # Then only a gap that the step before had too is noise.
+            by_one = {n for n in by_one if _mostly([abs(gap.before) > abs(gap.size) / 100 for gap in large[n]])}
+        drawn = {weight for weight in by_one if not _mostly(steady[weight])}
         return drawn if has_lasted else drawn | by_both
 
     def explain(self, difference: Difference) -> Finding:

@@ -36,7 +36,7 @@ def prefix_of(module: nn.Module) -> str:
     """In the outermost model that has been noted."""
     if _prefixes.get(module) is None:
         for model in _built_models():
-            for prefix, each in models.prefixed_modules(model):
+            for prefix, each in models.prefixed_modules(model, by_name=True):
                 _prefixes.set(each, max(prefix, _prefixes.get(each) or "", key=len))
     return _prefixes.ensure(module, str)
 
