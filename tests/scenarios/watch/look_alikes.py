@@ -309,6 +309,16 @@ def _a_unit_under_two_names_in_each_ranks_order(device):
     job.steps(1, 3)
 
 
+def _an_average_in_the_model_that_rank_0_keeps(device):
+    net = Model()
+    net.average = torch.optim.swa_utils.AveragedModel(net.head)
+    job = Job(device, net=net, find_unused_parameters=True)
+    for step in range(1, 34):
+        job.step(step)
+        if job.rank == 0:
+            net.average.update_parameters(net.head)
+
+
 def _noise_on_one_rank_alone(device):
     job = Job(device)
     for step in range(1, 19):
@@ -807,7 +817,7 @@ class TestLookAlikes:
             *(_an_attack_on_the_weights, _an_attack_found_under_no_sync, _an_attack_on_accumulated_batches),
             *(_an_attack_that_one_rank_begins, _an_attack_and_a_step_by_hand),
             *(_a_unit_under_two_names_in_each_ranks_order, _noise_on_one_rank_alone),
-            _a_trial_step_and_a_statistic_in_the_groups,
+            *(_a_trial_step_and_a_statistic_in_the_groups, _an_average_in_the_model_that_rank_0_keeps),
             *(_an_attack_that_is_found_unseen, _an_unseen_attack_under_deepspeed),
         ],
     )

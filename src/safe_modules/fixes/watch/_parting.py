@@ -40,8 +40,10 @@ class Seen(NamedTuple):
     written: list[int] | None
     """The weights that the script has been seen to change between steps. `None` if it may have changed any."""
 
-    tried: list[int]
-    """Those that it has changed since it took a gradient that the step does not use, as an attack on them does."""
+    excused: list[int]
+    """Those that it has changed since it took a gradient that the step does not use, as an attack on them does, and
+    those that have had no gradient, as a moving average that one rank keeps.
+    """
 
 
 class _Gap(NamedTuple):
@@ -76,7 +78,7 @@ class Subject(NamedTuple):
             return False
         gaps = self._gaps(mine, theirs)
         differing = _differing(mine, theirs)
-        lasting = differing.difference(self._passing(mine, theirs, gaps), mine.tried, theirs.tried)
+        lasting = differing.difference(self._passing(mine, theirs, gaps), mine.excused, theirs.excused)
         return not lasting or _is_rounding(lasting, differing, gaps)
 
     def _gaps(self, mine: Seen, theirs: Seen) -> list[_Gap]:

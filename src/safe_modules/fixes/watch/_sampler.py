@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ import torch
 from safe_modules._probes import fingerprints, models
 from safe_modules._probes.fingerprints import Download
 from safe_modules.engine.fix import Fix
-from safe_modules.fixes.watch import _parting, _samples
+from safe_modules.fixes.watch import _parting, _samples, _weights
 from safe_modules.fixes.watch._copies import Copies, copies_in
 
 _FEWEST_VALUES_OF_A_WEIGHT, _VALUES_OF_A_MODEL = 16, 1024
@@ -40,6 +41,7 @@ class _Series:
         self,
         sample: _samples.Sample,
         settings: dict[str, int],
+        untrained: Callable[[], set[int]],
         earlier_fingerprints: list[int],
         earlier_values: list[float],
         at_trial: list[int],
@@ -48,8 +50,8 @@ class _Series:
         *views: list[int],
     ) -> None:
         self._written |= _parting.unequal(views[0], earlier_fingerprints) | _parting.unequal(views[0], at_backward)
-        tried = list(_parting.unequal(views[0], at_trial))
-        seen = _parting.Seen(sample.step, settings, views[0], values, earlier_values, None, tried)
+        excused = list(_parting.unequal(views[0], at_trial) | untrained())
+        seen = _parting.Seen(sample.step, settings, views[0], values, earlier_values, None, excused)
         self._held.append((sample._replace(digests=tuple(map(_samples.digest_of, views))), seen))
         holds, self._holds = self._holds, False
         while self._held and not holds:
@@ -68,6 +70,8 @@ class Sampler:
         self._is_surely_a_trial = False
         self._at_backward: dict[object, Download] = {}
         self._unfinished: list[tuple[Any, ...]] = []
+        self._trained: set[str] = set()
+        """The weights of a DDP module that have been seen with a gradient."""
 
     @property
     def has_looked_ahead(self) -> bool:
@@ -103,6 +107,7 @@ class Sampler:
     ) -> None:
         earlier, self._earlier, self.count, self._unfinished = self._earlier or {}, None, self.count + 1, []
         with fingerprints.looking():
+            self._note_gradients(owner)
             for copies in copies_in(owner, self._reduced):
                 counts = [models.collective_count(group) for group in copies.groups]
                 position = f"{count}.{step if None in counts else sum(filter(None, counts))}"
@@ -114,7 +119,8 @@ class Sampler:
                 about = _parting.Subject(copies.library, layout, step, self.count <= 2 and step <= 2, sees_steps)
                 members = models.compact(copies.members)
                 sample = _samples.Sample(watcher, series.name, position, members, step, (), dict, about)
-                offer = functools.partial(series.offer, sample, _parting.plain_settings(groups))
+                untrained = functools.partial(self._untrained, layout)
+                offer = functools.partial(series.offer, sample, _parting.plain_settings(groups), untrained)
                 before = earlier.get(copies.layers) or [Download([])] * 2
                 since = [look.pop(copies.layers, Download([])) for look in (self._at_trial, self._at_backward)]
                 self._unfinished.append((offer, *before, *since, Download(some), _fingerprints(copies)))
@@ -122,10 +128,19 @@ class Sampler:
     def finish(self, owner: Any, looks_again: bool) -> None:
         unfinished, self._unfinished = self._unfinished, []
         with fingerprints.looking():
+            self._note_gradients(owner)  # A closure makes them inside the step.
             again = [[_fingerprints(each)] for each in copies_in(owner, self._reduced)] if looks_again else []
         for (offer, *views), later in zip(unfinished, again if looks_again else [[]] * len(unfinished), strict=False):
             downloads.add(offer, *views, *later)
         downloads.collect()
+
+    def _note_gradients(self, owner: Any) -> None:
+        if self._reduced is not None:
+            self._trained.update(name for name, each in _weights.named_parameters(owner) if each.grad is not None)
+
+    def _untrained(self, layout: list[_parting.Entry]) -> set[int]:
+        """Where the script steps by hand, no gradient is ever seen, and none counts as untrained."""
+        return {number for number, each in enumerate(layout) if self._trained and each.name not in self._trained}
 
     def _series_of(self, owner: Any, copies: Copies) -> _Series:
         """Replicas may each step layers of their own, and exchange them."""
