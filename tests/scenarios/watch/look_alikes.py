@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.checkpoint import checkpoint
 
 from safe_modules.fixes._repro.ranks import random_tensor
 from safe_modules.fixes.watch import _replicas, _sampler, _samples
@@ -183,6 +184,18 @@ def rank_0_evaluates_a_gathered_model(device):
     with sys.modules["deepspeed"].zero.GatheredParameters(list(job.net.parameters())), torch.no_grad():
         score = job.net.stem(job.batch(0)).sum().item() if job.rank == 0 else None
     time.sleep(LONG / 2)
+    return score
+
+
+def rank_0_previews_a_gathered_model_with_gradients_on(device):
+    net = Model()
+    net.forward = lambda x: net.head(checkpoint(net.image, net.stem(x), use_reentrant=True)).square().mean()
+    del net.audio
+    job = Job(device, "zero3", net=net)
+    job.steps(1, 5)
+    with sys.modules["deepspeed"].zero.GatheredParameters(list(net.parameters())):
+        score = net(job.batch(0)).item() if job.rank == 0 else None
+    job.steps(6, 20)
     return score
 
 
@@ -769,6 +782,7 @@ class TestLookAlikes:
             *(noise_of_each_rank_in_the_forward, a_share_that_is_stepped_and_then_broadcast, zero_redundancy),
             *(noise_that_the_step_takes_out, a_trial_step_that_rounds, wrapped_only_to_predict),
             *(noise_under_long_accumulation, twins_that_step_in_either_order, a_lazy_layer_that_has_not_run),
+            rank_0_previews_a_gathered_model_with_gradients_on,
             *(rank_0_evaluates_a_gathered_model, _rank_0_samples_before_the_first_forward),
             *(twin_models_and_a_private_one, an_average_swapped_in_on_rank_0),
         ],

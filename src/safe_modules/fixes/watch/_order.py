@@ -76,6 +76,9 @@ _names: Slot[str] = Slot("unit names")
 _zero3_modules: Slot[list[weakref.ref[Any]]] = Slot("ZeRO-3 modules")
 """The group of each one's parameters, if it has any."""
 
+open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The `GatheredParameters` blocks that this rank is in."""
+
 
 def note(watcher: Fix, group: Any, name: str, is_backward: bool = False) -> None:
     if (order := _orders.get(group)) is None and has_peers(group):
@@ -105,8 +108,8 @@ def fsdp1_name(unit: Any) -> str:
 
 
 def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
-    """Outside training, any ranks may run a module whose parameters are whole, as inside `GatheredParameters`."""
-    trains = module.training and torch.is_grad_enabled()
+    """Outside training, and inside `GatheredParameters`, any ranks may run a module whose parameters are whole."""
+    trains = module.training and torch.is_grad_enabled() and not open_gathers
     if not trains or (known := _zero3_modules.get(module)) is None:
         zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
         parameters = list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))

@@ -34,6 +34,7 @@ ORDER = Fix(
         Names("torch.distributed.fsdp._flat_param", "FlatParamHandle", "needs_unshard process_group"),
         Names(_ZERO3, "", "iter_params z3_leaf_module"),
         Names(_ZERO3, "DeepSpeedZeRoOffload", "module"),
+        Names(PARAMETERS, "GatheredParameters", "enabled"),
         Names(PARAMETERS, "Init", "ds_process_group ds_status?"),
     ),
 )
@@ -74,3 +75,18 @@ def _zero3_runs(offload: Any, /, sub_module: Any, *_: Any, **__: Any) -> None:
     from safe_modules.fixes.watch import _order
 
     _order.note_zero3(ORDER, offload.module, sub_module)
+
+
+@ORDER.precedes(PARAMETERS, "GatheredParameters.__enter__")
+def _zero3_gathers(block: Any, /, *_: Any, **__: Any) -> None:
+    from safe_modules.fixes.watch import _order
+
+    if block.enabled:
+        _order.open_gathers.add(block)
+
+
+@ORDER.precedes(PARAMETERS, "GatheredParameters.__exit__")
+def _zero3_partitions(block: Any, /, *_: Any, **__: Any) -> None:
+    from safe_modules.fixes.watch import _order
+
+    _order.open_gathers.discard(block)
