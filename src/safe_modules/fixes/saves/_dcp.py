@@ -119,12 +119,9 @@ def hashing_writes(writer: Any) -> Iterator[dict[Path, _checksums.InPassing]]:
             with shadowed(stream, "write", write):
                 yield stream
 
-    writer.fs = copy.copy(stock_files)
-    writer.fs.create_stream = create_stream
-    try:
+    with shadowed(writer, "fs", copy.copy(stock_files)):
+        writer.fs.create_stream = create_stream
         yield seen
-    finally:
-        writer.fs = stock_files
 
 
 def commit(new_metadata: Path, manifest: Manifest) -> None:

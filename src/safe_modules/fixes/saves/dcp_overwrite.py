@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_modules._runtime.state import Slot
+from safe_modules._runtime.state import Slot, shadowed
 from safe_modules.engine.fix import Fix, Names
 from safe_modules.engine.registry import Registry
 from safe_modules.fixes._shared import active_fixes
@@ -105,13 +105,10 @@ def _finish(
         return _dcp.withdraw(writer.path) if _is_local(writer) else None
     listing = _manifest.new(writer.save_id, "dcp", 0, len(results), active_fixes(), files)
     had_metadata = (writer.path / _dcp.METADATA).exists()
-    stock_files, writer.fs = writer.fs, copy.copy(writer.fs)
-    writer.fs.rm_file = lambda path: None  # Stock deletes the old metadata before it renames the new.
-    writer.fs.rename = lambda new, path: _dcp.commit(new, listing)
-    try:
+    with shadowed(writer, "fs", copy.copy(writer.fs)):
+        writer.fs.rm_file = lambda path: None  # Stock deletes the old metadata before it renames the new.
+        writer.fs.rename = lambda new, path: _dcp.commit(new, listing)
         original(writer, metadata, results, *args, **kwargs)
-    finally:
-        writer.fs = stock_files
     shards = {place.relative_path for place in places}
     if had_metadata or any(map(_dcp.is_renamed, shards)):
         _dcp.remove_shards(writer.path, keep=shards)
