@@ -459,7 +459,7 @@ def _swap_an_average_in(device, wrapping):
     return outputs
 
 
-def _swap_an_average_in_late(device, steps_between_evaluations):
+def _swap_an_average_in_late(device, steps_between_evaluations, unshards=False):
     warnings, model = Warnings(), _wrap(two_layers(device), "fsdp2")
     parameters, outputs = list(model.parameters()), []
     optimizer = torch.optim.SGD(parameters, lr=0.01)
@@ -471,6 +471,8 @@ def _swap_an_average_in_late(device, steps_between_evaluations):
             scale = 2 if step > 100 else 1
             for each in parameters:
                 each.data.div_(scale)
+            if unshards:
+                model.unshard()
             outputs.append(outputs_of(model, device))
             for each in parameters:
                 each.data.mul_(scale)
@@ -513,6 +515,9 @@ class TestAverages:
 
     def test_swaps_in_each_step_that_begin_late_are_warned_of(self, device):
         assert "old weights" in patched(_swap_an_average_in_late, 2, device, 1)[0][1]
+
+    def test_a_swap_in_an_evaluation_that_the_script_has_gathered_is_warned_of(self, device):
+        assert "old weights" in patched(_swap_an_average_in_late, 2, device, 32, True)[0][1]
 
     def test_a_frozen_encoder_hears_nothing(self, device):
         assert not any(patched(_a_frozen_encoder_that_runs_once_with_gradients_on, 2, device))

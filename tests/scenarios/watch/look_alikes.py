@@ -621,7 +621,7 @@ def _an_attack_on_accumulated_batches(device):
 
 def _an_attack_that_is_found_unseen(device, strategy="ddp"):
     """On a proxy model, or with no backward at all. The rate is low, so it hardly changes from step to step."""
-    job = Job(device, strategy, lr=1e-3)
+    job = Job(device, strategy, lr=1e-4)
     weight = job.values_of("head.weight")
     for _ in range(18):
         weight.add_(attack := (weight + job.rank).sin() / 10)
