@@ -99,6 +99,18 @@ class Ranks:
         """Whether `all_have` has said no. One rank may ask this alone."""
         return self.has_peers and _shared.get(self.group, {}).get(f"verdict on {fix_id}") is False
 
+    def all_vote_for(self, fix_id: str, topic: str, is_in_favour: bool, seconds: float) -> bool:
+        """For a place that some ranks may never reach. Those that do get the same answer. Ask `all_have` first.
+
+        A rank that is against does not wait. The others do, for `seconds` or half the group's time-out if that is less.
+        """
+        if self.store is None:
+            return False
+        patience = datetime.timedelta(seconds=min(seconds, timeout_of(self.group).total_seconds() / 2))
+        with contextlib.suppress(RuntimeError):  # The store's host may have exited.
+            return self.once("announced", dict[str, Agreement])[fix_id].is_unanimous(topic, is_in_favour, patience)
+        return False
+
     def _agree(self, fix_id: str, may_wait: bool) -> bool:
         agreement, patience = self.once("announced", dict[str, Agreement])[fix_id], self._patience()
         absence = self._absence(agreement.absent_ranks(patience if may_wait else None))

@@ -76,6 +76,7 @@ class Agreement:
         if store.add(f"{fix_id}/{rank}", 1) == 1:
             store.add(f"{fix_id}/count", 1)
         self._ticket = store.add(f"{fix_id}/tickets", 1)
+        self._verdict = ""
 
     def absent_ranks(self, patience: datetime.timedelta | None) -> list[int]:
         """The first few that have never announced, after waiting that long for them."""
@@ -101,4 +102,14 @@ class Agreement:
             is_complete = tickets - int(verdict) >= self._size
             renewed = str(tickets) if is_complete else "a rank has come back from a restart without it."
             verdict = self._store.compare_set(key, verdict, renewed).decode()
+        self._verdict = verdict
         return None if verdict.isdigit() else verdict
+
+    def is_unanimous(self, topic: str, is_in_favour: bool, patience: datetime.timedelta) -> bool:
+        """The first rank to know decides. The verdict of ranks that have met tells this attempt from earlier ones."""
+        key = f"{self._id}/{self._verdict}/{topic}"
+        is_last = is_in_favour and self._store.add(f"{key}/votes", 1) == self._size
+        if is_in_favour and not is_last:
+            with contextlib.suppress(RuntimeError):
+                self._store.wait([key], patience)
+        return bool(self._store.compare_set(key, "", "yes" if is_last else "no") == b"yes")

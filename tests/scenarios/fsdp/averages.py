@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from safe_modules.fixes._repro import Warnings
 from safe_modules.fixes._shared import works_by_layer
+from safe_modules.fixes.fsdp import _gathered
 from safe_modules.fixes.fsdp.repro.torch import loss_of, outputs_of, two_layers
 from scenarios import fired, patched, recorded_collectives, stock
 
@@ -479,6 +480,57 @@ def _swap_an_average_in_late(device, steps_between_evaluations, unshards=False):
     return outputs, warnings.text
 
 
+def _evaluate_in_each_ranks_own_mode(device, wrapping, dummy, is_the_trained_model):
+    """Rank 1 has no example for one batch, and makes a forward on a dummy, outside `no_grad`."""
+    model, other = _wrap(two_layers(device), wrapping), _wrap(two_layers(device), wrapping)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for step in range(6):
+        (loss := loss_of(model, step, device)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+        for batch in range(2 * (step % 2)):
+            with torch.set_grad_enabled(dist.get_rank() == 1 and batch == dummy):
+                (model if is_the_trained_model else other)(torch.eye(8, device=device))
+    return losses
+
+
+def _swap_a_head_with_one_output(device, changed_ranks=(0, 1), outputs=1):
+    """Rank 1's shards of it are empty."""
+    warnings, model = Warnings(), two_layers(device)
+    model[2] = torch.nn.Linear(model[2].in_features, outputs, device=device)
+    for each in model[2].parameters():
+        torch.nn.init.constant_(each, 0.5)
+    head = list(_wrap(model, "fsdp2")[2].parameters()) * (dist.get_rank() in changed_ranks)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for _ in range(4):
+        (loss := model(torch.eye(8, device=device)).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        for each in head:
+            each.data.mul_(0.5)
+        outputs_of(model, device)
+        for each in head:
+            each.data.mul_(2)
+    return losses, warnings.text
+
+
+def _reads_of_the_shards(device, habit):
+    model, reads = _wrap(two_layers(device), "fsdp2"), []
+    optimizer, read = torch.optim.SGD(model.parameters(), lr=0.01), _gathered._fingerprints
+    _gathered._fingerprints = lambda *args: (reads.append(step), read(*args))[1]
+    for step in range(200):
+        if "trains" in habit:
+            loss_of(model, step, device).backward()
+            optimizer.step()
+        if "unshards" in habit:
+            model.unshard()
+        outputs_of(model, device)
+        if "reshards" in habit:
+            model.reshard()
+    return set(reads)
+
+
 def _a_frozen_encoder_that_runs_once_with_gradients_on(device):
     warnings, model = Warnings(), _wrap(two_layers(device), "fsdp1")
     options = {"device_id": next(model.parameters()).device, "sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}
@@ -506,6 +558,28 @@ class TestAverages:
     def test_an_average_that_is_swapped_in_for_each_evaluation(self, device, wrapping):
         (expected,) = stock(_swap_an_average_in, 1, device, wrapping)
         torch.testing.assert_close(patched(_swap_an_average_in, 2, device, wrapping)[0], expected)
+
+    def test_a_swap_that_leaves_empty_shards_as_they_are(self, device):
+        ((expected, _),) = stock(_swap_a_head_with_one_output, 1, device)
+        for losses, warning in patched(_swap_a_head_with_one_output, 2, device):
+            assert losses == pytest.approx(expected) and "old weights" not in warning
+
+    def test_a_swap_that_changes_one_ranks_shard_is_warned_of(self, device):
+        assert "old weights" in patched(_swap_a_head_with_one_output, 2, device, [0], 2)[0][1]
+
+    @pytest.mark.parametrize("is_the_trained_model", [True, False])
+    @pytest.mark.parametrize("dummy", [0, 1])
+    @pytest.mark.parametrize("wrapping", ["fsdp1", "fsdp2"])
+    def test_ranks_may_evaluate_in_different_grad_modes(self, device, wrapping, dummy, is_the_trained_model):
+        job = _evaluate_in_each_ranks_own_mode, 2, device, wrapping, dummy, is_the_trained_model
+        assert patched(*job) == stock(*job)
+
+    @pytest.mark.parametrize(
+        "habit", ["trains", "trains and unshards", "trains and reshards", "unshards", "unshards and reshards"]
+    )
+    def test_an_evaluation_in_every_step_is_rarely_looked_at(self, device, habit):
+        steps, _ = patched(_reads_of_the_shards, 2, device, habit)
+        assert steps and len(steps.intersection(range(100, 200))) <= 10
 
     def test_swaps_that_begin_late(self, device):
         ((expected, _),) = stock(_swap_an_average_in_late, 1, device, 32)

@@ -9,8 +9,10 @@ would hang ranks that run such a model alone. So a unit is resharded only where 
 Values may change in one rank's shard alone, so the ranks must compare together. Steps cannot tell them when, since a
 rank may skip one alone. They do it in a forward that gathers other units anyway, if they have reduced a gradient since
 the last one, until one of them has seen two steps. A unit that has changed by then is gathered in every forward. Later
-each rank compares by itself, at growing intervals, and can only warn. They also compare together when training goes on
-after an evaluation, for which the script may have swapped an average in and out.
+each rank compares by itself, at growing intervals, and can only warn.
+
+A script may also swap an average in and out for an evaluation. Only the grad mode shows that training goes on, and that
+may be one rank's own. So there the ranks make no collective, but vote through the store.
 
 FSDP1 shows its gathered copy to no script, so where the ranks cannot tell, it is simply gathered again. A script may
 have written to FSDP2's, with no trace, so that one is kept.
@@ -19,6 +21,7 @@ have written to FSDP2's, with no trace, so that one is kept.
 from __future__ import annotations
 
 import collections
+import math
 import threading
 from typing import Any, NamedTuple
 
@@ -40,8 +43,10 @@ _MOST_COMPARISONS_TOGETHER = 512
 
 _MOST_STEPS_BETWEEN_COMPARISONS = 512
 
-_FEWEST_GATHERS_BETWEEN_EVALUATIONS = 32
-"""Of those that are compared, after the first two. A loop that evaluates in each step must not wait in each."""
+_MOST_LOOKS, _BATCHES_FOR_A_LOOK = 4, 32
+"""A loop that evaluates, or calls `unshard()`, in each step must not read the shards in each."""
+
+_SECONDS_WITH_EMPTY_SHARDS = 5
 
 
 class _Kept:
@@ -52,10 +57,12 @@ class _Kept:
         self.has_changed = self.keeps_changing = False
         """Whether it has ever been stale, and whether the ranks have agreed to gather it in every forward."""
 
+        self.reductions: int | None = None
+        """As of its last forward that all ranks were in."""
+
         # As of its last forward.
         self.versions: list[int] | None = None
         self.fingerprints: list[Tensor] | None = None
-        self.reductions = _reductions[members]
         self.awaits_backward = self.communicates = self.had_grad_enabled = False
 
         self.versions_of_copies: list[int] = []
@@ -70,13 +77,16 @@ class _Kept:
         self.is_stepped = self.follows_a_step = False
         """Whether its own optimizer, and whether any, has stepped since its last forward."""
 
-        self.evaluations_compared = self.gathers_since_then = 0
-        self.is_swapped = self.is_gathered_by_an_evaluation = False
-        """The ranks agree on these four, which change only in collectives. Their numbers of forwards may differ."""
-
-        self.has_run_unchecked = False
-        self.gatherings = self.steps = 0
+        self.is_swapped = self.is_gathered_by_an_evaluation = self.has_run_unchecked = False
+        self.steps = 0
         self.comparisons_together_left, self.next_comparison_alone = _MOST_COMPARISONS_TOGETHER, 1
+        self.looks: float = _MOST_LOOKS
+
+    def takes_a_look(self) -> bool:
+        """Whether the shards may be read once more, outside the two schedules."""
+        may_look = self.looks >= 1
+        self.looks -= may_look
+        return may_look
 
 
 class _Idle(NamedTuple):
@@ -101,6 +111,9 @@ _this_thread = _Thread()
 _reductions: collections.Counter[frozenset[int]] = collections.Counter()
 """By the ranks that made them, since two models on the same ranks may each have a process group of their own."""
 
+_votes: collections.Counter[frozenset[int]] = collections.Counter()
+"""Since those ranks' last reduction."""
+
 
 def _members(group: Any) -> frozenset[int]:
     return Ranks.of(group).once("members", lambda: frozenset(ranks_of(group)))
@@ -108,7 +121,8 @@ def _members(group: Any) -> frozenset[int]:
 
 def note_reduction(group: Any) -> None:
     if group is not None and group.size() > 1:
-        _reductions[_members(group)] += 1
+        _reductions[members := _members(group)] += 1
+        _votes[members] = 0
 
 
 def note_idle_units(units: list[Any]) -> None:
@@ -134,11 +148,12 @@ def note_up_to_date(unit: Any, by_the_script: bool) -> None:
 def note_gathering(unit: Any) -> None:
     if (kept := _kept.get(unit)) is not None:
         _freezing.apply_again(unit)
-        kept.gathers_since_then += 1
         kept.versions_of_copies = _versions(Fsdp2.copies(unit))
         note_up_to_date(unit, by_the_script=(by_the_script := unit._training_state.name == "IDLE"))
         kept.is_gathered_by_an_evaluation &= not by_the_script
-        if by_the_script and not kept.trained and kept.steps <= _STEPS_COMPARED_TOGETHER:
+        is_compared_next = kept.communicates and kept.comparisons_together_left and _follows_a_reduction(kept)
+        is_early = not kept.trained and kept.steps <= _STEPS_COMPARED_TOGETHER
+        if by_the_script and is_early and (is_compared_next or kept.takes_a_look()):
             kept.fingerprints = _fingerprints(unit, Fsdp2)
 
 
@@ -210,7 +225,9 @@ def reshard_before_use(fix: Fix, unit: Any) -> bool:
     has_changed = kept.keeps_changing or _shows_a_change(unit, kept)
     # All ranks are here for the other units, which a sharded state dict gathers too. FSDP1 shows its copy to no script.
     is_harmless = kept.kind is Fsdp1 and kept.communicates and not is_alone
-    if not has_changed and kept.fingerprints and not fingerprints.is_capturing() and _values_have_changed(unit, kept):
+    may_have_changed = not has_changed and kept.fingerprints and not fingerprints.is_capturing()
+    # FSDP1 comes here to save, and FSDP2 in `unshard()`, which may be called for each batch.
+    if may_have_changed and (kept.kind is Fsdp1 or kept.takes_a_look()) and _values_have_changed(unit, kept):
         kept.has_changed = True
         if not is_harmless or not kept.comparisons_together_left:  # Then forwards may have used the old copy too.
             _warn(fix, kept)
@@ -228,26 +245,21 @@ def _warn(fix: Fix, kept: _Kept) -> None:
 
 
 def _begin_forward(unit: Any, kept: _Kept, we_have_resharded: bool) -> None:
-    kept.reductions, kept.is_stepped, kept.follows_a_step = _reductions[kept.members], False, False
+    kept.reductions = _reductions[kept.members] if kept.communicates else kept.reductions
+    kept.is_stepped = kept.follows_a_step = False
     trained = {id(each) for each in kept.kind.holders(unit) if each.requires_grad} if torch.is_grad_enabled() else set()
     kept.trained, kept.awaits_backward = trained or kept.trained, bool(trained)
     kept.had_grad_enabled = torch.is_grad_enabled()
     kept.is_gathered_by_an_evaluation &= not trained
     if not kept.kind.is_gathered(unit):
-        kept.gatherings, kept.is_gathered_by_an_evaluation = kept.gatherings + (not trained), not trained
-        # A unit that the script or its backward reshards again and again would be read each time, for nothing.
-        may_stay = we_have_resharded or kept.gatherings <= _STEPS_COMPARED_TOGETHER
-        kept.fingerprints = (
-            _fingerprints(unit, kept.kind) if may_stay and not (trained or kept.keeps_changing) else None
-        )
-    is_an_evaluation = kept.kind is Fsdp2 and kept.trained and not (trained or kept.is_swapped)
-    if is_an_evaluation and _is_evaluation_compared(kept, gathers_to_come=1):
-        kept.fingerprints = kept.fingerprints or _fingerprints(unit, Fsdp2)
-
-
-def _is_evaluation_compared(kept: _Kept, gathers_to_come: int = 0) -> bool:
-    gathers = kept.gathers_since_then + gathers_to_come
-    return kept.evaluations_compared < 2 or gathers >= _FEWEST_GATHERS_BETWEEN_EVALUATIONS
+        kept.is_gathered_by_an_evaluation, kept.fingerprints = not trained, None
+    if trained:
+        kept.looks = min(kept.looks + 1 / _BATCHES_FOR_A_LOOK, _MOST_LOOKS)
+    elif kept.fingerprints is None and not (kept.keeps_changing or kept.is_swapped):
+        # What we reshard stays gathered. What the script or a backward does would be read each time, for nothing.
+        is_news = kept.trained or not kept.kind.is_gathered(unit)
+        if is_news and (we_have_resharded or kept.takes_a_look()):
+            kept.fingerprints = _fingerprints(unit, kept.kind)
 
 
 def _shows_a_change(unit: Any, kept: _Kept) -> bool:
@@ -265,9 +277,10 @@ def _must_be_gathered_again(fix: Fix, unit: Any, kept: _Kept) -> bool:
         return _note_a_change(fix, kept)
     # A graph with collectives is captured by all ranks, whereas a mode may be one rank's own.
     may_wait = not fingerprints.is_capturing()
-    all_are_here = kept.communicates and _follows_a_reduction(kept) and not kept.awaits_backward
-    if may_wait and all_are_here and kept.comparisons_together_left and _all_have(fix, unit, kept):
-        return _compare_together(fix, unit, kept)
+    all_are_here = kept.communicates and _follows_a_reduction(kept)
+    is_due = may_wait and all_are_here and kept.comparisons_together_left and _all_have(fix, unit, kept)
+    if is_due and (verdict := _compare_together(fix, unit, kept)) is not None:
+        return verdict
     if _shows_a_change(unit, kept):  # `_all_have` waits only the first time.
         return (may_wait or kept.has_changed) and _all_have(fix, unit, kept) and _note_a_change(fix, kept)
     if may_wait and _trains_after_an_evaluation(unit, kept) and kept.communicates:
@@ -285,7 +298,7 @@ def _must_be_gathered_again(fix: Fix, unit: Any, kept: _Kept) -> bool:
 def _follows_a_reduction(kept: _Kept) -> bool:
     """A thread that runs beside the training loop meets its reductions in another order on each rank."""
     is_the_loop = _this_thread.steps > 0 or threading.current_thread() is threading.main_thread()
-    return is_the_loop and kept.reductions != _reductions[kept.members]
+    return is_the_loop and kept.reductions not in (None, _reductions[kept.members])
 
 
 def _trains_after_an_evaluation(unit: Any, kept: _Kept) -> bool:
@@ -295,29 +308,36 @@ def _trains_after_an_evaluation(unit: Any, kept: _Kept) -> bool:
 
 
 def _was_swapped(fix: Fix, unit: Any, kept: _Kept) -> bool:
-    if kept.kind is Fsdp1:
-        return not (kept.fingerprints and _values_have_changed(unit, kept)) or _note_a_change(fix, kept)
     if kept.is_swapped:
         return _note_a_change(fix, kept)
-    if not _is_evaluation_compared(kept):
-        return _act_on(fix, kept, is_unknown=True, has_changed=False)
-    kept.evaluations_compared, kept.gathers_since_then = kept.evaluations_compared + 1, 0
-    is_unknown, kept.is_swapped, _ = _ask_the_ranks(unit, kept)
-    return _act_on(fix, kept, is_unknown, kept.is_swapped)
+    if kept.fingerprints is None:
+        kept.has_run_unchecked = True
+        return False
+    ranks, has_changed = Ranks.of(kept.kind.group(unit)), _values_have_changed(unit, kept)
+    # A rank that has seen no change does not wait, so a right job goes on whatever the others' modes are.
+    is_empty = not any(each.numel() for each in _readable_shards(unit, kept.kind) or ())
+    seconds = math.inf if has_changed else _SECONDS_WITH_EMPTY_SHARDS
+    _votes[kept.members] += 1
+    topic = f"swap {_reductions[kept.members]}.{_votes[kept.members]}"
+    kept.is_swapped = ranks.all_vote_for(fix.id, topic, has_changed or is_empty, seconds)
+    if has_changed and not kept.is_swapped:
+        _warn(fix, kept)
+        kept.looks = -math.inf  # Another vote might wait as long, to say the same.
+    return _act_on(fix, kept, is_unknown=False, has_changed=kept.is_swapped)
 
 
-def _compare_together(fix: Fix, unit: Any, kept: _Kept) -> bool:
-    is_unknown, kept.keeps_changing, steps = _ask_the_ranks(unit, kept)
-    is_settled = steps >= _STEPS_COMPARED_TOGETHER and not is_unknown
+def _compare_together(fix: Fix, unit: Any, kept: _Kept) -> bool | None:
+    """`None` if any rank awaits a backward. Grad modes may differ between the ranks, so that too must be asked."""
+    own = [kept.awaits_backward, False, False, kept.steps]
+    if not kept.awaits_backward:
+        own[1:3] = kept.fingerprints is None, _shows_a_change(unit, kept) or _values_have_changed(unit, kept)
+    awaits_backward, is_unknown, has_changed, steps = Ranks.of(kept.kind.group(unit)).largest(own, unit.device)
+    is_settled = steps >= _STEPS_COMPARED_TOGETHER and (awaits_backward or not is_unknown)
     kept.comparisons_together_left = 0 if is_settled else kept.comparisons_together_left - 1
-    return _act_on(fix, kept, is_unknown, kept.keeps_changing)
-
-
-def _ask_the_ranks(unit: Any, kept: _Kept) -> tuple[bool, bool, int]:
-    """Whether any has nothing to compare with, whether any has seen a change, and the most steps that one has seen."""
-    own = [kept.fingerprints is None, _shows_a_change(unit, kept) or _values_have_changed(unit, kept), kept.steps]
-    is_unknown, has_changed, steps = Ranks.of(kept.kind.group(unit)).largest(own, unit.device)
-    return bool(is_unknown), bool(has_changed), steps
+    if awaits_backward:
+        return None
+    kept.keeps_changing = bool(has_changed)
+    return _act_on(fix, kept, bool(is_unknown), kept.keeps_changing)
 
 
 def _act_on(fix: Fix, kept: _Kept, is_unknown: bool, has_changed: bool) -> bool:
@@ -355,9 +375,15 @@ def _version(tensor: Tensor) -> int:
         return 0
 
 
-def _fingerprints(unit: Any, kind: Any) -> list[Tensor] | None:
+def _readable_shards(unit: Any, kind: Any) -> list[Tensor] | None:
     if not fingerprints.may_look() or (shards := kind.shards(unit)) is None:
         return None
     with fingerprints.looking():
-        readable = (each for each in map(fingerprints.plain_values, shards) if each is not None)
-        return list(map(fingerprints.fingerprint, readable))
+        return [each for each in map(fingerprints.plain_values, shards) if each is not None]
+
+
+def _fingerprints(unit: Any, kind: Any) -> list[Tensor] | None:
+    if (shards := _readable_shards(unit, kind)) is None:
+        return None
+    with fingerprints.looking():
+        return list(map(fingerprints.fingerprint, shards))
