@@ -120,6 +120,7 @@ class WaitProbe:
         self._traffic: object = None
         self._recorded: tuple[Wait, float] | None = None
         self._seconds_without_traffic = self._seconds_idle = 0.0
+        self._sleeps: list[str] = []
 
     def note_progress(self) -> None:
         """In place of a look, for a caller who knows that the thread has gone on."""
@@ -137,7 +138,7 @@ class WaitProbe:
             self.note_progress()
             self._traffic = traffic
             return
-        self._let_time_pass(stack_of(thread))
+        self._let_time_pass(stack_of(thread), _sleeps_of(thread))
         groups = _within_the_job(groups)
         if self._recorded is None:
             unfinished = [dump for dump, each in zip(recorders, statuses, strict=True) if _has_unfinished(each)]
@@ -169,14 +170,16 @@ class WaitProbe:
         """On the CPU, a backward that computes and one that waits are at the same line."""
         return self._seconds_idle >= self.seconds_in_place / 2
 
-    def _let_time_pass(self, stack: Stack) -> None:
+    def _let_time_pass(self, stack: Stack, sleeps: list[str]) -> None:
         before, self._looked_at = self._looked_at, (time.monotonic(), time.process_time())
         elapsed, computed = (now - then for now, then in zip(self._looked_at, before, strict=True))
         elapsed = min(elapsed, _LONGEST_GAP_SECONDS)
         self._seconds_without_traffic += elapsed
-        self.seconds_in_place = self.seconds_in_place + elapsed if stack == self.stack else 0
+        # gloo neither counts nor records a wait on a handle, so only waking tells a loop of them from a single one.
+        has_woken = sleeps != self._sleeps and _waits_on_a_gloo_handle(stack)
+        self.seconds_in_place = self.seconds_in_place + elapsed if stack == self.stack and not has_woken else 0
         self._seconds_idle = self._seconds_idle + elapsed if computed < elapsed / 4 else 0
-        self.stack = stack
+        self.stack, self._sleeps = stack, sleeps
 
     def _read_stack(self, groups: dict[str, Any], is_recorded: bool) -> tuple[Wait, float]:
         """Only for groups that count their collectives. In others, a loop that waits often looks like one wait."""
@@ -298,6 +301,18 @@ def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
     # A launch waits too, once the device's queue is full.
     is_launching = top.is_in("nn", "optim", "cuda", "_tensor.py")
     return on_a_device and (is_launching or _NEEDS_THE_DEVICE.search(_text_of(top)) is not None)
+
+
+def _waits_on_a_gloo_handle(stack: Stack) -> bool:
+    is_on_host = dist.group.WORLD is not None and backend_names(dist.group.WORLD) == {"gloo"}
+    return is_on_host and stack.group is None and stack.top is not None and ".wait()" in _text_of(stack.top)
+
+
+def _sleeps_of(thread: threading.Thread) -> list[str]:
+    """Linux counts how often a thread has gone to sleep."""
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread.native_id}/status", errors="replace") as status:
+        return [line for line in status if line.startswith("voluntary_ctxt_switches")]
+    return []
 
 
 def _text_of(frame: Frame) -> str:

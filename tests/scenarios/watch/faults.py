@@ -302,7 +302,36 @@ def _clamped_beside_noise(device):
         job.values_of("head.bias").sub_(noise)
 
 
+def _a_layer_that_one_ranks_optimizer_lacks(device):
+    job = Job(device)
+    job.optimizer = torch.optim.SGD(list(job.net.parameters())[: 8 - 2 * job.rank], 0.01)
+    job.steps(1, 5)
+
+
+def _persistent_modules_in_opposite_orders(device):
+    job = Job(device, "zero3", zero_optimization={"stage": 3, "reduce_bucket_size": 10_000})
+    job.steps(1, 2)
+    for step in range(3, 9):
+        job.step(step, ("audio", "image") if job.rank else ("image", "audio"))
+
+
+def _a_handle_whose_send_never_comes(device):
+    group = dist.new_group(backend="gloo")
+    threading.Event().wait() if dist.get_rank() else dist.irecv(torch.ones(1), 1, group).wait()
+
+
 class TestFaults:
+    def test_a_weight_that_rests_on_one_rank_and_is_trained_on_another(self, device, tmp_path):
+        finding = finding_of(_a_layer_that_one_ranks_optimizer_lacks, 2, device, tmp_path)
+        assert finding["parameters"] == ["head.weight", "head.bias"]
+
+    def test_persistent_modules_explain_a_hang(self, device, tmp_path):
+        text = finding_of(_persistent_modules_in_opposite_orders, 2, device, tmp_path)["text"]
+        assert "step 3, rank 0 ran image where rank 1 ran audio" in text
+
+    def test_a_single_wait_on_a_handle(self, device, tmp_path):
+        assert finding_of(_a_handle_whose_send_never_comes, 2, device, tmp_path)["id"] == STALLED
+
     @pytest.mark.parametrize(("program", "step"), [(_clamped_between_micro_batches, 4), (_clamped_beside_noise, 8)])
     def test_a_write_that_is_no_trial(self, device, tmp_path, program, step):
         finding = finding_of(program, 2, device, tmp_path)

@@ -280,6 +280,17 @@ def _a_rollback(device):
     return all(map(math.isfinite, _weights(job)))
 
 
+def _a_rollback_after_bad_losses(device):
+    job, bad_losses = Job(device), 0
+    good = copy.deepcopy(job.net.state_dict())
+    for step in range(1, 30):
+        loss = job.step(step, x=job.batch(step) * (math.nan if step in (4, 16) else 1))
+        if (bad_losses := bad_losses + math.isnan(loss)) > 3:
+            job.net.load_state_dict(good)
+            bad_losses = 0
+    return all(map(math.isfinite, _weights(job)))
+
+
 def _masks_and_unused_memory(device):
     net = Model()
     net.mask, net.unused = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.full((3,), math.nan))
@@ -330,6 +341,37 @@ def _an_average_in_the_model_that_rank_0_keeps(device):
         job.step(step)
         if job.rank == 0:
             net.average.update_parameters(net.head)
+
+
+def _an_average_that_no_optimizer_holds(device, strategy, by_hand=False):
+    """Its gradients are zeros, as where a script avoids `find_unused_parameters`."""
+    net = Model()
+    net.average, forward = copy.deepcopy(net.head), net.forward
+    net.forward = lambda x: forward(x) + 0 * net.average(x).sum()
+    job = Job(device, strategy, net, lambda parameters, **options: torch.optim.SGD(list(parameters)[:-2], **options))
+    for step in range(1, 70 if by_hand else 19):
+        if by_hand:
+            job.model(job.batch(step)).backward()
+            for each in net.parameters():
+                each.data -= 0.01 * each.grad
+            net.zero_grad()
+        else:
+            job.step(step)
+        for name in ("weight", "bias") if job.rank == 0 and step % 3 == 1 else ():
+            job.values_of(f"average.{name}").lerp_(job.values_of(f"head.{name}"), 0.5)
+
+
+def _rank_0_runs_persistent_weights_with_gradients_on(device):
+    net = Model()
+    forward = net.forward
+    net.forward = lambda x, features=False: net.stem(x) if features else forward(x)
+    job = Job(device, "zero3", net, zero_optimization={"stage": 3, "reduce_bucket_size": 10_000})
+    for step in STEPS:
+        job.step(step)
+        if job.rank == 0 and step % 4 == 3:
+            job.model(job.batch(0), True)
+    time.sleep(2 * LONG * (job.rank == 0))
+    dist.barrier()
 
 
 def _noise_on_one_rank_alone(device):
@@ -419,6 +461,15 @@ def _a_barrier_with_a_longer_timeout(device):
         group = dist.new_group(backend="gloo")
         time.sleep((LATE + 1) * (dist.get_rank() == 0))
         dist.barrier(group, timeout=datetime.timedelta(days=1))
+
+
+def _a_loop_over_receives_that_were_posted_in_advance(device):
+    group, count = dist.new_group(backend="gloo"), 4 * (LATE + 1)
+    for handle in [dist.irecv(torch.ones(1), 0, group) for _ in range(count * dist.get_rank())]:
+        handle.wait()
+    for _ in range(count * (1 - dist.get_rank())):
+        time.sleep(0.25)
+        dist.send(torch.ones(1), 1, group)
 
 
 def _a_chain_of_receives(device):
@@ -794,7 +845,7 @@ class TestLookAlikes:
     @pytest.mark.parametrize(
         "program",
         [
-            *(_overflows, _every_batch_is_dropped, _a_rollback, _masks_and_unused_memory),
+            *(_overflows, _every_batch_is_dropped, _a_rollback, _a_rollback_after_bad_losses, _masks_and_unused_memory),
             *(_an_infinite_cap_and_batches_with_no_label, _an_infinite_cap_and_no_label_at_first),
         ],
     )
@@ -807,6 +858,7 @@ class TestLookAlikes:
             *(_rank_0_is_slow, _busy_beside_an_asynchronous_collective, _a_thread_will_make_the_call, _a_debugger),
             *(_handles_that_are_kept_and_a_call_that_was_refused, _a_future_of_something_else),
             *(_a_barrier_with_a_longer_timeout, _a_time_out_that_was_raised, _a_script_that_joins_all_threads),
+            _a_loop_over_receives_that_were_posted_in_advance,
         ],
     )
     def test_waits_that_end(self, device, tmp_path, program):
@@ -837,6 +889,19 @@ class TestLookAlikes:
     )
     def test_replicas_that_could_be_mistaken(self, device, tmp_path, program):
         quietly(program, 2, device, tmp_path)
+
+    @pytest.mark.parametrize(
+        ("strategy", "by_hand"), [*((each, False) for each in ("ddp", "hsdp1", "hsdp2", "zero2")), ("ddp", True)]
+    )
+    def test_an_average_that_no_optimizer_holds(self, device, tmp_path, strategy, by_hand):
+        if strategy == "hsdp2":
+            require_hybrid_fsdp2(device)
+        quietly(
+            _an_average_that_no_optimizer_holds, 4 if "hsdp" in strategy else 2, device, tmp_path, strategy, by_hand
+        )
+
+    def test_a_forward_that_gathers_nothing(self, device, tmp_path):
+        quietly(_rank_0_runs_persistent_weights_with_gradients_on, 2, device, tmp_path)
 
     def test_many_optimizers_cost_one_look(self, device, tmp_path):
         assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "ddp") == [(0, 1)] * 2

@@ -30,6 +30,9 @@ _STEPS_BETWEEN_DOWNLOADS, _ROOM = 16, 256
 _SMALL = 1 << 16
 _LONGEST_DELAY = 64
 
+_STEPS_TO_ROLL_BACK = 8
+"""A script may notice by itself, after the step or after a few bad losses."""
+
 Label = tuple[int, str]
 """The backward pass, and "loss" or "gradient"."""
 
@@ -52,9 +55,9 @@ class _Checks:
     def __init__(self) -> None:
         self.schedule = _progress.Schedule()
         self.bad_looks = 0
-        """In a row. After one, the script may yet notice by itself, and roll back."""
+        """In a row: the one that found them bad, and one for each step that has been taken on them since."""
 
-        self.last_count = self.last_backward = self.last_finite_step = 0
+        self.last_count = self.last_backward = self.last_finite_step = self.first_bad_step = 0
         self.delay = 1
         self.once_finite: set[str] = set()
         self.not_finite: dict[str, int] = {}
@@ -62,6 +65,10 @@ class _Checks:
 
         self.harmless: set[str] = set()
         """A loss has been finite although these were not."""
+
+    @property
+    def may_yet_roll_back(self) -> bool:
+        return 0 < self.bad_looks <= _STEPS_TO_ROLL_BACK
 
 
 _bad: collections.deque[Label] = collections.deque(maxlen=4096)
@@ -116,13 +123,12 @@ def before_backward(watcher: Fix, roots: Any) -> None:
 def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
     if steps.has_gradients:
         _confirm(watcher, stepper, steps.count + 1)
-    elif (checks := _checks.get(stepper)) is not None and checks.bad_looks == 1:
+    elif (checks := _checks.get(stepper)) is not None and checks.may_yet_roll_back:
         _in_a_closure.set(stepper, steps.count + 1)
 
 
 def _confirm(watcher: Fix, owner: Any, step: int) -> bool:
-    """Only weights that are still bad when the next step is taken count, since a script may roll back at once."""
-    if is_due := (checks := _checks.get(owner)) is not None and checks.bad_looks == 1:
+    if is_due := (checks := _checks.get(owner)) is not None and checks.may_yet_roll_back:
         _look(watcher, owner, step, confirms=True)
     return is_due
 
@@ -204,11 +210,12 @@ def _judge(
 
     bad = list(filter(is_bad, checks.not_finite))
     checks.once_finite.update(name for name, value in largest.items() if math.isfinite(value))
+    checks.first_bad_step = checks.first_bad_step if checks.bad_looks else step
     checks.bad_looks = max(checks.bad_looks + confirms, 1) if bad else 0
     if not bad:
         checks.last_finite_step = step
-    elif confirms and checks.bad_looks == 2:
-        unsaid.append(BadWeights(bad, step, checks.last_finite_step))
+    elif confirms and checks.bad_looks == _STEPS_TO_ROLL_BACK + 1:
+        unsaid.append(BadWeights(bad, checks.first_bad_step, checks.last_finite_step))
         if not has_a_thread:
             say_alone(watcher)
 

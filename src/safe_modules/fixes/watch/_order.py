@@ -14,7 +14,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,14 +30,17 @@ _LONGEST_INTERVAL = 4096
 _TICKS_AT_REST = 3
 _ROOT = "the root module"
 
+_BINDING, _WITH_PERSISTENT = "order", "forwards"
+"""One rank may run ZeRO-3's persistent weights, which need no gather. So an order with those only explains a hang."""
+
 Entry = tuple[str, int]
 """A module, and the step."""
 
 
 class _Order:
-    def __init__(self, watcher: Fix, group: Any) -> None:
+    def __init__(self, watcher: Fix, group: Any, kind: str) -> None:
         self.watcher, self.members = watcher, models.compact(models.ranks_of(group))
-        self.series = f"order.{_samples.digest_of([group.group_name, self.members]):x}"
+        self.series = f"{kind}.{_samples.digest_of([group.group_name, self.members]):x}"
         self.position = self.digest = 0
         self._entries: collections.deque[tuple[int, Entry]] = collections.deque(maxlen=3 * _LONGEST_INTERVAL)
         self._schedule = _progress.Schedule(_LONGEST_INTERVAL)
@@ -57,12 +60,9 @@ class _Order:
             self._offer(position, digest)
 
     def _offer(self, position: int, digest: int) -> None:
-        step = _progress.current_step()
-        _samples.offered.append(
-            _samples.Sample(
-                self.watcher, self.series, str(position), self.members, step, (digest,), self.history, _Judge()
-            )
-        )
+        if is_binding(self.series):
+            about = self.watcher, self.series, str(position), self.members, _progress.current_step()
+            _samples.offered.append(_samples.Sample(*about, (digest,), self.history, _Judge()))
 
     def history(self) -> str:
         """Packed, since it repeats itself."""
@@ -71,18 +71,29 @@ class _Order:
         return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
-_orders: Slot[_Order] = Slot("order")
+class _Zero3Module(NamedTuple):
+    groups: list[weakref.ref[Any]]
+    """That of its parameters, if it has any."""
+
+    is_persistent: bool
+
+
+_orders: Slot[dict[str, _Order]] = Slot("order")
 _names: Slot[str] = Slot("unit names")
-_zero3_modules: Slot[list[weakref.ref[Any]]] = Slot("ZeRO-3 modules")
-"""The group of each one's parameters, if it has any."""
+_zero3_modules: Slot[_Zero3Module] = Slot("ZeRO-3 modules")
 
 open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()
 """The `GatheredParameters` blocks that this rank is in."""
 
 
-def note(watcher: Fix, group: Any, name: str, is_backward: bool = False) -> None:
-    if (order := _orders.get(group)) is None and has_peers(group):
-        order = _orders.set(group, _Order(watcher, group))
+def is_binding(series: str) -> bool:
+    """Whether ranks that differ in it are at fault."""
+    return series.startswith(_BINDING)
+
+
+def note(watcher: Fix, group: Any, name: str, is_backward: bool = False, kind: str = _BINDING) -> None:
+    if (order := (orders := _orders.ensure(group, dict)).get(kind)) is None and has_peers(group):
+        order = orders[kind] = _Order(watcher, group, kind)
     if order is not None:
         order.add(sys.intern(f"the backward of {name}") if is_backward else name)
 
@@ -109,20 +120,33 @@ def fsdp1_name(unit: Any) -> str:
 
 def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
     """Outside training, and inside `GatheredParameters`, any ranks may run a module whose parameters are whole."""
+    known = _zero3_modules.ensure(module, lambda: _describe_zero3(model, module))
     trains = module.training and torch.is_grad_enabled() and not open_gathers
-    if not trains or (known := _zero3_modules.get(module)) is None:
-        zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
-        parameters = list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))
-        are_whole = all(not hasattr(each, "ds_status") or each.ds_status.name == "AVAILABLE" for each in parameters)
-        if are_whole and not trains:
-            return
-        if _names.get(module) is None:
-            for prefix, each in models.prefixed_modules(model, by_name=True):
-                _names.set(each, prefix[:-1] or _ROOT)
-        groups = [getattr(each, "ds_process_group", None) or torch.distributed.group.WORLD for each in parameters[:1]]
-        known = _zero3_modules.set(module, list(map(weakref.ref, groups)))
-    for group in filter(None, (each() for each in known)):
-        note(watcher, group, _names.ensure(module, lambda: type(module).__name__))
+    for group in filter(None, (each() for each in known.groups)):
+        name = _names.ensure(module, lambda: type(module).__name__)
+        is_gathered = (trains and not known.is_persistent) or not all(map(_is_whole, _zero3_parameters(module)))
+        if is_gathered:
+            note(watcher, group, name)
+        if is_gathered or trains:
+            note(watcher, group, name, kind=_WITH_PERSISTENT)
+
+
+def _describe_zero3(model: Any, module: Any) -> _Zero3Module:
+    if _names.get(module) is None:
+        for prefix, each in models.prefixed_modules(model, by_name=True):
+            _names.set(each, prefix[:-1] or _ROOT)
+    parameters = _zero3_parameters(module)
+    groups = [getattr(each, "ds_process_group", None) or torch.distributed.group.WORLD for each in parameters[:1]]
+    return _Zero3Module(list(map(weakref.ref, groups)), all(getattr(each, "ds_persist", True) for each in parameters))
+
+
+def _zero3_parameters(module: Any) -> list[Any]:
+    zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
+    return list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))
+
+
+def _is_whole(parameter: Any) -> bool:
+    return not hasattr(parameter, "ds_status") or parameter.ds_status.name == "AVAILABLE"
 
 
 def forget() -> None:
@@ -131,17 +155,21 @@ def forget() -> None:
         _orders.pop(group)
 
 
+def _all_orders() -> list[_Order]:
+    return [order for _, orders in _orders.items() for order in orders.copy().values()]
+
+
 def tick() -> None:
-    for _, order in _orders.items():
+    for order in _all_orders():
         order.tick()
 
 
 def positions() -> dict[str, list[int]]:
-    return {order.series: [order.position, order.digest] for _, order in _orders.items()}
+    return {order.series: [order.position, order.digest] for order in _all_orders()}
 
 
 def history(series: str) -> str | None:
-    return next((order.history() for _, order in _orders.items() if order.series == series), None)
+    return next((order.history() for order in _all_orders() if order.series == series), None)
 
 
 def first_difference(histories: dict[int, str]) -> dict[int, Entry] | None:

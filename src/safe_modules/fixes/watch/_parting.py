@@ -42,8 +42,14 @@ class Seen(NamedTuple):
 
     excused: list[int]
     """Those that it has changed since it took a gradient that the step does not use, as an attack on them does, and
-    those that have had no gradient, as a moving average that one rank keeps.
+    those that have had no gradient.
     """
+
+    stepped: list[int]
+    """Those that this step was seen to change."""
+
+    resting: list[int]
+    """Those that are as they were at the last sample, while others are not."""
 
 
 class _Gap(NamedTuple):
@@ -78,7 +84,8 @@ class Subject(NamedTuple):
             return False
         gaps = self._gaps(mine, theirs)
         differing = _differing(mine, theirs)
-        lasting = differing.difference(self._passing(mine, theirs, gaps), mine.excused, theirs.excused)
+        excused = mine.excused, theirs.excused, _kept_by_one(mine, theirs, gaps)
+        lasting = differing.difference(self._passing(mine, theirs, gaps), *excused)
         return not lasting or _is_rounding(lasting, differing, gaps)
 
     def _gaps(self, mine: Seen, theirs: Seen) -> list[_Gap]:
@@ -153,6 +160,12 @@ class Subject(NamedTuple):
             "A rank changes these weights or their gradients alone, or its memory is faulty.",
             "If the script treats them alike on every rank, test that rank's device.",
         )
+
+
+def _kept_by_one(mine: Seen, theirs: Seen, gaps: list[_Gap]) -> set[int]:
+    """Weights that no step trains, such as a moving average that rank 0 alone updates. A flipped bit is one value."""
+    untrained = _differing(mine, theirs).intersection(mine.resting + theirs.resting) - {*mine.stepped, *theirs.stepped}
+    return untrained if len(untrained) > 1 or sum(each.weight in untrained for each in gaps) > 1 else set()
 
 
 def _only_scaled(gaps: list[_Gap]) -> list[bool]:

@@ -37,6 +37,8 @@ class _Series:
         self._written: set[int] = set()
         """It only grows, since rounding up and down may leave a fingerprint as it was."""
 
+        self._last_fingerprints: list[int] = []
+
     def offer(
         self,
         sample: _samples.Sample,
@@ -51,13 +53,18 @@ class _Series:
     ) -> None:
         self._written |= _parting.unequal(views[0], earlier_fingerprints) | _parting.unequal(views[0], at_backward)
         excused = list(_parting.unequal(views[0], at_trial) | untrained())
-        seen = _parting.Seen(sample.step, settings, views[0], values, earlier_values, None, excused)
+        stepped = _parting.unequal(views[0], views[-1])
+        moved = _parting.unequal(views[0], self._last_fingerprints or earlier_fingerprints)
+        self._last_fingerprints = views[0]
+        resting = list(set(range(len(views[0]))) - moved) if moved else []
+        seen = _parting.Seen(sample.step, settings, views[0], values, earlier_values, None, excused, [*stepped], [])
         self._held.append((sample._replace(digests=tuple(map(_samples.digest_of, views))), seen))
         holds, self._holds = self._holds, False
         while self._held and not holds:
             sample, seen = self._held.pop(0)
             written = list(self._written) if earlier_values else None
-            _samples.offered.append(sample._replace(details=functools.partial(seen._replace, written=written)))
+            details = functools.partial(seen._replace, written=written, resting=resting)
+            _samples.offered.append(sample._replace(details=details))
 
 
 class Sampler:

@@ -129,9 +129,8 @@ class Stalls(LoneStalls):
         ]
         places = sorted({each.line for each in everyone.values() if each.wait.collectives})
         # Ranks that ran different modules are at fault, even if their wait cannot be proved endless.
-        modules = (
-            self._different_modules(answers) if deadlock or any(each.is_long for each in stages.values()) else None
-        )
+        is_long = deadlock or any(each.is_long for each in stages.values())
+        modules = self._different_modules(answers, is_said_anyway=bool(deadlock or late)) if is_long else None
         key = f"said/stall/{_samples.digest_of(places)}"
         if (deadlock or late or modules) and self._calls.board.claim(f"{key}/{bool(deadlock)}"):
             if not deadlock and self._calls.board.read(f"{key}/True"):
@@ -141,12 +140,15 @@ class Stalls(LoneStalls):
             times = longest["seconds"], longest["timeout"]
             self._calls.say(self._watcher, describe(everyone, self._calls.size, deadlock, cause, *times))
 
-    def _different_modules(self, answers: dict[int, dict[str, Any]]) -> str | None:
+    def _different_modules(self, answers: dict[int, dict[str, Any]], is_said_anyway: bool) -> str | None:
         sides: dict[str, dict[tuple[int, int], list[int]]] = {}
         for rank, positions in sorted(_each(answers, "order").items()):
             for series, (position, digest) in positions.items():
                 sides.setdefault(series, {}).setdefault((position, digest), []).append(rank)
-        series = next((series for series, own in sides.items() if len(own) > 1), None)
+        differing = (
+            each for each, own in sides.items() if len(own) > 1 and (is_said_anyway or _order.is_binding(each))
+        )
+        series = max(differing, key=_order.is_binding, default=None)
         if series is None:
             return None
         side_of = {side[0]: side for side in sorted(sides[series].values(), key=len, reverse=True)[:2]}
