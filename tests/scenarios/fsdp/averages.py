@@ -309,6 +309,22 @@ def _sample_on_one_rank_and_leave_the_root_gathered(device):
     return _sample_on_one_rank_and_then_validate(device, validates=False)
 
 
+def _preview_a_part_on_one_rank(device):
+    """The other unit stays sharded, and the preview does not need it."""
+    model = two_layers(device)
+    model.forward = lambda x: model[2](model[0](x) if len(x) > 1 else x)
+    optimizer = torch.optim.SGD(_wrap(model, "fsdp2").parameters(), lr=0.1)
+    for step in range(4):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        model.unshard()
+        if dist.get_rank() == 0:
+            with torch.no_grad():
+                model(torch.ones(1, model[2].in_features, device=device))
+        model.reshard()
+    return outputs_of(model, device).tolist()
+
+
 def _generate_to_each_ranks_own_length(device):
     """Only the first token needs the unit that is resharded."""
     model = two_layers(device)
@@ -620,7 +636,7 @@ class TestAverages:
             *(_update_the_copies_of_a_loaded_teacher, _update_a_teacher_in_each_micro_batch),
             *(_clamp_in_inference_mode, _write_a_weight_after_each_evaluation, _give_a_teacher_a_head),
             *(_sample_on_one_rank_and_then_validate, _generate_to_each_ranks_own_length),
-            _sample_on_one_rank_and_leave_the_root_gathered,
+            *(_sample_on_one_rank_and_leave_the_root_gathered, _preview_a_part_on_one_rank),
             *(_write_its_data_after_each_evaluation, _give_a_teacher_a_head_for_each_step),
         ],
     )

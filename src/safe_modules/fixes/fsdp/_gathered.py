@@ -58,7 +58,7 @@ class _Kept:
         """Whether it has ever been stale, and whether the ranks have agreed to gather it in every forward."""
 
         self.reductions: int | None = None
-        """As of its last forward that all ranks were in."""
+        """As of its last forward that all ranks were in, or the last `unshard()` that gathered it."""
 
         # As of its last forward.
         self.versions: list[int] | None = None
@@ -151,9 +151,9 @@ def note_gathering(unit: Any) -> None:
         kept.versions_of_copies = _versions(Fsdp2.copies(unit))
         note_up_to_date(unit, by_the_script=(by_the_script := unit._training_state.name == "IDLE"))
         kept.is_gathered_by_an_evaluation &= not by_the_script
-        is_compared_next = kept.communicates and kept.comparisons_together_left and _follows_a_reduction(kept)
-        is_early = not kept.trained and kept.steps <= _STEPS_COMPARED_TOGETHER
-        if by_the_script and is_early and (is_compared_next or kept.takes_a_look()):
+        if by_the_script:  # The copy is new, and one rank may now run that part of the model alone.
+            kept.reductions = _reductions[kept.members]
+        if by_the_script and not kept.trained and kept.steps <= _STEPS_COMPARED_TOGETHER and kept.takes_a_look():
             kept.fingerprints = _fingerprints(unit, Fsdp2)
 
 
