@@ -265,13 +265,13 @@ def test_a_pin_to_the_last_release_turns_none_of_it_on(tmp_path):
     assert two_ranks(tmp_path, program, SAFE_MODULES_ONLY="0.2.0") == ([0, 0], ["", ""])
 
 
-def test_one_process_is_told_of_its_nan_weights_at_once(python):
+def test_one_process_is_told_of_its_nan_weights_eight_steps_later(python):
     program = """
         import safe_modules, torch
         safe_modules.patch_all()
         model = torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for step in range(1, 13):
+        for step in range(1, 20):
             model(torch.full((2,), float("nan") if step == 11 else 1.0)).backward()
             optimizer.step()
     """

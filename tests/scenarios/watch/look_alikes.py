@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import datetime
+import gc
 import inspect
 import io
 import math
@@ -372,6 +373,15 @@ def _rank_0_runs_persistent_weights_with_gradients_on(device):
             job.model(job.batch(0), True)
     time.sleep(2 * LONG * (job.rank == 0))
     dist.barrier()
+
+
+def _a_part_of_a_model_that_one_rank_has_collected(device):
+    gc.disable()
+    job = Job(device, "fsdp2")
+    fully_shard(nn.Sequential(job.net), mesh=init_device_mesh(device, (2,)))
+    if job.rank == 0:
+        gc.collect()
+    job.steps(1, 4)
 
 
 def _noise_on_one_rank_alone(device):
@@ -885,6 +895,7 @@ class TestLookAlikes:
             *(_a_unit_under_two_names_in_each_ranks_order, _noise_on_one_rank_alone),
             *(_a_trial_step_and_a_statistic_in_the_groups, _an_average_in_the_model_that_rank_0_keeps),
             *(_an_attack_that_is_found_unseen, _an_unseen_attack_under_deepspeed),
+            _a_part_of_a_model_that_one_rank_has_collected,
         ],
     )
     def test_replicas_that_could_be_mistaken(self, device, tmp_path, program):

@@ -29,16 +29,15 @@ def note_model(module: nn.Module) -> None:
     _models.set(module, True)
     if models.is_a(module, models.FSDP1):
         _fsdp1_units.set(module, True)
+    if "_modules" in vars(module):  # Now, since a model that the script drops is collected when each rank pleases.
+        for prefix, each in models.prefixed_modules(module, by_name=True):
+            _prefixes.set(each, max(prefix, prefix_of(each), key=len))
     generation += 1
 
 
 def prefix_of(module: nn.Module) -> str:
     """In the outermost model that has been noted."""
-    if _prefixes.get(module) is None:
-        for model in _built_models():
-            for prefix, each in models.prefixed_modules(model, by_name=True):
-                _prefixes.set(each, max(prefix, _prefixes.get(each) or "", key=len))
-    return _prefixes.ensure(module, str)
+    return _prefixes.get(module) or ""
 
 
 def _built_models() -> list[nn.Module]:
