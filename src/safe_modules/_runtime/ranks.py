@@ -106,9 +106,9 @@ class Ranks:
         """
         if self.store is None:
             return False
-        patience = datetime.timedelta(seconds=min(seconds, timeout_of(self.group).total_seconds() / 2))
+        seconds = min(seconds, timeout_of(self.group).total_seconds() / 2)
         with contextlib.suppress(RuntimeError):  # The store's host may have exited.
-            return self.once("announced", dict[str, Agreement])[fix_id].is_unanimous(topic, is_in_favour, patience)
+            return self.once("announced", dict[str, Agreement])[fix_id].is_unanimous(topic, is_in_favour, seconds)
         return False
 
     def _agree(self, fix_id: str, may_wait: bool) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import itertools
+import time
 import weakref
 from typing import Any
 
@@ -105,11 +106,14 @@ class Agreement:
         self._verdict = verdict
         return None if verdict.isdigit() else verdict
 
-    def is_unanimous(self, topic: str, is_in_favour: bool, patience: datetime.timedelta) -> bool:
+    def is_unanimous(self, topic: str, is_in_favour: bool, seconds: float) -> bool:
         """The first rank to know decides. The verdict of ranks that have met tells this attempt from earlier ones."""
         key = f"{self._id}/{self._verdict}/{topic}"
         is_last = is_in_favour and self._store.add(f"{key}/votes", 1) == self._size
-        if is_in_favour and not is_last:
-            with contextlib.suppress(RuntimeError):
-                self._store.wait([key], patience)
+        began = time.monotonic()
+        # The store's own `wait` logs an alarming warning when it gives up.
+        while is_in_favour and not is_last and (waited := time.monotonic() - began) < seconds:
+            if self._store.check([key]):
+                break
+            time.sleep(min(0.001 + waited / 10, 0.5))
         return bool(self._store.compare_set(key, "", "yes" if is_last else "no") == b"yes")

@@ -325,6 +325,38 @@ def _preview_a_part_on_one_rank(device):
     return outputs_of(model, device).tolist()
 
 
+def _decode_on_one_rank(device, wrapping="fsdp2"):
+    """A frozen model's root is still gathered, and its other unit is not needed."""
+    model, frozen = _wrap(two_layers(device), wrapping), two_layers(device).requires_grad_(False)
+    frozen.forward = lambda x, layers=frozen: layers[2](layers[0](x) if len(x) > 1 else x)
+    frozen, optimizer = _wrap(frozen, wrapping), torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        outputs = outputs_of(frozen, device)
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        if step == 0 and dist.get_rank() == 0:
+            frozen(torch.ones(1, frozen[2].in_features, device=device))
+        dist.barrier()
+    return outputs.tolist()
+
+
+def _decode_on_one_rank_under_fsdp1(device):
+    return _decode_on_one_rank(device, "fsdp1")
+
+
+def _sample_on_one_rank_inside_a_summon(device):
+    model, teacher = _wrap(two_layers(device), "fsdp1"), _wrap(two_layers(device).requires_grad_(False), "fsdp1-orig")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        outputs = outputs_of(teacher, device)
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        with FullyShardedDataParallel.summon_full_params(teacher, writeback=False):
+            if step == 0 and dist.get_rank() == 0:
+                outputs_of(teacher, device)
+    return outputs.tolist()
+
+
 def _generate_to_each_ranks_own_length(device):
     """Only the first token needs the unit that is resharded."""
     model = two_layers(device)
@@ -637,6 +669,7 @@ class TestAverages:
             *(_clamp_in_inference_mode, _write_a_weight_after_each_evaluation, _give_a_teacher_a_head),
             *(_sample_on_one_rank_and_then_validate, _generate_to_each_ranks_own_length),
             *(_sample_on_one_rank_and_leave_the_root_gathered, _preview_a_part_on_one_rank),
+            *(_decode_on_one_rank, _decode_on_one_rank_under_fsdp1, _sample_on_one_rank_inside_a_summon),
             *(_write_its_data_after_each_evaluation, _give_a_teacher_a_head_for_each_step),
         ],
     )

@@ -9,10 +9,11 @@ would hang ranks that run such a model alone. So a unit is resharded only where 
 Values may change in one rank's shard alone, so the ranks must compare together. Steps cannot tell them when, since a
 rank may skip one alone. They do it in a forward that gathers other units anyway, if they have reduced a gradient since
 the last one, until one of them has seen two steps. A unit that has changed by then is gathered in every forward. Later
-each rank compares by itself, at growing intervals, and can only warn.
+each rank compares by itself, at growing intervals, and can only warn. They also compare when training goes on after an
+evaluation, for which the script may have swapped an average in and out.
 
-A script may also swap an average in and out for an evaluation. Only the grad mode shows that training goes on, and that
-may be one rank's own. So there the ranks make no collective, but vote through the store.
+Nothing proves that all ranks are at such a place. One may run only the gathered part of a model, or have a grad mode of
+its own. So they first vote through the store, and a rank that has seen no change waits briefly or not at all.
 
 FSDP1 shows its gathered copy to no script, so where the ranks cannot tell, it is simply gathered again. A script may
 have written to FSDP2's, with no trace, so that one is kept.
@@ -46,19 +47,20 @@ _MOST_STEPS_BETWEEN_COMPARISONS = 512
 _MOST_LOOKS, _BATCHES_FOR_A_LOOK = 4, 32
 """A loop that evaluates, or calls `unshard()`, in each step must not read the shards in each."""
 
-_SECONDS_WITH_EMPTY_SHARDS = 5
+_SECONDS_WITH_NO_CHANGE, _SECONDS_WITH_A_CHANGE = 5, 60
 
 
 class _Kept:
     """A unit that stays gathered after its forward."""
 
     def __init__(self, kind: Any, members: frozenset[int]) -> None:
-        self.kind, self.members = kind, members
+        _units[members] += 1
+        self.kind, self.members, self.number = kind, members, _units[members]
         self.has_changed = self.keeps_changing = False
         """Whether it has ever been stale, and whether the ranks have agreed to gather it in every forward."""
 
         self.reductions: int | None = None
-        """As of its last forward that all ranks were in, or the last `unshard()` that gathered it."""
+        """As of its last forward that `communicates`, or the last `unshard()` that gathered it."""
 
         # As of its last forward.
         self.versions: list[int] | None = None
@@ -111,8 +113,7 @@ _this_thread = _Thread()
 _reductions: collections.Counter[frozenset[int]] = collections.Counter()
 """By the ranks that made them, since two models on the same ranks may each have a process group of their own."""
 
-_votes: collections.Counter[frozenset[int]] = collections.Counter()
-"""Since those ranks' last reduction."""
+_units: collections.Counter[frozenset[int]] = collections.Counter()
 
 
 def _members(group: Any) -> frozenset[int]:
@@ -121,8 +122,7 @@ def _members(group: Any) -> frozenset[int]:
 
 def note_reduction(group: Any) -> None:
     if group is not None and group.size() > 1:
-        _reductions[members := _members(group)] += 1
-        _votes[members] = 0
+        _reductions[_members(group)] += 1
 
 
 def note_idle_units(units: list[Any]) -> None:
@@ -190,7 +190,7 @@ def _was_updated_while_idle(unit: Any, kept: _Kept) -> bool:
 
 
 def before_forward(fix: Fix, kind: Any, units: list[Any], communicates: bool) -> None:
-    """`communicates` says that this forward gathers other units, so that all ranks are in it."""
+    """`communicates` says that other units are sharded, so that a forward of the whole model needs all ranks."""
     for unit in units:
         if (group := kind.group(unit)) is None or group.size() == 1:
             continue
@@ -277,8 +277,8 @@ def _must_be_gathered_again(fix: Fix, unit: Any, kept: _Kept) -> bool:
         return _note_a_change(fix, kept)
     # A graph with collectives is captured by all ranks, whereas a mode may be one rank's own.
     may_wait = not fingerprints.is_capturing()
-    all_are_here = kept.communicates and _follows_a_reduction(kept)
-    is_due = may_wait and all_are_here and kept.comparisons_together_left and _all_have(fix, unit, kept)
+    all_may_be_here = kept.communicates and _follows_a_reduction(kept) and not kept.awaits_backward
+    is_due = may_wait and all_may_be_here and kept.comparisons_together_left and _all_have(fix, unit, kept)
     if is_due and (verdict := _compare_together(fix, unit, kept)) is not None:
         return verdict
     if _shows_a_change(unit, kept):  # `_all_have` waits only the first time.
@@ -313,13 +313,10 @@ def _was_swapped(fix: Fix, unit: Any, kept: _Kept) -> bool:
     if kept.fingerprints is None:
         kept.has_run_unchecked = True
         return False
-    ranks, has_changed = Ranks.of(kept.kind.group(unit)), _values_have_changed(unit, kept)
-    # A rank that has seen no change does not wait, so a right job goes on whatever the others' modes are.
+    has_changed = _values_have_changed(unit, kept)
     is_empty = not any(each.numel() for each in _readable_shards(unit, kept.kind) or ())
-    seconds = math.inf if has_changed else _SECONDS_WITH_EMPTY_SHARDS
-    _votes[kept.members] += 1
-    topic = f"swap {_reductions[kept.members]}.{_votes[kept.members]}"
-    kept.is_swapped = ranks.all_vote_for(fix.id, topic, has_changed or is_empty, seconds)
+    seconds = math.inf if has_changed else _SECONDS_WITH_NO_CHANGE  # Rank 0 may be scoring the samples.
+    kept.is_swapped = _all_vote_for(fix, unit, kept, "swap", has_changed or is_empty, seconds)
     if has_changed and not kept.is_swapped:
         _warn(fix, kept)
         kept.looks = -math.inf  # Another vote might wait as long, to say the same.
@@ -327,17 +324,24 @@ def _was_swapped(fix: Fix, unit: Any, kept: _Kept) -> bool:
 
 
 def _compare_together(fix: Fix, unit: Any, kept: _Kept) -> bool | None:
-    """`None` if any rank awaits a backward. Grad modes may differ between the ranks, so that too must be asked."""
-    own = [kept.awaits_backward, False, False, kept.steps]
-    if not kept.awaits_backward:
-        own[1:3] = kept.fingerprints is None, _shows_a_change(unit, kept) or _values_have_changed(unit, kept)
-    awaits_backward, is_unknown, has_changed, steps = Ranks.of(kept.kind.group(unit)).largest(own, unit.device)
-    is_settled = steps >= _STEPS_COMPARED_TOGETHER and (awaits_backward or not is_unknown)
-    kept.comparisons_together_left = 0 if is_settled else kept.comparisons_together_left - 1
-    if awaits_backward:
+    """`None` if some rank has not come."""
+    is_unknown, has_changed = kept.fingerprints is None, _shows_a_change(unit, kept) or _values_have_changed(unit, kept)
+    seconds = _SECONDS_WITH_A_CHANGE if has_changed else _SECONDS_WITH_NO_CHANGE
+    if not _all_vote_for(fix, unit, kept, "comparison", True, seconds):
+        kept.comparisons_together_left //= 8  # So a job waits in vain four times at most.
+        kept.has_run_unchecked |= has_changed
         return None
-    kept.keeps_changing = bool(has_changed)
-    return _act_on(fix, kept, bool(is_unknown), kept.keeps_changing)
+    unknown, changed, steps = Ranks.of(kept.kind.group(unit)).largest(
+        [is_unknown, has_changed, kept.steps], unit.device
+    )
+    is_settled, kept.keeps_changing = steps >= _STEPS_COMPARED_TOGETHER and not unknown, bool(changed)
+    kept.comparisons_together_left = 0 if is_settled else kept.comparisons_together_left - 1
+    return _act_on(fix, kept, bool(unknown), kept.keeps_changing)
+
+
+def _all_vote_for(fix: Fix, unit: Any, kept: _Kept, what: str, is_in_favour: bool, seconds: float) -> bool:
+    topic = f"{what} {kept.number}.{_reductions[kept.members]}"
+    return Ranks.of(kept.kind.group(unit)).all_vote_for(fix.id, topic, is_in_favour, seconds)
 
 
 def _act_on(fix: Fix, kept: _Kept, is_unknown: bool, has_changed: bool) -> bool:
