@@ -38,6 +38,7 @@ _CALLS = re.compile(
     r"|(all_gather|reduce_scatter|all_to_all)(_into_tensor|_tensor|_single)?"
 )
 _NEEDS_THE_DEVICE = re.compile(r"\.(item|cpu|cuda|to|tolist|synchronize)\(|\b(float|isnan|isinf|isfinite)\(")
+_WAITS_ON_A_HANDLE = re.compile(r"(?<!\bos)\.wait\(\)")
 _PLUMBING = re.compile(r"\bcomm\b|wrap|decorat")
 _PHASES = {
     "_engine_run_backward": "backward",
@@ -197,7 +198,7 @@ class WaitProbe:
             pass  # A future may be of anything.
         elif is_on_host and is_idle and not is_recorded and top.is_in("autograd", "nn/parallel", "distributed/utils"):
             name, is_blocked = "a collective", True
-        elif is_on_host and is_idle and ".wait()" in _text_of(top) and not _uses_rpc():
+        elif is_on_host and is_idle and _WAITS_ON_A_HANDLE.search(_text_of(top)) and not _uses_rpc():
             name = "wait"  # As for an `isend`.
         elif not is_on_host and not is_recorded and _is_blocked(stack, on_a_device=True):
             # The device may only be slow, unless a rank that has left has made fewer collectives.
@@ -305,7 +306,7 @@ def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
 
 def _waits_on_a_gloo_handle(stack: Stack) -> bool:
     is_on_host = dist.group.WORLD is not None and backend_names(dist.group.WORLD) == {"gloo"}
-    return is_on_host and stack.group is None and stack.top is not None and ".wait()" in _text_of(stack.top)
+    return is_on_host and stack.group is None and bool(stack.top and _WAITS_ON_A_HANDLE.search(_text_of(stack.top)))
 
 
 def _sleeps_of(thread: threading.Thread) -> list[str]:

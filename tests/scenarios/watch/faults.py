@@ -320,7 +320,19 @@ def _a_handle_whose_send_never_comes(device):
     threading.Event().wait() if dist.get_rank() else dist.irecv(torch.ones(1), 1, group).wait()
 
 
+def _every_step_is_skipped_after_a_bad_one(device):
+    job = Job(device)
+    for step in range(1, 20):
+        for _ in range(20):
+            (loss := job.model(job.batch(step) * (math.nan if (step, job.rank) == (3, 1) else 1))).backward()
+        job.update() if step == 3 or loss.isfinite() else job.optimizer.zero_grad()
+
+
 class TestFaults:
+    def test_weights_that_stay_bad_under_long_accumulation(self, device, tmp_path):
+        finding = finding_of(_every_step_is_skipped_after_a_bad_one, 2, device, tmp_path)
+        assert (finding["step"], finding["ranks"]) == (3, [1])
+
     def test_a_weight_that_rests_on_one_rank_and_is_trained_on_another(self, device, tmp_path):
         finding = finding_of(_a_layer_that_one_ranks_optimizer_lacks, 2, device, tmp_path)
         assert finding["parameters"] == ["head.weight", "head.bias"]

@@ -8,6 +8,7 @@ import gc
 import inspect
 import io
 import math
+import os
 import pdb
 import sys
 import threading
@@ -292,6 +293,29 @@ def _a_rollback_after_bad_losses(device):
     return all(map(math.isfinite, _weights(job)))
 
 
+def _a_rollback_under_long_accumulation(device, by_hand=False):
+    """It skips each step whose loss is not finite, and rolls back after five of them."""
+    job, skipped = Job(device), 0
+    good = copy.deepcopy(job.net.state_dict())
+    for step in range(1, 12):
+        for _ in range(16):
+            (loss := job.model(job.batch(step))).backward()
+        if step == 3:
+            job.net.head.bias.grad.fill_(math.nan)
+        if loss.isfinite() and by_hand:
+            job.net.head.bias.data -= job.net.head.bias.grad / 100
+        elif loss.isfinite():
+            job.optimizer.step()
+        elif (skipped := skipped + 1) == 5:
+            job.net.load_state_dict(good)
+        job.net.zero_grad()
+    return skipped == 5 and all(map(math.isfinite, _weights(job)))
+
+
+def _a_rollback_under_accumulation_by_hand(device):
+    return _a_rollback_under_long_accumulation(device, by_hand=True)
+
+
 def _masks_and_unused_memory(device):
     net = Model()
     net.mask, net.unused = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.full((3,), math.nan))
@@ -480,6 +504,11 @@ def _a_loop_over_receives_that_were_posted_in_advance(device):
     for _ in range(count * (1 - dist.get_rank())):
         time.sleep(0.25)
         dist.send(torch.ones(1), 1, group)
+
+
+def _a_wait_for_a_child_process(device):
+    os.posix_spawnp("sleep", ["sleep", str(LATE + 1)], os.environ)
+    os.wait()
 
 
 def _a_chain_of_receives(device):
@@ -856,6 +885,7 @@ class TestLookAlikes:
         "program",
         [
             *(_overflows, _every_batch_is_dropped, _a_rollback, _a_rollback_after_bad_losses, _masks_and_unused_memory),
+            *(_a_rollback_under_long_accumulation, _a_rollback_under_accumulation_by_hand),
             *(_an_infinite_cap_and_batches_with_no_label, _an_infinite_cap_and_no_label_at_first),
         ],
     )
@@ -868,7 +898,7 @@ class TestLookAlikes:
             *(_rank_0_is_slow, _busy_beside_an_asynchronous_collective, _a_thread_will_make_the_call, _a_debugger),
             *(_handles_that_are_kept_and_a_call_that_was_refused, _a_future_of_something_else),
             *(_a_barrier_with_a_longer_timeout, _a_time_out_that_was_raised, _a_script_that_joins_all_threads),
-            _a_loop_over_receives_that_were_posted_in_advance,
+            *(_a_loop_over_receives_that_were_posted_in_advance, _a_wait_for_a_child_process),
         ],
     )
     def test_waits_that_end(self, device, tmp_path, program):

@@ -116,8 +116,11 @@ def before_backward(watcher: Fix, roots: Any) -> None:
         if _progress.backwards % _STEPS_BETWEEN_DOWNLOADS == 0:
             _download_gathered()
         step = _progress.latest.step_of(_progress.backwards)
-        if not _confirm(watcher, ddp, step):
+        if not _checks.ensure(ddp, _Checks).may_yet_roll_back:
             _check(watcher, ddp, _progress.backwards, step)
+        # A step has passed once the gradients are gone. Where they are zeroed in place, it is a guess.
+        elif _progress.backwards % _LONGEST_DELAY == 0 or all(each.grad is None for each in ddp.parameters()):
+            _confirm(watcher, ddp, step)
 
 
 def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
@@ -127,13 +130,14 @@ def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
         _in_a_closure.set(stepper, steps.count + 1)
 
 
-def _confirm(watcher: Fix, owner: Any, step: int) -> bool:
-    if is_due := (checks := _checks.get(owner)) is not None and checks.may_yet_roll_back:
+def _confirm(watcher: Fix, owner: Any, step: int) -> None:
+    if (checks := _checks.get(owner)) is not None and checks.may_yet_roll_back:
         _look(watcher, owner, step, confirms=True)
-    return is_due
 
 
 def after_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
+    if steps.count == 1 and (ddp := _ddp_in_use()) is not None:  # Its micro-batches may have been taken for steps.
+        _checks.pop(ddp)
     if steps.count % _STEPS_BETWEEN_DOWNLOADS == 0:
         _download_gathered()
     _downloads.collect()
