@@ -563,6 +563,18 @@ def _swap_a_head_with_one_output(device, changed_ranks=(0, 1), outputs=1):
     return losses, warnings.text
 
 
+def _edit_one_ranks_shard_after_each_evaluation(device):
+    """The ranks take turns. One that waited for the other's vote would outlast the test."""
+    warnings, model = Warnings(), _wrap(two_layers(device), "fsdp2")
+    optimizer, bias = torch.optim.SGD(model.parameters(), lr=0.1), model[2].bias
+    for step in range(4):
+        loss_of(model, step, device).backward()
+        optimizer.step()
+        outputs_of(model, device)
+        bias.data.add_(float(step % 2 == dist.get_rank()))
+    return warnings.text
+
+
 def _reads_of_the_shards(device, habit):
     model, reads = _wrap(two_layers(device), "fsdp2"), []
     optimizer, read = torch.optim.SGD(model.parameters(), lr=0.01), _gathered._fingerprints
@@ -614,6 +626,9 @@ class TestAverages:
 
     def test_a_swap_that_changes_one_ranks_shard_is_warned_of(self, device):
         assert "old weights" in patched(_swap_a_head_with_one_output, 2, device, [0], 2)[0][1]
+
+    def test_a_rank_that_has_lost_a_vote_keeps_no_other_waiting(self, device):
+        assert any("old weights" in each for each in patched(_edit_one_ranks_shard_after_each_evaluation, 2, device))
 
     @pytest.mark.parametrize("is_the_trained_model", [True, False])
     @pytest.mark.parametrize("dummy", [0, 1])

@@ -79,7 +79,7 @@ class _Kept:
         self.is_stepped = self.follows_a_step = False
         """Whether its own optimizer, and whether any, has stepped since its last forward."""
 
-        self.is_swapped = self.is_gathered_by_an_evaluation = self.has_run_unchecked = False
+        self.is_swapped = self.is_gathered_by_an_evaluation = self.has_run_unchecked = self.has_lost_a_vote = False
         self.steps = 0
         self.comparisons_together_left, self.next_comparison_alone = _MOST_COMPARISONS_TOGETHER, 1
         self.looks: float = _MOST_LOOKS
@@ -316,10 +316,11 @@ def _was_swapped(fix: Fix, unit: Any, kept: _Kept) -> bool:
     has_changed = _values_have_changed(unit, kept)
     is_empty = not any(each.numel() for each in _readable_shards(unit, kept.kind) or ())
     seconds = math.inf if has_changed else _SECONDS_WITH_NO_CHANGE  # Rank 0 may be scoring the samples.
-    kept.is_swapped = _all_vote_for(fix, unit, kept, "swap", has_changed or is_empty, seconds)
+    is_in_favour = (has_changed or is_empty) and not kept.has_lost_a_vote
+    kept.is_swapped = _all_vote_for(fix, unit, kept, "swap", is_in_favour, seconds)
     if has_changed and not kept.is_swapped:
         _warn(fix, kept)
-        kept.looks = -math.inf  # Another vote might wait as long, to say the same.
+        kept.has_lost_a_vote = True  # It might wait as long again, to say the same.
     return _act_on(fix, kept, is_unknown=False, has_changed=kept.is_swapped)
 
 
