@@ -28,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 
 from safe_modules.fixes._repro.ranks import random_tensor
 from safe_modules.fixes.watch import _replicas, _sampler, _samples
+from safe_modules.fixes.watch import _weights as _watched_weights
 from scenarios import require_hybrid_fsdp2, stock
 from scenarios.watch.jobs import LATE, LONG, Job, Model, quietly
 
@@ -406,6 +407,21 @@ def _a_part_of_a_model_that_one_rank_has_collected(device):
     if job.rank == 0:
         gc.collect()
     job.steps(1, 4)
+
+
+def _shares_that_are_exchanged_inside_a_closure(device):
+    job = Job(device)
+    parameters = list(job.net.parameters())
+    optimizer = torch.optim.SGD(parameters[job.rank :: 2], 0.01)
+
+    def closure():
+        for number, each in enumerate(parameters):
+            dist.broadcast(each.data, number % 2)
+        job.net.zero_grad()
+        job.model(job.batch(step)).backward()
+
+    for step in STEPS:  # noqa: B007
+        optimizer.step(closure)
 
 
 def _noise_on_one_rank_alone(device):
@@ -815,6 +831,17 @@ def _looks_with_an_optimizer_for_each_weight(device, strategy):
     return looks.count(6), looks.count(7)
 
 
+def _walks_with_an_optimizer_for_each_weight(device):
+    job, walks, built_models = Job(device), [], _watched_weights._built_models
+    optimizers = [torch.optim.SGD([each], 0.01) for each in job.net.parameters()]
+    _watched_weights._built_models = lambda: (walks.append(step), built_models())[1]
+    for step in range(1, 5):
+        job.model(job.batch(step)).backward()
+        for each in optimizers:
+            each.step()
+    return walks
+
+
 def _replicas_that_step_layers_of_their_own(device):
     job = Job(device, "hsdp2")
     layers = job.net.image, job.net.audio
@@ -925,7 +952,7 @@ class TestLookAlikes:
             *(_a_unit_under_two_names_in_each_ranks_order, _noise_on_one_rank_alone),
             *(_a_trial_step_and_a_statistic_in_the_groups, _an_average_in_the_model_that_rank_0_keeps),
             *(_an_attack_that_is_found_unseen, _an_unseen_attack_under_deepspeed),
-            _a_part_of_a_model_that_one_rank_has_collected,
+            *(_a_part_of_a_model_that_one_rank_has_collected, _shares_that_are_exchanged_inside_a_closure),
         ],
     )
     def test_replicas_that_could_be_mistaken(self, device, tmp_path, program):
@@ -946,6 +973,9 @@ class TestLookAlikes:
 
     def test_many_optimizers_cost_one_look(self, device, tmp_path):
         assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "ddp") == [(0, 1)] * 2
+
+    def test_many_optimizers_share_the_names(self, device, tmp_path):
+        assert quietly(_walks_with_an_optimizer_for_each_weight, 2, device, tmp_path) == [[1, 2, 4]] * 2
 
     def test_optimizers_that_are_not_sampled_cost_no_look(self, device, tmp_path):
         require_hybrid_fsdp2(device)

@@ -93,6 +93,8 @@ def before_backward(watcher: Fix) -> None:
         if was_local and not state.has_an_optimizer and not state.may_differ:  # An unseen step may have used them.
             state.may_differ = has_no_steps and not _has_gradients(ddp)
         state.has_been_local |= state.is_local
+        if state.sampled_by is not None and state.sampled_by.is_open:
+            state.sampler.look_inside_the_step(ddp)
         if not ddp.require_backward_grad_sync:
             state.sampler.look_at_trial(ddp, may_accumulate=True)
         elif was_local and state.sampler.has_looked_ahead and _has_gradients(ddp):

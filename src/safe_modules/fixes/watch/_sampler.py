@@ -76,6 +76,7 @@ class Sampler:
         self._at_trial: dict[object, Download] = {}
         self._is_surely_a_trial = False
         self._at_backward: dict[object, Download] = {}
+        self._inside: dict[object, Download] = {}
         self._unfinished: list[tuple[Any, ...]] = []
         self._trained: set[str] = set()
         """The weights of a DDP module that have been seen with a gradient."""
@@ -100,9 +101,14 @@ class Sampler:
     def look_at_backward(self, owner: Any) -> None:
         self._at_backward = self._at_backward or self._look_again(owner)
 
+    def look_inside_the_step(self, owner: Any) -> None:
+        """At a closure's first backward. Its forward may have exchanged the weights."""
+        self._inside = self._inside or self._look(owner)
+
     def _look_again(self, owner: Any) -> dict[object, Download]:
-        if not self.has_looked_ahead:
-            return {}
+        return self._look(owner) if self.has_looked_ahead else {}
+
+    def _look(self, owner: Any) -> dict[object, Download]:
         with fingerprints.looking():
             return {each.layers: _fingerprints(each) for each in copies_in(owner, self._reduced)}
 
@@ -130,15 +136,16 @@ class Sampler:
                 offer = functools.partial(series.offer, sample, _parting.plain_settings(groups), untrained)
                 before = earlier.get(copies.layers) or [Download([])] * 2
                 since = [look.pop(copies.layers, Download([])) for look in (self._at_trial, self._at_backward)]
-                self._unfinished.append((offer, *before, *since, Download(some), _fingerprints(copies)))
+                self._unfinished.append((copies.layers, offer, *before, *since, Download(some), _fingerprints(copies)))
 
     def finish(self, owner: Any, looks_again: bool) -> None:
-        unfinished, self._unfinished = self._unfinished, []
+        unfinished, inside, self._unfinished, self._inside = self._unfinished, self._inside, [], {}
         with fingerprints.looking():
             self._note_gradients(owner)  # A closure makes them inside the step.
-            again = [[_fingerprints(each)] for each in copies_in(owner, self._reduced)] if looks_again else []
-        for (offer, *views), later in zip(unfinished, again if looks_again else [[]] * len(unfinished), strict=False):
-            downloads.add(offer, *views, *later)
+            found = copies_in(owner, self._reduced) if looks_again else None
+            again = [[]] * len(unfinished) if found is None else [[_fingerprints(each)] for each in found]
+        for (layers, offer, *views), later in zip(unfinished, again, strict=False):
+            downloads.add(offer, *views, *filter(None, [inside.get(layers)]), *later)
         downloads.collect()
 
     def _note_gradients(self, owner: Any) -> None:

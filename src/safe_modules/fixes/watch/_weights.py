@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from safe_modules._probes import models
 from safe_modules._probes.fingerprints import plain_values
 from safe_modules._runtime.state import Slot
+from safe_modules.fixes.watch import _progress
 
 _models: Slot[bool] = Slot("models")
 _fsdp1_units: Slot[bool] = Slot("FSDP1 units")
@@ -59,13 +61,20 @@ def named_parameters(stepper: Any) -> Iterator[tuple[str, Any]]:
         named = {id(each): (name, each) for name, each in reversed(list(_own_parameters(stepper)))}
         yield from ((name, each) for name, each in reversed(named.values()) if each.requires_grad)
         return
+    names = _names_by_id(generation, _progress.backwards)
+    for position, each in enumerate(models.parameters_of(stepper)):
+        if each.requires_grad and not nn.parameter.is_lazy(each):
+            yield names.get(id(each), f"parameter {position} of the optimizer, of shape {list(each.shape)}"), each
+
+
+@functools.lru_cache(maxsize=1)
+def _names_by_id(*_as_of: int) -> dict[int, str]:
+    """A script may have an optimizer for each weight."""
     names: dict[int, str] = {}
     for model in _built_models():  # A model's parts are noted too, and give shorter names.
         for name, each in _own_parameters(model):
             names[id(each)] = max(name, names.get(id(each), ""), key=len)
-    for position, each in enumerate(models.parameters_of(stepper)):
-        if each.requires_grad and not nn.parameter.is_lazy(each):
-            yield names.get(id(each), f"parameter {position} of the optimizer, of shape {list(each.shape)}"), each
+    return names
 
 
 def _own_parameters(model: nn.Module) -> Iterator[tuple[str, Any]]:
