@@ -340,6 +340,22 @@ def _decode_on_one_rank(device, wrapping="fsdp2"):
     return outputs.tolist()
 
 
+def _waits_for_a_tower_that_one_rank_runs(device):
+    model, mesh = _wrap(two_layers(device), "fsdp2"), init_device_mesh(device, (2,))
+    towers = torch.nn.Sequential(two_layers(device), two_layers(device)).requires_grad_(False)
+    towers.forward = lambda x, both=True: towers[1](towers[0](x) if both else x)
+    for unit in (towers[0], towers[1][0], towers[1][2], towers):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=unit is towers[0])
+    votes, vote = [], _gathered._all_vote_for
+    _gathered._all_vote_for = lambda *args: (votes.append(args[-2]), vote(*args))[1]
+    towers(torch.eye(8, device=device))
+    loss_of(model, 0, device).backward()
+    if dist.get_rank() == 0:
+        towers(torch.eye(8, device=device), both=False)
+    dist.barrier()
+    return votes
+
+
 def _decode_on_one_rank_under_fsdp1(device):
     return _decode_on_one_rank(device, "fsdp1")
 
@@ -543,11 +559,12 @@ def _evaluate_in_each_ranks_own_mode(device, wrapping, dummy, is_the_trained_mod
 
 
 def _swap_a_head_with_one_output(device, changed_ranks=(0, 1), outputs=1):
-    """Rank 1's shards of it are empty."""
+    """Rank 1's shards of it are empty, and of the root it holds only frozen values."""
     warnings, model = Warnings(), two_layers(device)
     model[2] = torch.nn.Linear(model[2].in_features, outputs, device=device)
     for each in model[2].parameters():
         torch.nn.init.constant_(each, 0.5)
+    model.frozen = torch.nn.Parameter(torch.ones(4, device=device), requires_grad=False)
     head = list(_wrap(model, "fsdp2")[2].parameters()) * (dist.get_rank() in changed_ranks)
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
     for _ in range(4):
@@ -626,6 +643,9 @@ class TestAverages:
 
     def test_a_swap_that_changes_one_ranks_shard_is_warned_of(self, device):
         assert "old weights" in patched(_swap_a_head_with_one_output, 2, device, [0], 2)[0][1]
+
+    def test_a_forward_waits_in_vain_only_for_its_first_unit(self, device):
+        assert patched(_waits_for_a_tower_that_one_rank_runs, 2, device) == [[True, False], []]
 
     def test_a_rank_that_has_lost_a_vote_keeps_no_other_waiting(self, device):
         assert any("old weights" in each for each in patched(_edit_one_ranks_shard_after_each_evaluation, 2, device))

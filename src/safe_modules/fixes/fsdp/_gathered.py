@@ -114,6 +114,8 @@ _reductions: collections.Counter[frozenset[int]] = collections.Counter()
 """By the ranks that made them, since two models on the same ranks may each have a process group of their own."""
 
 _units: collections.Counter[frozenset[int]] = collections.Counter()
+_last_vain_wait: dict[frozenset[int], int] = {}
+"""The count of reductions then. Until the next, no other unit waits again."""
 
 
 def _members(group: Any) -> frozenset[int]:
@@ -314,9 +316,8 @@ def _was_swapped(fix: Fix, unit: Any, kept: _Kept) -> bool:
         kept.has_run_unchecked = True
         return False
     has_changed = _values_have_changed(unit, kept)
-    is_empty = not any(each.numel() for each in _readable_shards(unit, kept.kind) or ())
     seconds = math.inf if has_changed else _SECONDS_WITH_NO_CHANGE  # Rank 0 may be scoring the samples.
-    is_in_favour = (has_changed or is_empty) and not kept.has_lost_a_vote
+    is_in_favour = (has_changed or _holds_nothing_trained(unit, kept)) and not kept.has_lost_a_vote
     kept.is_swapped = _all_vote_for(fix, unit, kept, "swap", is_in_favour, seconds)
     if has_changed and not kept.is_swapped:
         _warn(fix, kept)
@@ -324,12 +325,20 @@ def _was_swapped(fix: Fix, unit: Any, kept: _Kept) -> bool:
     return _act_on(fix, kept, is_unknown=False, has_changed=kept.is_swapped)
 
 
+def _holds_nothing_trained(unit: Any, kept: _Kept) -> bool:
+    shards = kept.kind.shards(unit) or []
+    trained = [each for each in shards if id(each) in kept.trained] or shards  # A flat shard is no parameter.
+    return bool(trained) and not any(getattr(each, "_local_tensor", each).numel() for each in trained)
+
+
 def _compare_together(fix: Fix, unit: Any, kept: _Kept) -> bool | None:
     """`None` if some rank has not come."""
     is_unknown, has_changed = kept.fingerprints is None, _shows_a_change(unit, kept) or _values_have_changed(unit, kept)
     seconds = _SECONDS_WITH_A_CHANGE if has_changed else _SECONDS_WITH_NO_CHANGE
-    if not _all_vote_for(fix, unit, kept, "comparison", True, seconds):
-        kept.comparisons_together_left //= 8  # So a job waits in vain four times at most.
+    may_wait = _last_vain_wait.get(kept.members) != _reductions[kept.members]
+    if not _all_vote_for(fix, unit, kept, "comparison", may_wait, seconds):
+        _last_vain_wait[kept.members] = _reductions[kept.members]
+        kept.comparisons_together_left //= 8  # So a model waits in vain four times at most.
         kept.has_run_unchecked |= has_changed
         return None
     unknown, changed, steps = Ranks.of(kept.kind.group(unit)).largest(
@@ -380,15 +389,9 @@ def _version(tensor: Tensor) -> int:
         return 0
 
 
-def _readable_shards(unit: Any, kind: Any) -> list[Tensor] | None:
+def _fingerprints(unit: Any, kind: Any) -> list[Tensor] | None:
     if not fingerprints.may_look() or (shards := kind.shards(unit)) is None:
         return None
     with fingerprints.looking():
-        return [each for each in map(fingerprints.plain_values, shards) if each is not None]
-
-
-def _fingerprints(unit: Any, kind: Any) -> list[Tensor] | None:
-    if (shards := _readable_shards(unit, kind)) is None:
-        return None
-    with fingerprints.looking():
-        return list(map(fingerprints.fingerprint, shards))
+        readable = (each for each in map(fingerprints.plain_values, shards) if each is not None)
+        return list(map(fingerprints.fingerprint, readable))
