@@ -177,7 +177,9 @@ class WaitProbe:
         elapsed = min(elapsed, _LONGEST_GAP_SECONDS)
         self._seconds_without_traffic += elapsed
         # gloo neither counts nor records a wait on a handle, so only waking tells a loop of them from a single one.
-        has_woken = sleeps != self._sleeps and _waits_on_a_gloo_handle(stack)
+        # A wait for a device may poll, but the recorder shows that one.
+        is_recorded = any(each.backend not in ("", "gloo") for each in self.wait.collectives)
+        has_woken = sleeps != self._sleeps and not is_recorded and _waits_on_a_handle(stack)
         self.seconds_in_place = self.seconds_in_place + elapsed if stack == self.stack and not has_woken else 0
         self._seconds_idle = self._seconds_idle + elapsed if computed < elapsed / 4 else 0
         self.stack, self._sleeps = stack, sleeps
@@ -304,9 +306,8 @@ def _is_blocked(stack: Stack, on_a_device: bool) -> bool:
     return on_a_device and (is_launching or _NEEDS_THE_DEVICE.search(_text_of(top)) is not None)
 
 
-def _waits_on_a_gloo_handle(stack: Stack) -> bool:
-    is_on_host = dist.group.WORLD is not None and backend_names(dist.group.WORLD) == {"gloo"}
-    return is_on_host and stack.group is None and bool(stack.top and _WAITS_ON_A_HANDLE.search(_text_of(stack.top)))
+def _waits_on_a_handle(stack: Stack) -> bool:
+    return stack.group is None and bool(stack.top and _WAITS_ON_A_HANDLE.search(_text_of(stack.top)))
 
 
 def _sleeps_of(thread: threading.Thread) -> list[str]:

@@ -424,6 +424,19 @@ def _shares_that_are_exchanged_inside_a_closure(device):
         optimizer.step(closure)
 
 
+def _a_frozen_tower_in_each_ranks_grad_mode(device):
+    net = Model()
+    net.image = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))).requires_grad_(False)
+
+    def forward(x):
+        with torch.set_grad_enabled(dist.get_rank() == 1):
+            features = net.image(x)
+        return net.head(net.audio(net.stem(features))).square().mean()
+
+    net.forward = forward
+    Job(device, "zero3", net).steps(1, 9)
+
+
 def _noise_on_one_rank_alone(device):
     job = Job(device)
     for step in range(1, 19):
@@ -968,8 +981,11 @@ class TestLookAlikes:
             _an_average_that_no_optimizer_holds, 4 if "hsdp" in strategy else 2, device, tmp_path, strategy, by_hand
         )
 
-    def test_a_forward_that_gathers_nothing(self, device, tmp_path):
-        quietly(_rank_0_runs_persistent_weights_with_gradients_on, 2, device, tmp_path)
+    @pytest.mark.parametrize(
+        "program", [_rank_0_runs_persistent_weights_with_gradients_on, _a_frozen_tower_in_each_ranks_grad_mode]
+    )
+    def test_a_forward_that_gathers_nothing(self, device, tmp_path, program):
+        quietly(program, 2, device, tmp_path)
 
     def test_many_optimizers_cost_one_look(self, device, tmp_path):
         assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "ddp") == [(0, 1)] * 2

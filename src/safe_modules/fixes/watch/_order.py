@@ -14,7 +14,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -30,8 +30,8 @@ _LONGEST_INTERVAL = 4096
 _TICKS_AT_REST = 3
 _ROOT = "the root module"
 
-_BINDING, _WITH_PERSISTENT = "order", "forwards"
-"""One rank may run ZeRO-3's persistent weights, which need no gather. So an order with those only explains a hang."""
+_BINDING, _WITH_WHOLE_MODULES = "order", "forwards"
+"""A rank may run a whole ZeRO-3 module alone, or in its own grad mode. So an order with those only explains a hang."""
 
 Entry = tuple[str, int]
 """A module, and the step."""
@@ -71,16 +71,8 @@ class _Order:
         return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
-class _Zero3Module(NamedTuple):
-    groups: list[weakref.ref[Any]]
-    """That of its parameters, if it has any."""
-
-    is_persistent: bool
-
-
 _orders: Slot[dict[str, _Order]] = Slot("order")
 _names: Slot[str] = Slot("unit names")
-_zero3_modules: Slot[_Zero3Module] = Slot("ZeRO-3 modules")
 
 open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()
 """The `GatheredParameters` blocks that this rank is in."""
@@ -119,30 +111,20 @@ def fsdp1_name(unit: Any) -> str:
 
 
 def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
-    """Outside training, and inside `GatheredParameters`, any ranks may run a module whose parameters are whole."""
-    known = _zero3_modules.ensure(module, lambda: _describe_zero3(model, module))
+    zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
+    parameters = list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))
+    is_gathered = not all(map(_is_whole, parameters))
     trains = module.training and torch.is_grad_enabled() and not open_gathers
-    for group in filter(None, (each() for each in known.groups)):
-        name = _names.ensure(module, lambda: type(module).__name__)
-        is_gathered = (trains and not known.is_persistent) or not all(map(_is_whole, _zero3_parameters(module)))
-        if is_gathered:
-            note(watcher, group, name)
-        if is_gathered or trains:
-            note(watcher, group, name, kind=_WITH_PERSISTENT)
-
-
-def _describe_zero3(model: Any, module: Any) -> _Zero3Module:
+    if not parameters or not (is_gathered or trains):
+        return
     if _names.get(module) is None:
         for prefix, each in models.prefixed_modules(model, by_name=True):
             _names.set(each, prefix[:-1] or _ROOT)
-    parameters = _zero3_parameters(module)
-    groups = [getattr(each, "ds_process_group", None) or torch.distributed.group.WORLD for each in parameters[:1]]
-    return _Zero3Module(list(map(weakref.ref, groups)), all(getattr(each, "ds_persist", True) for each in parameters))
-
-
-def _zero3_parameters(module: Any) -> list[Any]:
-    zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
-    return list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))
+    name = _names.ensure(module, lambda: type(module).__name__)
+    group = getattr(parameters[0], "ds_process_group", None) or torch.distributed.group.WORLD
+    note(watcher, group, name, kind=_WITH_WHOLE_MODULES)
+    if is_gathered:
+        note(watcher, group, name)
 
 
 def _is_whole(parameter: Any) -> bool:

@@ -148,7 +148,7 @@ class Stalls(LoneStalls):
         differing = (
             each for each, own in sides.items() if len(own) > 1 and (is_said_anyway or _order.is_binding(each))
         )
-        series = max(differing, key=_order.is_binding, default=None)
+        series = min(differing, key=_order.is_binding, default=None)  # The fuller order shows it sooner.
         if series is None:
             return None
         side_of = {side[0]: side for side in sorted(sides[series].values(), key=len, reverse=True)[:2]}
