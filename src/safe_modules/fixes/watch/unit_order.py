@@ -35,7 +35,7 @@ ORDER = Fix(
         Names(_ZERO3, "", "iter_params z3_leaf_module"),
         Names(_ZERO3, "DeepSpeedZeRoOffload", "module"),
         Names(PARAMETERS, "GatheredParameters", "enabled"),
-        Names(PARAMETERS, "Init", "ds_process_group ds_status?"),
+        Names(PARAMETERS, "Init", "ds_process_group ds_status? ds_persist?"),
     ),
 )
 
