@@ -309,11 +309,17 @@ def _sample_on_one_rank_and_leave_the_root_gathered(device):
     return _sample_on_one_rank_and_then_validate(device, validates=False)
 
 
-def _preview_a_part_on_one_rank(device):
-    """The other unit stays sharded, and the preview does not need it."""
+def _with_a_shortcut(device):
+    """A single row skips the first layer."""
     model = two_layers(device)
     model.forward = lambda x: model[2](model[0](x) if len(x) > 1 else x)
-    optimizer = torch.optim.SGD(_wrap(model, "fsdp2").parameters(), lr=0.1)
+    return model
+
+
+def _preview_a_part_on_one_rank(device):
+    """The other unit stays sharded, and the preview does not need it."""
+    model = _wrap(_with_a_shortcut(device), "fsdp2")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(4):
         loss_of(model, step, device).backward()
         optimizer.step()
@@ -327,8 +333,7 @@ def _preview_a_part_on_one_rank(device):
 
 def _decode_on_one_rank(device, wrapping="fsdp2"):
     """A frozen model's root is still gathered, and its other unit is not needed."""
-    model, frozen = _wrap(two_layers(device), wrapping), two_layers(device).requires_grad_(False)
-    frozen.forward = lambda x, layers=frozen: layers[2](layers[0](x) if len(x) > 1 else x)
+    model, frozen = _wrap(two_layers(device), wrapping), _with_a_shortcut(device).requires_grad_(False)
     frozen, optimizer = _wrap(frozen, wrapping), torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(3):
         outputs = outputs_of(frozen, device)
@@ -375,9 +380,8 @@ def _sample_on_one_rank_inside_a_summon(device):
 
 def _generate_to_each_ranks_own_length(device):
     """Only the first token needs the unit that is resharded."""
-    model = two_layers(device)
-    model.forward = lambda x: model[2](model[0](x) if len(x) > 1 else x)
-    optimizer = torch.optim.SGD(_wrap(model, "fsdp2").parameters(), lr=0.1)
+    model = _wrap(_with_a_shortcut(device), "fsdp2")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(8):
         loss_of(model, step, device).backward()
         optimizer.step()

@@ -119,7 +119,7 @@ def before_backward(watcher: Fix, roots: Any) -> None:
         if not _checks.ensure(ddp, _Checks).may_yet_roll_back:
             _check(watcher, ddp, _progress.backwards, step)
         # A step has passed once the gradients are gone. Where they are zeroed in place, it is a guess.
-        elif _progress.backwards % _LONGEST_DELAY == 0 or all(each.grad is None for each in ddp.parameters()):
+        elif _progress.backwards % _LONGEST_DELAY == 0 or not _weights.has_gradients(ddp):
             _confirm(watcher, ddp, step)
 
 

@@ -91,13 +91,13 @@ def before_backward(watcher: Fix) -> None:
         was_local, state.is_local = state.is_local, not state.count_reduction()
         has_no_steps = not state.has_an_optimizer and _progress.latest.have_stopped()
         if was_local and not state.has_an_optimizer and not state.may_differ:  # An unseen step may have used them.
-            state.may_differ = has_no_steps and not _has_gradients(ddp)
+            state.may_differ = has_no_steps and not _weights.has_gradients(ddp)
         state.has_been_local |= state.is_local
         if state.sampled_by is not None and state.sampled_by.is_open:
             state.sampler.look_inside_the_step(ddp)
         if not ddp.require_backward_grad_sync:
             state.sampler.look_at_trial(ddp, may_accumulate=True)
-        elif was_local and state.sampler.has_looked_ahead and _has_gradients(ddp):
+        elif was_local and state.sampler.has_looked_ahead and _weights.has_gradients(ddp):
             state.sampler.note_accumulation()
         is_due = not (state.is_local or state.may_differ) and state.schedule.has_come(state.reductions)
         if is_due and state.has_an_optimizer:
@@ -121,11 +121,7 @@ def before_autograd_grad() -> None:
 def _begins_a_step(ddp: Any, state: _Replicated) -> bool:
     """The gradients are gone, so a step has passed unseen. Otherwise the job may be accumulating for its first."""
     # Where they are zeroed in place, local steps cannot be told from accumulation.
-    return (_progress.backwards >= _MOST_ACCUMULATION and not state.has_been_local) or not _has_gradients(ddp)
-
-
-def _has_gradients(model: Any) -> bool:
-    return any(each.grad is not None for each in model.parameters())
+    return (_progress.backwards >= _MOST_ACCUMULATION and not state.has_been_local) or not _weights.has_gradients(ddp)
 
 
 def before_step(watcher: Fix, stepper: Any, steps: _progress.Steps) -> None:
@@ -159,7 +155,7 @@ def after_step(stepper: Any, steps: _progress.Steps) -> None:
 
 def _has_local_gradients(owner: Any, state: _Replicated, stepper: Any, steps: _progress.Steps) -> bool:
     is_unreduced = steps.has_gradients and state.last_reduction <= steps.last_backward
-    return owner is not stepper and is_unreduced and not state.may_differ and _has_gradients(owner)
+    return owner is not stepper and is_unreduced and not state.may_differ and _weights.has_gradients(owner)
 
 
 def _replicated_by(stepper: Any) -> Iterator[tuple[Any, _Replicated]]:

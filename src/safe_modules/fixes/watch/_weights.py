@@ -82,6 +82,10 @@ def _own_parameters(model: nn.Module) -> Iterator[tuple[str, Any]]:
         yield from ((prefix + name, each) for name, each in module._parameters.items() if each is not None)
 
 
+def has_gradients(model: Any) -> bool:
+    return any(each.grad is not None for each in model.parameters())
+
+
 def weights_of(stepper: Any) -> list[Weight]:
     pairs = ((name, plain_values(_held(each))) for name, each in named_parameters(stepper))
     return [Weight(name, values) for name, values in pairs if values is not None]
