@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from safe_modules.fixes._repro import Warnings
 from safe_modules.fixes._shared import works_by_layer
-from safe_modules.fixes.fsdp import _gathered
+from safe_modules.fixes.fsdp import _kept_units, _votes
 from safe_modules.fixes.fsdp.repro.torch import loss_of, outputs_of, two_layers
 from scenarios import fired, patched, recorded_collectives, stock
 
@@ -351,8 +351,8 @@ def _waits_for_a_tower_that_one_rank_runs(device):
     towers.forward = lambda x, both=True: towers[1](towers[0](x) if both else x)
     for unit in (towers[0], towers[1][0], towers[1][2], towers):
         fully_shard(unit, mesh=mesh, reshard_after_forward=unit is towers[0])
-    votes, vote = [], _gathered._all_vote_for
-    _gathered._all_vote_for = lambda *args: (votes.append(args[-2]), vote(*args))[1]
+    votes, vote = [], _votes._all_vote_for
+    _votes._all_vote_for = lambda *args: (votes.append(args[-2]), vote(*args))[1]
     towers(torch.eye(8, device=device))
     loss_of(model, 0, device).backward()
     if dist.get_rank() == 0:
@@ -598,8 +598,8 @@ def _edit_one_ranks_shard_after_each_evaluation(device):
 
 def _reads_of_the_shards(device, habit):
     model, reads = _wrap(two_layers(device), "fsdp2"), []
-    optimizer, read = torch.optim.SGD(model.parameters(), lr=0.01), _gathered._fingerprints
-    _gathered._fingerprints = lambda *args: (reads.append(step), read(*args))[1]
+    optimizer, read = torch.optim.SGD(model.parameters(), lr=0.01), _kept_units.fingerprints_of
+    _kept_units.fingerprints_of = lambda *args: (reads.append(step), read(*args))[1]
     for step in range(200):
         if "trains" in habit:
             loss_of(model, step, device).backward()

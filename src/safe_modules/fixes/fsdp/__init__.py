@@ -4,8 +4,8 @@ Hazards: FSDP1's shards are plain tensors, so torch's clip and scaler take them 
 of its own, and memory that one of them has freed may still be read.
 
 Read `clipping` and `scaler` with `_shards`; `skipped_layers` with `_branches` and `_partial_sums`;
-`optimizer_before_sharding` with `_replaced`; and `stale_weights` with `_gathered`, `_unit_kinds`, `_listing` and
-`_edits`. The others stand alone. Resuming FSDP is in `resume/`.
+`optimizer_before_sharding` with `_replaced`; and `stale_weights` with `_gathered`, `_kept_units`, `_votes`,
+`_unit_kinds`, `_listing`, `_freezing` and `_peers`. The others stand alone. Resuming FSDP is in `resume/`.
 """
 
 from __future__ import annotations

@@ -30,6 +30,9 @@ _STEPS_BETWEEN_DOWNLOADS, _ROOM = 16, 256
 _SMALL = 1 << 16
 _LONGEST_DELAY = 64
 
+_MOST_BACKWARDS_OF_A_STEP = 64
+"""A guess, for a script that steps by hand and zeroes its gradients in place."""
+
 _STEPS_TO_ROLL_BACK = 8
 """A script may notice by itself, after the step or after a few bad losses."""
 
@@ -118,8 +121,8 @@ def before_backward(watcher: Fix, roots: Any) -> None:
         step = _progress.latest.step_of(_progress.backwards)
         if not _checks.ensure(ddp, _Checks).may_yet_roll_back:
             _check(watcher, ddp, _progress.backwards, step)
-        # A step has passed once the gradients are gone. Where they are zeroed in place, it is a guess.
-        elif _progress.backwards % _LONGEST_DELAY == 0 or not _weights.has_gradients(ddp):
+        # A step has passed once the gradients are gone.
+        elif _progress.backwards % _MOST_BACKWARDS_OF_A_STEP == 0 or not _weights.has_gradients(ddp):
             _confirm(watcher, ddp, step)
 
 
