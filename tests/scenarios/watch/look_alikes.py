@@ -437,6 +437,19 @@ def _a_frozen_tower_in_each_ranks_grad_mode(device):
     Job(device, "zero3", net).steps(1, 9)
 
 
+def _each_rank_in_a_mode_of_its_own(device, mode):
+    job = Job(device, "zero3")
+    for step in STEPS:
+        job.step(step)
+        if mode == "training":  # As after rank 0 has sampled from a model that was loaded in eval mode.
+            job.net.train(job.rank == 0)
+        elif mode == "grad":
+            with torch.set_grad_enabled(job.rank == 0):
+                job.model(job.batch(0))
+    time.sleep(2 * LONG * (job.rank == 0))
+    dist.barrier()
+
+
 def _noise_on_one_rank_alone(device):
     job = Job(device)
     for step in range(1, 19):
@@ -986,6 +999,10 @@ class TestLookAlikes:
     )
     def test_a_forward_that_gathers_nothing(self, device, tmp_path, program):
         quietly(program, 2, device, tmp_path)
+
+    @pytest.mark.parametrize("mode", ["training", "grad"])
+    def test_the_same_modules_in_different_modes(self, device, tmp_path, mode):
+        quietly(_each_rank_in_a_mode_of_its_own, 2, device, tmp_path, mode)
 
     def test_many_optimizers_cost_one_look(self, device, tmp_path):
         assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "ddp") == [(0, 1)] * 2

@@ -6,6 +6,8 @@ device or the store. The background thread never touches a tensor, and keeps no 
 `following` has the hooks that all four share, and the other records have a file each. On the training thread,
 `_progress` counts steps, `_weights` finds what they update, and `_replicas`, `_order`, `_finite` and `_loaders` gather
 evidence. `_replicas` learns from `_copies` which ranks hold the same weights, and has `_sampler` take their sums.
+`_zero3_order` chooses which of ZeRO-3's modules `_order` hears of.
+
 `_thread` is the background thread. It runs `_samples`, which compares with a neighbour, and `_stalls`. They ask the
 other ranks through `_roll_call`, and speak through `_findings`.
 """

@@ -11,12 +11,9 @@ import functools
 import itertools
 import json
 import sys
-import weakref
 import zlib
 from collections.abc import Iterable
 from typing import Any
-
-import torch
 
 from safe_modules._probes import models
 from safe_modules._runtime.events import spell_ranks
@@ -30,7 +27,7 @@ _LONGEST_INTERVAL = 4096
 _TICKS_AT_REST = 3
 _ROOT = "the root module"
 
-_BINDING, _WITH_PERSISTENT = "order", "forwards"
+_BINDING, WITH_PERSISTENT = "order", "forwards"
 """One rank may run ZeRO-3's persistent weights, which need no gather. So an order with those only explains a hang."""
 
 Entry = tuple[str, int]
@@ -73,11 +70,6 @@ class _Order:
 
 _orders: Slot[dict[str, _Order]] = Slot("order")
 _names: Slot[str] = Slot("unit names")
-_awaited_backward: Slot[int] = Slot("awaited backward")
-"""By a ZeRO-3 model's last forward, or 0."""
-
-open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The `GatheredParameters` blocks that this rank is in."""
 
 
 def is_binding(series: str) -> bool:
@@ -112,29 +104,11 @@ def fsdp1_name(unit: Any) -> str:
     return _names.ensure(unit, lambda: "a unit")
 
 
-def note_zero3(watcher: Fix, model: Any, module: Any) -> None:
-    """Outside training, and inside `GatheredParameters`, any ranks may run a module whose parameters are whole."""
-    zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
-    parameters = list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))
-    if module is model:
-        _awaited_backward.set(model, _progress.backwards + 1 if torch.is_grad_enabled() else 0)
-    # Inside a training forward, each rank may run a frozen part in a grad mode of its own.
-    has_grad = torch.is_grad_enabled() or _awaited_backward.get(model) == _progress.backwards + 1
-    is_gathered, trains = not all(map(_is_whole, parameters)), module.training and has_grad and not open_gathers
-    if not parameters or not (is_gathered or trains):
-        return
+def zero3_name(model: Any, module: Any) -> str:
     if _names.get(module) is None:
         for prefix, each in models.prefixed_modules(model, by_name=True):
             _names.set(each, prefix[:-1] or _ROOT)
-    name = _names.ensure(module, lambda: type(module).__name__)
-    group = getattr(parameters[0], "ds_process_group", None) or torch.distributed.group.WORLD
-    note(watcher, group, name, kind=_WITH_PERSISTENT)
-    if is_gathered or not all(getattr(each, "ds_persist", True) for each in parameters):
-        note(watcher, group, name)
-
-
-def _is_whole(parameter: Any) -> bool:
-    return not hasattr(parameter, "ds_status") or parameter.ds_status.name == "AVAILABLE"
+    return _names.ensure(module, lambda: type(module).__name__)
 
 
 def forget() -> None:

@@ -72,21 +72,29 @@ def _fsdp1_reduces(state: Any, handle: Any, *_: Any, **__: Any) -> None:
 @ORDER.precedes(_ZERO3, "DeepSpeedZeRoOffload.pre_sub_module_forward_function", "self", "sub_module")
 def _zero3_runs(offload: Any, /, sub_module: Any, *_: Any, **__: Any) -> None:
     """Its gathers are prefetched by the last step's order, so they differ only later, and say less."""
-    from safe_modules.fixes.watch import _order
+    from safe_modules.fixes.watch import _zero3_order
 
-    _order.note_zero3(ORDER, offload.module, sub_module)
+    _zero3_order.forward_begins(ORDER, offload.module, sub_module)
+
+
+@ORDER.precedes(_ZERO3, "DeepSpeedZeRoOffload.post_sub_module_forward_function", "self", "sub_module")
+def _zero3_has_run(offload: Any, /, sub_module: Any, *_: Any, **__: Any) -> None:
+    if sub_module is offload.module:
+        from safe_modules.fixes.watch import _zero3_order
+
+        _zero3_order.forward_ends(sub_module)
 
 
 @ORDER.precedes(PARAMETERS, "GatheredParameters.__enter__")
 def _zero3_gathers(block: Any, /, *_: Any, **__: Any) -> None:
-    from safe_modules.fixes.watch import _order
+    from safe_modules.fixes.watch import _zero3_order
 
     if block.enabled:
-        _order.open_gathers.add(block)
+        _zero3_order.open_gathers.add(block)
 
 
 @ORDER.precedes(PARAMETERS, "GatheredParameters.__exit__")
 def _zero3_partitions(block: Any, /, *_: Any, **__: Any) -> None:
-    from safe_modules.fixes.watch import _order
+    from safe_modules.fixes.watch import _zero3_order
 
-    _order.open_gathers.discard(block)
+    _zero3_order.open_gathers.discard(block)
