@@ -5,6 +5,7 @@ import contextlib
 import copy
 import datetime
 import gc
+import importlib
 import inspect
 import io
 import math
@@ -448,6 +449,30 @@ def _each_rank_in_a_mode_of_its_own(device, mode):
                 job.model(job.batch(0))
     time.sleep(2 * LONG * (job.rank == 0))
     dist.barrier()
+
+
+def _each_rank_evaluates_the_head_its_own_way(device, is_external):
+    """In as many chunks as it likes if the model holds the head's weights, or else only on rank 0."""
+    net = Model()
+    forward = net.forward
+
+    def score(x, chunks=None):
+        if chunks is None:
+            return forward(x)
+        hidden = net.audio(net.image(net.stem(x)))
+        return [net.head(hidden) for _ in range(chunks)]
+
+    net.forward = score
+    job, deepspeed = Job(device, "zero3", net), importlib.import_module("deepspeed")
+    for each in net.head.parameters() if is_external else ():
+        deepspeed.zero.register_external_parameter(net, each)
+    for step in STEPS:
+        job.step(step)
+        if step % 4 == 0:
+            with torch.no_grad():
+                job.model(job.batch(0), 2 + job.rank if is_external else 1 - job.rank)
+            if not is_external:
+                job.model.empty_partition_cache()
 
 
 def _noise_on_one_rank_alone(device):
@@ -1003,6 +1028,10 @@ class TestLookAlikes:
     @pytest.mark.parametrize("mode", ["training", "grad"])
     def test_the_same_modules_in_different_modes(self, device, tmp_path, mode):
         quietly(_each_rank_in_a_mode_of_its_own, 2, device, tmp_path, mode)
+
+    @pytest.mark.parametrize("is_external", [False, True])
+    def test_an_evaluation_that_differs_in_whole_modules(self, device, tmp_path, is_external):
+        quietly(_each_rank_evaluates_the_head_its_own_way, 2, device, tmp_path, is_external)
 
     def test_many_optimizers_cost_one_look(self, device, tmp_path):
         assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "ddp") == [(0, 1)] * 2

@@ -27,8 +27,8 @@ _LONGEST_INTERVAL = 4096
 _TICKS_AT_REST = 3
 _ROOT = "the root module"
 
-_BINDING, WITH_PERSISTENT = "order", "forwards"
-"""One rank may run ZeRO-3's persistent weights, which need no gather. So an order with those only explains a hang."""
+_BINDING, WITH_WHOLE_MODULES = "order", "forwards"
+"""One rank may run those of ZeRO-3's modules that need no gather. So an order with those only explains a hang."""
 
 Entry = tuple[str, int]
 """A module, and the step."""

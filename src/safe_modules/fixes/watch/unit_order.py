@@ -12,6 +12,7 @@ from safe_modules.fixes.zero import PARAMETERS
 _FSDP1 = "torch.distributed.fsdp._runtime_utils"
 _FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
 _ZERO3 = "deepspeed.runtime.zero.parameter_offload"
+_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 
 ORDER = Fix(
     id="torch.unit-order",
@@ -33,9 +34,10 @@ ORDER = Fix(
         Names(FSDP2_PARAMETER, "FSDPParam", "_module_info"),
         Names("torch.distributed.fsdp._flat_param", "FlatParamHandle", "needs_unshard process_group"),
         Names(_ZERO3, "", "iter_params z3_leaf_module"),
-        Names(_ZERO3, "DeepSpeedZeRoOffload", "module"),
+        Names(_ZERO3, "DeepSpeedZeRoOffload", "module get_param_coordinator"),
         Names(PARAMETERS, "GatheredParameters", "enabled"),
         Names(PARAMETERS, "Init", "ds_process_group ds_status? ds_persist?"),
+        Names(PARAMETERS, "Init", "is_external_param? ds_active_sub_modules?"),
     ),
 )
 
@@ -74,15 +76,14 @@ def _zero3_runs(offload: Any, /, sub_module: Any, *_: Any, **__: Any) -> None:
     """Its gathers are prefetched by the last step's order, so they differ only later, and say less."""
     from safe_modules.fixes.watch import _zero3_order
 
-    _zero3_order.forward_begins(ORDER, offload.module, sub_module)
+    _zero3_order.forward_begins(ORDER, offload.get_param_coordinator(), offload.module, sub_module)
 
 
-@ORDER.precedes(_ZERO3, "DeepSpeedZeRoOffload.post_sub_module_forward_function", "self", "sub_module")
-def _zero3_has_run(offload: Any, /, sub_module: Any, *_: Any, **__: Any) -> None:
-    if sub_module is offload.module:
-        from safe_modules.fixes.watch import _zero3_order
+@ORDER.precedes(_COORDINATOR, "PartitionedParameterCoordinator.fetch_sub_module")
+def _zero3_fetches(coordinator: Any, /, current_submodule: Any, forward: bool, *_: Any, **__: Any) -> None:
+    from safe_modules.fixes.watch import _zero3_order
 
-        _zero3_order.forward_ends(sub_module)
+    _zero3_order.fetch_begins(ORDER, coordinator, current_submodule, is_backward=not forward)
 
 
 @ORDER.precedes(PARAMETERS, "GatheredParameters.__enter__")
