@@ -140,6 +140,13 @@ def _opposite_orders(device, strategy):
     job.steps(7, 9)
 
 
+def _prefetched_modules_that_differ(device, towers):
+    job = Job(device, "zero3")
+    job.steps(1, 4)
+    job.step(5, towers[job.rank])
+    job.steps(6, 12)
+
+
 def _flip(values):
     values.view(-1)[0:1].view(torch.int32).bitwise_xor_(1)
 
@@ -340,6 +347,16 @@ class TestFaults:
     def test_persistent_modules_explain_a_hang(self, device, tmp_path):
         text = finding_of(_persistent_modules_in_opposite_orders, 2, device, tmp_path)["text"]
         assert "step 3, rank 0 ran image where rank 1 ran audio" in text
+
+    @pytest.mark.parametrize(
+        ("towers", "ran"),
+        [
+            ((("image", "audio"), ("image",)), "rank 0 ran audio where rank 1 ran head"),
+            ((("image",), ("audio",)), "rank 0 ran image where rank 1 ran audio"),
+        ],
+    )
+    def test_prefetched_modules_count(self, device, tmp_path, towers, ran):
+        assert f"step 5, {ran}" in finding_of(_prefetched_modules_that_differ, 2, device, tmp_path, towers)["text"]
 
     def test_a_single_wait_on_a_handle(self, device, tmp_path):
         assert finding_of(_a_handle_whose_send_never_comes, 2, device, tmp_path)["id"] == STALLED
