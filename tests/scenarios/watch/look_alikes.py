@@ -475,6 +475,20 @@ def _each_rank_evaluates_the_head_its_own_way(device, is_external):
                 job.model.empty_partition_cache()
 
 
+def _a_second_forward_on_weights_that_are_kept_for_backward(device, place):
+    job = Job(device, "zero3")
+    job.steps(1, 4)
+    for step in STEPS:
+        for each in ("first", "training", "last"):
+            if each == "training":
+                loss = job.model(job.batch(step))
+            elif each == place and step % 2 == job.rank:
+                with torch.no_grad():
+                    job.model(job.batch(0))
+        job.backward(loss)
+        job.update()
+
+
 def _noise_on_one_rank_alone(device):
     job = Job(device)
     for step in range(1, 19):
@@ -1032,6 +1046,10 @@ class TestLookAlikes:
     @pytest.mark.parametrize("is_external", [False, True])
     def test_an_evaluation_that_differs_in_whole_modules(self, device, tmp_path, is_external):
         quietly(_each_rank_evaluates_the_head_its_own_way, 2, device, tmp_path, is_external)
+
+    @pytest.mark.parametrize("place", ["first", "last"])
+    def test_one_rank_makes_a_second_forward(self, device, tmp_path, place):
+        quietly(_a_second_forward_on_weights_that_are_kept_for_backward, 2, device, tmp_path, place)
 
     def test_many_optimizers_cost_one_look(self, device, tmp_path):
         assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "ddp") == [(0, 1)] * 2

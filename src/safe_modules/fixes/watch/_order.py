@@ -12,8 +12,8 @@ import itertools
 import json
 import sys
 import zlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from safe_modules._probes import models
 from safe_modules._runtime.events import spell_ranks
@@ -30,8 +30,13 @@ _ROOT = "the root module"
 _BINDING, WITH_WHOLE_MODULES = "order", "forwards"
 """One rank may run those of ZeRO-3's modules that need no gather. So an order with those only explains a hang."""
 
-Entry = tuple[str, int]
-"""A module, and the step."""
+
+class Entry(NamedTuple):
+    module: str
+    step: int
+
+    way: Sequence[str] = ()
+    """The modules that ran since the last entry, and that are not compared."""
 
 
 class _Order:
@@ -43,9 +48,9 @@ class _Order:
         self._schedule = _progress.Schedule(_LONGEST_INTERVAL)
         self._seen = self._ticks_at_rest = 0
 
-    def add(self, name: str) -> None:
+    def add(self, name: str, way: Sequence[str]) -> None:
         self.position, self.digest = self.position + 1, zlib.crc32(name.encode(), self.digest)
-        self._entries.append((self.position, (name, _progress.current_step())))
+        self._entries.append((self.position, Entry(name, _progress.current_step(), way)))
         if self._schedule.is_due(self.position):
             self._offer(self.position, self.digest)
 
@@ -77,11 +82,13 @@ def is_binding(series: str) -> bool:
     return series.startswith(_BINDING)
 
 
-def note(watcher: Fix, group: Any, name: str, is_backward: bool = False, kind: str = _BINDING) -> None:
+def note(
+    watcher: Fix, group: Any, name: str, is_backward: bool = False, kind: str = _BINDING, way: Sequence[str] = ()
+) -> None:
     if (order := (orders := _orders.ensure(group, dict)).get(kind)) is None and has_peers(group):
         order = orders[kind] = _Order(watcher, group, kind)
     if order is not None:
-        order.add(sys.intern(f"the backward of {name}") if is_backward else name)
+        order.add(sys.intern(f"the backward of {name}") if is_backward else name, way)
 
 
 def fsdp2_name(parameters: list[Any]) -> str:
@@ -104,11 +111,16 @@ def fsdp1_name(unit: Any) -> str:
     return _names.ensure(unit, lambda: "a unit")
 
 
-def zero3_name(model: Any, module: Any) -> str:
+def name_modules(model: Any, module: Any) -> None:
+    """Those of a ZeRO-3 model, unless this one has its name."""
     if _names.get(module) is None:
         for prefix, each in models.prefixed_modules(model, by_name=True):
             _names.set(each, prefix[:-1] or _ROOT)
-    return _names.ensure(module, lambda: type(module).__name__)
+        _names.ensure(module, lambda: type(module).__name__)
+
+
+def zero3_name(module: Any) -> str:
+    return _names.get(module) or type(module).__name__
 
 
 def forget() -> None:
@@ -137,19 +149,26 @@ def history(series: str) -> str | None:
 def first_difference(histories: dict[int, str]) -> dict[int, Entry] | None:
     """What each of two ranks ran at the first position where they differ, as far as both have got."""
     (one, mine), (other, theirs) = ((rank, _unpacked(text)) for rank, text in histories.items())
-    differing = (position for position in mine if position in theirs and mine[position][0] != theirs[position][0])
-    position = next(differing, None)
-    return None if position is None else dict(sorted({one: mine[position], other: theirs[position]}.items()))
+    for position, entry in mine.items():
+        if position in theirs and entry.module != theirs[position].module:
+            pairs = zip(_with_its_way(entry), _with_its_way(theirs[position]), strict=False)
+            apart = next((pair for pair in pairs if pair[0].module != pair[1].module), (entry, theirs[position]))
+            return dict(sorted(zip((one, other), apart, strict=True)))
+    return None
+
+
+def _with_its_way(entry: Entry) -> list[Entry]:
+    return [*(Entry(module, entry.step) for module in entry.way), entry]
 
 
 def _unpacked(text: str) -> dict[int, Entry]:
     first, entries = json.loads(zlib.decompress(base64.b64decode(text)))
-    return {position: (name, step) for position, (name, step) in enumerate(entries, first)}
+    return {position: Entry(*each) for position, each in enumerate(entries, first)}
 
 
 def describe(ran: dict[int, Entry], side_of: Any = lambda rank: [rank]) -> str:
-    step = min(step for _, step in ran.values())
-    return f"in step {step}, " + " where ".join(f"{spell_ranks(side_of(rank))} ran {ran[rank][0]}" for rank in ran)
+    step = min(each.step for each in ran.values())
+    return f"in step {step}, " + " where ".join(f"{spell_ranks(side_of(rank))} ran {ran[rank].module}" for rank in ran)
 
 
 CURE = "Run every module on all ranks, in one order. A rank that has no input for one can give it a dummy, times zero."
@@ -164,8 +183,8 @@ class _Judge:
         what = describe(ran, side_of) if ran else " and ".join(map(spell_ranks, difference.sides[:2])) + " differ"
         fields = {
             "ranks": sorted(rank for side in difference.sides[1:] for rank in side),
-            "step": min(step for _, step in ran.values()) if ran else None,
-            "modules": [{"ranks": side_of(rank), "module": name} for rank, (name, _) in (ran or {}).items()],
+            "step": min(each.step for each in ran.values()) if ran else None,
+            "modules": [{"ranks": side_of(rank), "module": each.module} for rank, each in (ran or {}).items()],
         }
         lines = [
             f"the ranks ran different modules: {what}.",

@@ -1,15 +1,15 @@
 """Decides which of the modules that a rank runs under ZeRO-3 every other rank must run too.
 
-A module that must be gathered needs all ranks. Any of them may run one that is whole, but a prefetch makes modules
-whole too. So such a module counts only when a later gather or the backward relies on it.
-Training mode and grad mode cannot decide this, since each rank may have its own.
+Those are the ones that it has to gather, and those whose backward it runs. Any rank may run the forward of a module
+that is whole, as a prefetched one is, in a training mode and a grad mode of its own. So such forwards prove nothing.
+They are kept as the way to the next module that counts, and show where two ranks that differ there went apart.
 """
 
 from __future__ import annotations
 
+import collections
 import sys
 import weakref
-from collections import deque
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from safe_modules._runtime.state import Slot
 from safe_modules.engine.fix import Fix
 from safe_modules.fixes.watch import _order
 
-_MOST_UNCOUNTED = 4096
+_LONGEST_WAY = 4096
 
 
 class _Forward:
@@ -26,8 +26,7 @@ class _Forward:
 
     def __init__(self) -> None:
         self.has_grad = torch.is_grad_enabled()
-        self.uncounted: deque[tuple[Any, str]] = deque(maxlen=_MOST_UNCOUNTED)
-        """The groups and names of the whole modules that have run since the last gather."""
+        self.way: collections.deque[str] = collections.deque(maxlen=_LONGEST_WAY)
 
 
 _forwards: Slot[_Forward] = Slot("forward")
@@ -37,37 +36,34 @@ open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()
 """The `GatheredParameters` blocks that this rank is in."""
 
 
-def forward_begins(watcher: Fix, coordinator: Any, model: Any, module: Any) -> None:
-    forward = _forwards.set(coordinator, _Forward()) if module is model else _forwards.ensure(coordinator, _Forward)
-    parameters = _parameters_of(module)
-    is_gathered = not all(map(_is_whole, parameters))
-    if not parameters or (open_gathers and not is_gathered):
-        return
-    group = getattr(parameters[0], "ds_process_group", None) or torch.distributed.group.WORLD
-    name = _order.zero3_name(model, module)
-    if is_gathered or (module.training and (forward.has_grad or torch.is_grad_enabled())):
-        _order.note(watcher, group, name, kind=_order.WITH_WHOLE_MODULES)
-    if is_gathered or not all(map(_stays_whole, parameters)):
-        forward.uncounted.append((group, name))
+def forward_begins(coordinator: Any, model: Any, module: Any) -> None:
+    _order.name_modules(model, module)
+    if module is model:
+        _forwards.set(coordinator, _Forward())
 
 
 def fetch_begins(watcher: Fix, coordinator: Any, module: Any, is_backward: bool) -> None:
-    """A module that was not expected has lost its prefetched parameters by now."""
-    if (forward := _forwards.get(coordinator)) is None:
-        return
-    forward.has_grad &= not is_backward
-    if forward.uncounted and (is_backward or not all(map(_is_whole, _parameters_of(module)))):
-        while forward.uncounted:
-            _order.note(watcher, *forward.uncounted.popleft())
-
-
-def _parameters_of(module: Any) -> list[Any]:
+    """A module that DeepSpeed did not expect has lost its prefetched parameters by now."""
     zero = sys.modules["deepspeed.runtime.zero.parameter_offload"]
-    return list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))
+    parameters = list(zero.iter_params(module, recurse=zero.z3_leaf_module(module)))
+    is_gathered = any(map(_must_be_gathered, parameters))
+    if not parameters or (open_gathers and not is_gathered):
+        return
+    group = getattr(parameters[0], "ds_process_group", None) or torch.distributed.group.WORLD
+    forward, name = _forwards.ensure(coordinator, _Forward), _order.zero3_name(module)
+    if is_backward:
+        forward.has_grad = False
+    elif is_gathered or (module.training and (forward.has_grad or torch.is_grad_enabled())):
+        _order.note(watcher, group, name, kind=_order.WITH_WHOLE_MODULES)
+    if is_gathered or (is_backward and not all(map(_stays_whole, parameters))):
+        _order.note(watcher, group, name, is_backward, way=tuple(forward.way))
+        forward.way.clear()
+    elif not is_backward:
+        forward.way.append(name)
 
 
-def _is_whole(parameter: Any) -> bool:
-    return not hasattr(parameter, "ds_status") or parameter.ds_status.name == "AVAILABLE"
+def _must_be_gathered(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_status") and parameter.ds_status.name == "NOT_AVAILABLE"
 
 
 def _stays_whole(parameter: Any) -> bool:

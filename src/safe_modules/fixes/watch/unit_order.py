@@ -73,10 +73,9 @@ def _fsdp1_reduces(state: Any, handle: Any, *_: Any, **__: Any) -> None:
 
 @ORDER.precedes(_ZERO3, "DeepSpeedZeRoOffload.pre_sub_module_forward_function", "self", "sub_module")
 def _zero3_runs(offload: Any, /, sub_module: Any, *_: Any, **__: Any) -> None:
-    """Its gathers are prefetched by the last step's order, so they differ only later, and say less."""
     from safe_modules.fixes.watch import _zero3_order
 
-    _zero3_order.forward_begins(ORDER, offload.get_param_coordinator(), offload.module, sub_module)
+    _zero3_order.forward_begins(offload.get_param_coordinator(), offload.module, sub_module)
 
 
 @ORDER.precedes(_COORDINATOR, "PartitionedParameterCoordinator.fetch_sub_module")
