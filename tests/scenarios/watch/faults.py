@@ -11,8 +11,10 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.utils.data import DataLoader
 
+from safe_modules.fixes.watch import _stalls
 from scenarios import require_hybrid_fsdp2
 from scenarios.watch.jobs import Job, Model, finding_of
 
@@ -145,6 +147,24 @@ def _prefetched_modules_that_differ(device, towers):
     job.steps(1, 4)
     job.step(5, towers[job.rank])
     job.steps(6, 12)
+
+
+def _a_wide_tower_that_one_rank_skips(device, trained):
+    """The other rank finds all its modules prefetched, and this one waits for a gather that it makes alone."""
+    _stalls._SHARE_IF_LATE = 1  # So the modules must prove the fault, and not merely explain a wait.
+    net = Model()
+    net.audio = nn.Sequential(nn.Linear(8, 12), nn.Linear(12, 8))
+    net.image = nn.LayerNorm(8)
+    for name, each in net.named_parameters():
+        each.requires_grad_(name.startswith(trained))
+    job = Job(
+        device,
+        "zero3",
+        net,
+        zero_optimization={"stage": 3, "stage3_param_persistence_threshold": 16, "reduce_bucket_size": 10_000},
+    )
+    job.steps(1, 4)
+    job.step(5, ("image",) if job.rank else ("image", "audio"))
 
 
 def _flip(values):
@@ -357,6 +377,11 @@ class TestFaults:
     )
     def test_prefetched_modules_count(self, device, tmp_path, towers, ran):
         assert f"step 5, {ran}" in finding_of(_prefetched_modules_that_differ, 2, device, tmp_path, towers)["text"]
+
+    @pytest.mark.parametrize("trained", ["", "image"])
+    def test_a_gather_against_a_backward(self, device, tmp_path, trained):
+        text = finding_of(_a_wide_tower_that_one_rank_skips, 2, device, tmp_path, trained)["text"]
+        assert "step 5, rank 0 ran audio.0 where rank 1 ran head" in text
 
     def test_a_single_wait_on_a_handle(self, device, tmp_path):
         assert finding_of(_a_handle_whose_send_never_comes, 2, device, tmp_path)["id"] == STALLED

@@ -489,6 +489,14 @@ def _a_second_forward_on_weights_that_are_kept_for_backward(device, place):
         job.update()
 
 
+def _one_rank_takes_the_gradient_of_its_input(device):
+    net = Model()
+    net.stem.requires_grad_(False)
+    job = Job(device, "zero3", net)
+    for step in STEPS:
+        job.step(step, x=job.batch(step).requires_grad_(job.rank == 0 or step < 6))
+
+
 def _noise_on_one_rank_alone(device):
     job = Job(device)
     for step in range(1, 19):
@@ -1050,6 +1058,9 @@ class TestLookAlikes:
     @pytest.mark.parametrize("place", ["first", "last"])
     def test_one_rank_makes_a_second_forward(self, device, tmp_path, place):
         quietly(_a_second_forward_on_weights_that_are_kept_for_backward, 2, device, tmp_path, place)
+
+    def test_one_rank_skips_the_backward_of_a_frozen_stem(self, device, tmp_path):
+        quietly(_one_rank_takes_the_gradient_of_its_input, 2, device, tmp_path)
 
     def test_many_optimizers_cost_one_look(self, device, tmp_path):
         assert quietly(_looks_with_an_optimizer_for_each_weight, 2, device, tmp_path, "ddp") == [(0, 1)] * 2

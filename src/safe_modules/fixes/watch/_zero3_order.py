@@ -1,8 +1,8 @@
 """Decides which of the modules that a rank runs under ZeRO-3 every other rank must run too.
 
-Those are the ones that it has to gather, and those whose backward it runs. Any rank may run the forward of a module
-that is whole, as a prefetched one is, in a training mode and a grad mode of its own. So such forwards prove nothing.
-They are kept as the way to the next module that counts, and show where two ranks that differ there went apart.
+Those are the ones that it has to gather, and those whose gradients it reduces. Any rank may run a module that is whole,
+as a prefetched one is, in a training mode and a grad mode of its own. So such forwards prove nothing. They are kept as
+the way to the next module that counts, and show where two ranks that differ there went apart.
 """
 
 from __future__ import annotations
@@ -27,6 +27,14 @@ class _Forward:
     def __init__(self) -> None:
         self.has_grad = torch.is_grad_enabled()
         self.way: collections.deque[str] = collections.deque(maxlen=_LONGEST_WAY)
+        self._has_turned = False
+
+    def counts_the_backward_of(self, parameters: list[Any]) -> bool:
+        """The first frozen module counts too, or a backward that trains only small adapters would leave no mark."""
+        if all(map(_stays_whole, parameters)):
+            return False
+        is_first, self._has_turned = not self._has_turned, True
+        return is_first or any(each.requires_grad for each in parameters)
 
 
 _forwards: Slot[_Forward] = Slot("forward")
@@ -55,7 +63,7 @@ def fetch_begins(watcher: Fix, coordinator: Any, module: Any, is_backward: bool)
         forward.has_grad = False
     elif is_gathered or (module.training and (forward.has_grad or torch.is_grad_enabled())):
         _order.note(watcher, group, name, kind=_order.WITH_WHOLE_MODULES)
-    if is_gathered or (is_backward and not all(map(_stays_whole, parameters))):
+    if (is_backward and forward.counts_the_backward_of(parameters)) or is_gathered:
         _order.note(watcher, group, name, is_backward, way=tuple(forward.way))
         forward.way.clear()
     elif not is_backward:
