@@ -152,3 +152,16 @@ def test_a_disk_with_no_rename_gets_one_line(tmp_path):
     (log,) = patched(_with_no_rename, 1, "cpu", tmp_path)
     assert log.count("cannot rename") == 1
     assert os.listdir(tmp_path) == ["a.pt"] and torch.equal(torch.load(tmp_path / "a.pt"), NEW)
+
+
+def _overwrite_on_a_bucket(device, path):
+    torch.save(OLD, path)
+    os.utime(path, (0, 0))
+    MOUNTS["flat bucket"]()
+    torch.save(NEW, path)
+    return path.stat().st_mtime
+
+
+def test_a_file_gets_a_new_time_where_its_mode_cannot_be_set(tmp_path):
+    """With the old time, a mirror would pass over it, and a torn folder would look untouched."""
+    assert patched(_overwrite_on_a_bucket, 1, "cpu", tmp_path / "a.pt")[0] > 0

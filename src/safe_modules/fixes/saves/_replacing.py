@@ -158,8 +158,10 @@ def _rename(temporary: str, target: str) -> bool:
     if _disk.exists(target):
         with signals.ignoring(OSError):  # A bucket has no modes.
             written = os.stat(temporary)
-            shutil.copystat(target, temporary)
-            os.utime(temporary, ns=(written.st_atime_ns, written.st_mtime_ns))
+            try:
+                shutil.copystat(target, temporary)
+            finally:  # It sets the old times before it fails on the mode.
+                os.utime(temporary, ns=(written.st_atime_ns, written.st_mtime_ns))
     _disk.sync([temporary])
     try:
         os.replace(temporary, target)
