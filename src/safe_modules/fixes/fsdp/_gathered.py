@@ -65,14 +65,8 @@ def note_reduction(group: Any) -> None:
 def note_idle_units(units: list[Any]) -> None:
     """An average that is only evaluated now and then shows that it is updated before it is ever gathered."""
     for unit in units:
-        _idle.set(
-            unit,
-            _Idle(
-                _kept_units.fingerprints_of(unit, Fsdp2) or [],
-                versions_of(Fsdp2.shards(unit)),
-                _this_thread.steps,
-            ),
-        )
+        values = _kept_units.fingerprints_of(unit, Fsdp2) or []
+        _idle.set(unit, _Idle(values, versions_of(Fsdp2.shards(unit)), _this_thread.steps))
 
 
 def note_forward(handle: Any) -> None:
