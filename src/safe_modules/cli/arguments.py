@@ -61,8 +61,8 @@ def parser() -> argparse.ArgumentParser:
     command = add(
         "doctor",
         "reproduce each fault, unpatched and then patched",
-        "Reproduce each fault on CPU ranks, in two fresh processes: unpatched and patched. All of them take several "
-        "minutes. Exits with 1 if a fix fails.",
+        "Reproduce each fault on CPU ranks, in two fresh processes: unpatched and patched. It takes a minute or two, "
+        "without the NVMe faults. Exits with 1 if a fix fails.",
         "safe-modules doctor torch.ddp-unused-parameters",
     )
     command.add_argument("ids", nargs="*", metavar="ID", help="a fix id, a library or a release (default: all)")

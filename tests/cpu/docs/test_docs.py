@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_counts_the_fixes():
-    assert f"[{len(CATALOGUE)} known faults]" in (ROOT / "README.md").read_text()
+    assert f"[{len(CATALOGUE)} fixes]" in (ROOT / "README.md").read_text()
 
 
 def test_the_readme_is_short():
