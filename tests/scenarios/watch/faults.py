@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import logging
 import math
 import re
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from safe_modules.fixes.watch import _stalls
 from scenarios import require_hybrid_fsdp2
-from scenarios.watch.jobs import Job, Model, finding_of
+from scenarios.watch.jobs import TICK, Job, Model, finding_of
 
 STALLED, ORDER = "torch.stalled-ranks", "torch.unit-order"
 PARTED, NOT_FINITE = "torch.parted-replicas", "torch.non-finite-weights"
@@ -355,6 +357,23 @@ def _every_step_is_skipped_after_a_bad_one(device):
         job.update() if step == 3 or loss.isfinite() else job.optimizer.zero_grad()
 
 
+class _SlowPager(logging.Handler):
+    def emit(self, record):
+        time.sleep(4)
+
+
+def _bad_gradient_with_a_late_rank(device):
+    """Rank 0 answers rank 1's question before it has judged its own weights, and asks while rank 1 cannot answer."""
+    job = Job(device)
+    if job.rank == 1:
+        logging.getLogger("safe_modules").handlers.insert(0, _SlowPager())
+    for step in range(1, 25):
+        loss = job.model(job.batch(step))
+        (loss * ((step, job.rank) != (7, 1))).sqrt().backward()
+        time.sleep(6 * TICK * (job.rank == 0 and step > 12))
+        job.update()
+
+
 class TestFaults:
     def test_weights_that_stay_bad_under_long_accumulation(self, device, tmp_path):
         finding = finding_of(_every_step_is_skipped_after_a_bad_one, 2, device, tmp_path)
@@ -390,6 +409,9 @@ class TestFaults:
     def test_a_write_that_is_no_trial(self, device, tmp_path, program, step):
         finding = finding_of(program, 2, device, tmp_path)
         assert "audio.weight" in finding["parameters"] and finding["step"] == step
+
+    def test_a_late_rank_does_not_tell_of_the_same_nan_again(self, device, tmp_path):
+        assert "in step 7 on rank 1," in finding_of(_bad_gradient_with_a_late_rank, 2, device, tmp_path)["text"]
 
     def test_the_last_run_of_a_sweep_is_watched(self, device, tmp_path):
         assert "in step 25 on rank 1," in finding_of(_bad_batch_after_many_trials, 2, device, tmp_path)["text"]

@@ -263,7 +263,7 @@ def explain(weights: BadWeights, answers: dict[int, Onset | None], size: int) ->
     if len(answers) == 1 < size:
         lines.append(f"On this rank the {first.what} was first not finite in {when}. The others could not be asked.")
     elif len(ranks) == len(answers):
-        where = " on every rank at once" * (size > 1)
+        where = " on every rank at once" * (size > 1) if len(answers) == size else " on every rank that answered"
         lines.append(f"The {first.what} was first not finite in {when}{where}.")
         if first.what == "loss" and first.step > 1:
             lines.append(f"Look at that step's batch, and at the gradient and update of step {first.step - 1}.")

@@ -105,7 +105,7 @@ class _Watch:
     def _say_bad_weights(self, calls: RollCall) -> None:
         if _finite.unsaid:
             weights = _finite.unsaid[0]
-            if (answers := calls.ask("onset")) is not None and calls.board.claim(f"said/finite/{_run_of(answers)}"):
+            if (answers := calls.ask("onset")) is not None and _is_first_to_tell(calls, answers):
                 onsets = {rank: each and _finite.Onset(*each) for rank, each in answers.items()}
                 calls.say(self._watchers.finite, _finite.explain(weights, onsets, calls.size))
 
@@ -123,9 +123,14 @@ def _answer_for_finite(_: object) -> _finite.Onset | None:
     return _finite.onset()
 
 
-def _run_of(answers: dict[int, Any]) -> int:
-    """Ranks may find their weights bad at different steps, for one and the same cause."""
-    return min((each[2] for each in answers.values() if each), default=0)
+def _is_first_to_tell(calls: RollCall, answers: dict[int, Any]) -> bool:
+    """Ranks may find their weights bad at different steps, for one and the same cause, so its onset stands for it.
+
+    The later onsets are claimed too, since the rank with the earliest may not answer the next call in time.
+    """
+    onsets = sorted({_finite.Onset(*each).backward for each in answers.values() if each}) or [0]
+    is_first, *_ = (calls.board.claim(f"said/finite/{backward}") for backward in onsets)
+    return is_first
 
 
 _current: _Watch | None = None
