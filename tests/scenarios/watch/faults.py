@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from safe_modules.fixes.watch import _stalls
 from scenarios import require_hybrid_fsdp2
-from scenarios.watch.jobs import TICK, Job, Model, finding_of
+from scenarios.watch.jobs import TICK, Job, Model, all_that_is_said, finding_of, wait_for_findings
 
 STALLED, ORDER = "torch.stalled-ranks", "torch.unit-order"
 PARTED, NOT_FINITE = "torch.parted-replicas", "torch.non-finite-weights"
@@ -357,6 +357,14 @@ def _every_step_is_skipped_after_a_bad_one(device):
         job.update() if step == 3 or loss.isfinite() else job.optimizer.zero_grad()
 
 
+def _two_trials_that_diverge(device, folder, bad_batches):
+    for trial, bad_batch in enumerate(bad_batches, 1):
+        job = Job(device)
+        for step in range(1, 41):
+            job.step(step, x=job.batch(step) * (math.nan if (step, job.rank) == bad_batch else 1))
+        wait_for_findings(folder, trial)
+
+
 class _SlowPager(logging.Handler):
     def emit(self, record):
         time.sleep(4)
@@ -412,6 +420,11 @@ class TestFaults:
 
     def test_a_late_rank_does_not_tell_of_the_same_nan_again(self, device, tmp_path):
         assert "in step 7 on rank 1," in finding_of(_bad_gradient_with_a_late_rank, 2, device, tmp_path)["text"]
+
+    @pytest.mark.parametrize("second", [(7, 1), (8, 0)])
+    def test_each_trial_of_a_sweep_is_told_of_its_nan(self, device, tmp_path, second):
+        said = all_that_is_said(_two_trials_that_diverge, 2, device, tmp_path, tmp_path, [(7, 1), second])
+        assert [(each["step"], *each["ranks"]) for each in said if "id" in each] == [(7, 1), second]
 
     def test_the_last_run_of_a_sweep_is_watched(self, device, tmp_path):
         assert "in step 25 on rank 1," in finding_of(_bad_batch_after_many_trials, 2, device, tmp_path)["text"]

@@ -159,6 +159,18 @@ def finding_of(program, size, device, folder, *args):
     return findings[0]
 
 
+def wait_for_findings(folder, count):
+    deadline = time.monotonic() + 10
+    while sum("id" in each for each in _said(folder)) < count and time.monotonic() < deadline:
+        time.sleep(TICK)
+    let_the_watchers_catch_up()
+
+
+def all_that_is_said(program, size, device, folder, *args):
+    patched(_listen, size, device, program, folder, False, *args)
+    return _said(folder)
+
+
 def quietly(program, size, device, folder, *args):
     results = patched(_listen, size, device, program, folder, False, *args)
     assert not [each for each in _said(folder) if not (GLOO_ALWAYS_SUMS and SCATTER_OP.id in each["text"])]

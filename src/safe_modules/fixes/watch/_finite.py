@@ -44,6 +44,8 @@ class Onset(NamedTuple):
     step: int
     what: str
     backward: int
+    backward_of_the_job: int
+    """The other two start again with each optimizer, as in a sweep."""
 
 
 class BadWeights(NamedTuple):
@@ -234,7 +236,7 @@ def onset() -> Onset | None:
         step = steps.step_of(backward)
         if found is not None and step < found.step - 1:
             break
-        found = Onset(step, what, backward - steps.first_backward)
+        found = Onset(step, what, backward - steps.first_backward, backward)
     return found
 
 

@@ -128,7 +128,7 @@ def _is_first_to_tell(calls: RollCall, answers: dict[int, Any]) -> bool:
 
     The later onsets are claimed too, since the rank with the earliest may not answer the next call in time.
     """
-    onsets = sorted({_finite.Onset(*each).backward for each in answers.values() if each}) or [0]
+    onsets = sorted({_finite.Onset(*each).backward_of_the_job for each in answers.values() if each}) or [0]
     is_first, *_ = (calls.board.claim(f"said/finite/{backward}") for backward in onsets)
     return is_first
 
