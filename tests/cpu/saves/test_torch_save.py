@@ -1,11 +1,14 @@
 """A bare `torch.save`: where it replaces its file, and that nothing else can tell it from stock's."""
 
+import errno
 import functools
 import os
 import resource
 import signal
+import struct
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +18,7 @@ from safe_modules.fixes._repro import Warnings
 from safe_modules.fixes.saves.repro import Fatal
 from safe_modules.testing import RankFailure
 from scenarios import patched, stock
-from scenarios.saves.accidents import MOUNTS
+from scenarios.saves.accidents import MOUNTS, refuse
 
 OLD, NEW = torch.zeros(3), torch.arange(5000.0)
 
@@ -42,6 +45,13 @@ def _through_a_link():
     torch.save(OLD, "far.pt")
     os.symlink("a.pt", "near.pt")
     return "near.pt"
+
+
+def _under_a_later_default_acl():
+    owner, user, group, mask, others = 1, 2, 4, 16, 32
+    entries = [(owner, 6, -1), (user, 4, 1234), (group, 4, -1), (mask, 4, -1), (others, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+    os.setxattr(".", "system.posix_acl_default", acl)
 
 
 def _held_open():
@@ -75,6 +85,7 @@ TARGETS = {
     "symbolic link": _prepared(_through_a_link),
     "another owner": _prepared(lambda: os.chown("a.pt", 1234, 1234)),
     "attribute": _prepared(lambda: os.setxattr("a.pt", "user.note", b"mine")),
+    "default ACL": _prepared(_under_a_later_default_acl),
     "folder": _prepared(lambda: os.mkdir("b") or "b"),
     "null device": functools.partial(torch.save, NEW, os.devnull),
     "held open": _held_open,
@@ -165,3 +176,43 @@ def _overwrite_on_a_bucket(device, path):
 def test_a_file_gets_a_new_time_where_its_mode_cannot_be_set(tmp_path):
     """With the old time, a mirror would pass over it, and a torn folder would look untouched."""
     assert patched(_overwrite_on_a_bucket, 1, "cpu", tmp_path / "a.pt")[0] > 0
+
+
+def _mode_where_times_cannot_be_set(device, path):
+    torch.save(OLD, path)
+    path.chmod(0o644)
+    os.utime = refuse(errno.EPERM)
+    torch.save(NEW, path)
+    return path.stat().st_mode & 0o777
+
+
+def test_a_file_keeps_its_mode_where_its_time_cannot_be_set(tmp_path):
+    assert patched(_mode_where_times_cannot_be_set, 1, "cpu", tmp_path / "a.pt") == [0o644]
+
+
+class _MakesAFile:
+    """While it is being saved, as another rank might."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        time.sleep(0.05)  # File times are coarse.
+        self.path.touch()
+        return str, ()
+
+
+def _folder_gets_a_new_time(device, root):
+    folder = Path(tempfile.mkdtemp(dir=root))
+    has_changed = []
+    for value, name in [(OLD, "a.pt"), (NEW, "a.pt"), (NEW, "b.pt"), (_MakesAFile(folder / "c"), "a.pt")]:
+        os.utime(folder, (0, 0))
+        torch.save(value, folder / name)
+        has_changed.append(folder.stat().st_mtime > 0)
+    return has_changed
+
+
+def test_only_a_new_file_makes_its_folder_the_latest(tmp_path):
+    """Scripts resume from `max(folders, key=os.path.getmtime)`, and go back to strip an earlier one's optimizer."""
+    ours, theirs = (launch(_folder_gets_a_new_time, 1, "cpu", tmp_path) for launch in (patched, stock))
+    assert ours == theirs == [[True, False, True, True]]

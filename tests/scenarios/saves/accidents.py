@@ -16,7 +16,7 @@ from safe_modules.fixes.saves.repro import die
 FILE_OPERATIONS = {"open", "os.chmod", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.utime"}
 
 
-def _refuse(code, call=None, when=lambda path: True):
+def refuse(code, call=None, when=lambda path: True):
     def refusing(path, *args, **kwargs):
         if when(path):
             raise OSError(code, os.strerror(code))
@@ -27,14 +27,14 @@ def _refuse(code, call=None, when=lambda path: True):
 
 def _flat_bucket():
     """gcsfuse: no links or modes, and no rename of folders."""
-    os.link = os.symlink = os.chmod = _refuse(errno.EPERM)
-    os.rename, os.replace = (_refuse(errno.ENOTSUP, call, os.path.isdir) for call in (os.rename, os.replace))
+    os.link = os.symlink = os.chmod = refuse(errno.EPERM)
+    os.rename, os.replace = (refuse(errno.ENOTSUP, call, os.path.isdir) for call in (os.rename, os.replace))
 
 
 def _no_rename():
     """Mountpoint for S3, which cannot set a file's time either."""
-    os.link = os.symlink = os.chmod = os.utime = _refuse(errno.EPERM)
-    os.rename = os.replace = _refuse(errno.ENOSYS)
+    os.link = os.symlink = os.chmod = os.utime = refuse(errno.EPERM)
+    os.rename = os.replace = refuse(errno.ENOSYS)
 
 
 def _cached_attributes():

@@ -56,7 +56,7 @@ def sync(paths: Iterable[str | Path]) -> None:
             os.close(descriptor)
 
 
-def _status(path: str | os.PathLike[str]) -> os.stat_result | None:
+def status_of(path: str | os.PathLike[str]) -> os.stat_result | None:
     """The tests in `os.path` would take a signal handler's error for a missing file."""
     try:
         return os.stat(path)
@@ -68,16 +68,16 @@ def _status(path: str | os.PathLike[str]) -> os.stat_result | None:
 
 
 def exists(path: str | os.PathLike[str]) -> bool:
-    return _status(path) is not None
+    return status_of(path) is not None
 
 
 def is_folder(path: str | os.PathLike[str]) -> bool:
-    return (status := _status(path)) is not None and stat.S_ISDIR(status.st_mode)
+    return (status := status_of(path)) is not None and stat.S_ISDIR(status.st_mode)
 
 
 def size_of(path: str | os.PathLike[str]) -> int:
     """0 for anything but a file."""
-    return status.st_size if (status := _status(path)) is not None and stat.S_ISREG(status.st_mode) else 0
+    return status.st_size if (status := status_of(path)) is not None and stat.S_ISREG(status.st_mode) else 0
 
 
 def remove_tree(folder: str | os.PathLike[str]) -> None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from safe_modules._runtime import signals
 from safe_modules._runtime.events import Reporter, no_way_back
-from safe_modules.fixes.saves import _disk
+from safe_modules.fixes.saves import _disk, _metadata
 
 Result = TypeVar("Result")
 
@@ -36,6 +36,30 @@ def write_at_once(
     new file, a write that has filled the disk is made again in place, if it fits that way.
     """
     target = os.path.realpath(path) if os.path.islink(path) else path
+    if despite_links or not _disk.size_of(target):  # Nothing is replaced, or the folder gets a manifest too.
+        return _write(path, target, write, reporter, switch, despite_links, least_size)
+    time = _metadata.FolderTime(os.path.dirname(target) or os.curdir)
+
+    def write_beside_others(name: str) -> Result:
+        with time.left_to_others():
+            return write(name)
+
+    try:
+        return _write(path, target, write_beside_others, reporter, switch, despite_links, least_size)
+    finally:
+        with no_way_back():
+            time.put_back()
+
+
+def _write(
+    path: str,
+    target: str,
+    write: Callable[[str], Result],
+    reporter: Reporter,
+    switch: str,
+    despite_links: bool,
+    least_size: Callable[[], int] | None,
+) -> Result:
     parent, name = os.path.dirname(target) or os.curdir, os.path.basename(path)
     # In a hidden folder, since scripts glob for a name's start and suffix. torch names the archive after the stem.
     scratch = _disk.scratch_name(os.path.dirname(target))
@@ -155,13 +179,7 @@ def _try_a_rename(parent: str) -> bool:
 
 
 def _rename(temporary: str, target: str) -> bool:
-    if _disk.exists(target):
-        with signals.ignoring(OSError):  # A bucket has no modes.
-            written = os.stat(temporary)
-            try:
-                shutil.copystat(target, temporary)
-            finally:  # It sets the old times before it fails on the mode.
-                os.utime(temporary, ns=(written.st_atime_ns, written.st_mtime_ns))
+    _metadata.pass_down(target, temporary)
     _disk.sync([temporary])
     try:
         os.replace(temporary, target)
