@@ -421,7 +421,7 @@ class TestFaults:
     def test_a_late_rank_does_not_tell_of_the_same_nan_again(self, device, tmp_path):
         assert "in step 7 on rank 1," in finding_of(_bad_gradient_with_a_late_rank, 2, device, tmp_path)["text"]
 
-    @pytest.mark.parametrize("second", [(7, 1), (8, 0)])
+    @pytest.mark.parametrize("second", [(7, 1), (8, 0), (2, 0)])
     def test_each_trial_of_a_sweep_is_told_of_its_nan(self, device, tmp_path, second):
         said = all_that_is_said(_two_trials_that_diverge, 2, device, tmp_path, tmp_path, [(7, 1), second])
         assert [(each["step"], *each["ranks"]) for each in said if "id" in each] == [(7, 1), second]

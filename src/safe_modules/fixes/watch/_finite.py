@@ -230,11 +230,11 @@ def _judge(
 
 
 def onset() -> Onset | None:
-    """Of the last unbroken run of bad steps. Any thread may ask."""
+    """Of the last unbroken run of bad steps of the latest optimizer. Any thread may ask."""
     found, steps = None, _progress.latest
     for backward, what in reversed(_bad.copy()):
         step = steps.step_of(backward)
-        if found is not None and step < found.step - 1:
+        if backward <= steps.first_backward or (found is not None and step < found.step - 1):
             break
         found = Onset(step, what, backward - steps.first_backward, backward)
     return found
