@@ -6,9 +6,9 @@ import os
 import resource
 import signal
 import struct
+import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -190,24 +190,12 @@ def test_a_file_keeps_its_mode_where_its_time_cannot_be_set(tmp_path):
     assert patched(_mode_where_times_cannot_be_set, 1, "cpu", tmp_path / "a.pt") == [0o644]
 
 
-class _MakesAFile:
-    """While it is being saved, as another rank might."""
-
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        time.sleep(0.05)  # File times are coarse.
-        self.path.touch()
-        return str, ()
-
-
 def _folder_gets_a_new_time(device, root):
     folder = Path(tempfile.mkdtemp(dir=root))
     has_changed = []
-    for value, name in [(OLD, "a.pt"), (NEW, "a.pt"), (NEW, "b.pt"), (_MakesAFile(folder / "c"), "a.pt")]:
+    for name in ("a.pt", "a.pt", "b.pt"):
         os.utime(folder, (0, 0))
-        torch.save(value, folder / name)
+        torch.save(NEW, folder / name)
         has_changed.append(folder.stat().st_mtime > 0)
     return has_changed
 
@@ -215,4 +203,44 @@ def _folder_gets_a_new_time(device, root):
 def test_only_a_new_file_makes_its_folder_the_latest(tmp_path):
     """Scripts resume from `max(folders, key=os.path.getmtime)`, and go back to strip an earlier one's optimizer."""
     ours, theirs = (launch(_folder_gets_a_new_time, 1, "cpu", tmp_path) for launch in (patched, stock))
-    assert ours == theirs == [[True, False, True, True]]
+    assert ours == theirs == [[True, False, True]]
+
+
+def _time_after_a_neighbour_arrives(device, folder, operation):
+    """It arrives just before that operation of an overwrite, as another rank's file might."""
+    torch.save(OLD, folder / "a.pt")
+    os.utime(folder, (0, 0))
+
+    def arrive(event, arguments):
+        if event == operation and (event != "os.utime" or arguments[0] == str(folder)):
+            (folder / "b.json").write_text("{}")
+
+    sys.addaudithook(arrive)
+    torch.save(NEW, folder / "a.pt")
+    return sorted(os.listdir(folder)), folder.stat().st_mtime > 0
+
+
+@pytest.mark.parametrize("operation", ["os.mkdir", "os.rename", "os.rmdir", "os.utime"])
+def test_a_neighbours_new_file_keeps_its_folder_the_latest(tmp_path, operation):
+    assert patched(_time_after_a_neighbour_arrives, 1, "cpu", tmp_path, operation) == [(["a.pt", "b.json"], True)]
+
+
+def _alarm_in_the_first_look(device, path):
+    def time_is_up(*_):
+        raise TimeoutError
+
+    def lstat(*arguments):
+        os.lstat = real
+        signal.raise_signal(signal.SIGALRM)
+        return real(*arguments)
+
+    torch.save(OLD, path)
+    signal.signal(signal.SIGALRM, time_is_up)
+    real, os.lstat = os.lstat, lstat
+    with pytest.raises(TimeoutError):
+        torch.save(NEW, path)
+
+
+def test_a_handlers_error_is_not_taken_for_a_missing_link(tmp_path):
+    patched(_alarm_in_the_first_look, 1, "cpu", tmp_path / "a.pt")
+    assert torch.equal(torch.load(tmp_path / "a.pt"), OLD)

@@ -56,10 +56,10 @@ def sync(paths: Iterable[str | Path]) -> None:
             os.close(descriptor)
 
 
-def status_of(path: str | os.PathLike[str]) -> os.stat_result | None:
+def status_of(path: str | os.PathLike[str], *, of_a_link: bool = False) -> os.stat_result | None:
     """The tests in `os.path` would take a signal handler's error for a missing file."""
     try:
-        return os.stat(path)
+        return os.lstat(path) if of_a_link else os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
@@ -73,6 +73,10 @@ def exists(path: str | os.PathLike[str]) -> bool:
 
 def is_folder(path: str | os.PathLike[str]) -> bool:
     return (status := status_of(path)) is not None and stat.S_ISDIR(status.st_mode)
+
+
+def is_link(path: str | os.PathLike[str]) -> bool:
+    return (status := status_of(path, of_a_link=True)) is not None and stat.S_ISLNK(status.st_mode)
 
 
 def size_of(path: str | os.PathLike[str]) -> int:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
 
 from safe_modules._runtime import signals
+from safe_modules._runtime.events import no_way_back
 from safe_modules.fixes.saves import _disk
 
 _ACL = "system.posix_acl_access"
+_MOST_NEIGHBOURS = 100
 
 
 def pass_down(old: str, new: str) -> None:
@@ -39,26 +42,29 @@ def pass_down(old: str, new: str) -> None:
             os.chown(new, before.st_uid, -1)
 
 
-class FolderTime:
-    """Scripts resume from the folder with the latest time, which writing over one of its files does not advance."""
+@contextlib.contextmanager
+def keeping_the_folders_time(file: str) -> Iterator[None]:
+    """Scripts resume from the folder with the latest time, which a write over one of its files does not advance.
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._before = folder, _disk.status_of(folder)
+    Another rank or a signal handler may add a file at any moment, and then the new time is right.
+    """
+    folder = os.path.dirname(file) or os.curdir
+    neighbours, before = _neighbours(file), _disk.status_of(folder)
+    try:
+        yield
+    finally:
+        with no_way_back(), signals.ignoring(OSError):
+            if before is not None and neighbours is not None and _neighbours(file) == neighbours:
+                os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+                if _neighbours(file) != neighbours:
+                    os.utime(folder)
 
-    @contextlib.contextmanager
-    def left_to_others(self) -> Iterator[None]:
-        """We change no name in the folder meanwhile, so a new time is someone else's, and stands."""
-        began = self._now()
-        try:
-            yield
-        finally:
-            if self._now() != began:
-                self._before = None
 
-    def put_back(self) -> None:
-        if self._before is not None and self._now() != self._before.st_mtime_ns:
-            with signals.ignoring(OSError):
-                os.utime(self._folder, ns=(self._before.st_atime_ns, self._before.st_mtime_ns))
-
-    def _now(self) -> int | None:
-        return status.st_mtime_ns if (status := _disk.status_of(self._folder)) is not None else None
+def _neighbours(file: str) -> dict[str, int] | None:
+    """With their inodes, so that a rename over one shows. `None` if there are too many to list in each save."""
+    folder, name = os.path.split(file)
+    with signals.ignoring(OSError), os.scandir(folder or os.curdir) as entries:
+        found = {entry.name: entry.inode() for entry in itertools.islice(entries, _MOST_NEIGHBOURS + 1)}
+        if len(found) <= _MOST_NEIGHBOURS:
+            return {each: inode for each, inode in found.items() if each != name and not _disk.is_ours(each)}
+    return None

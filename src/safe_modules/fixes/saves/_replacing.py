@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -35,20 +36,11 @@ def write_at_once(
     `switch` is the fix to turn off where a quota has no room for two versions. With `least_size`, which estimates the
     new file, a write that has filled the disk is made again in place, if it fits that way.
     """
-    target = os.path.realpath(path) if os.path.islink(path) else path
-    if despite_links or not _disk.size_of(target):  # Nothing is replaced, or the folder gets a manifest too.
+    target = os.path.realpath(path) if _disk.is_link(path) else path
+    # With `despite_links` the folder gets a manifest too.
+    is_a_bare_overwrite = not despite_links and _disk.size_of(target)
+    with _metadata.keeping_the_folders_time(target) if is_a_bare_overwrite else contextlib.nullcontext():
         return _write(path, target, write, reporter, switch, despite_links, least_size)
-    time = _metadata.FolderTime(os.path.dirname(target) or os.curdir)
-
-    def write_beside_others(name: str) -> Result:
-        with time.left_to_others():
-            return write(name)
-
-    try:
-        return _write(path, target, write_beside_others, reporter, switch, despite_links, least_size)
-    finally:
-        with no_way_back():
-            time.put_back()
 
 
 def _write(
