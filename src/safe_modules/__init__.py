@@ -14,7 +14,7 @@ from safe_modules.engine.registry import Registry as _Registry
 from safe_modules.engine.status import Status as _Status
 
 __all__ = ["__version__", "patch_all", "status", "unpatch_all"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _moved.register()
 # `importlib.reload` runs this file again in the same namespace, and must not forget what is patched.

@@ -57,8 +57,11 @@ COMMANDS = [
     "list --library torch --state active",
     "run --only 0.1.0 --exclude peft --strict --report out -- python train.py",
     "check --steps 3 --json --resume-command again --in-place --memory 8 --timeout 60 -- python train.py",
+    "check --only data --require data --ignore hang --record out --replay -- python train.py",
+    "check --judge out",
 ]
 VARIABLES = ["AGREEMENT_TIMEOUT", "DISABLE", "FSYNC", "LOAD_DAMAGED", "ONLY", "REPORT", "STRICT", "UNEVEN_HEADS"]
+VARIABLES += ["STOP_ON_FAULT"]
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
@@ -74,7 +77,7 @@ def test_the_status_and_the_errors():
     assert issubclass(pkgutil.resolve_name("safe_modules.nn:HeadSplitError"), ValueError)
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_the_fix_ids(release):
     released = (FIXTURES / f"fixes-{release}.txt").read_text().split()
     assert sorted(fix.id for fix in CATALOGUE if fix.added_in == release) == sorted(released)
