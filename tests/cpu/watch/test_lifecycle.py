@@ -133,6 +133,7 @@ def test_forks_groups_that_end_and_a_store_that_goes_are_not_noticed(tmp_path):
             assert len(list(torch.utils.data.DataLoader(range(4), num_workers=2))) == 4
             train(8)
             dist.barrier()
+            time.sleep(0.3 * rank * (attempt % 2))  # torch may leave the file if both ranks free the store at once.
             finish()
             assert "safe-modules" not in [each.name for each in threading.enumerate()]
             time.sleep(1)
