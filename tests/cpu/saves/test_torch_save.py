@@ -9,6 +9,7 @@ import struct
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -244,3 +245,18 @@ def _alarm_in_the_first_look(device, path):
 def test_a_handlers_error_is_not_taken_for_a_missing_link(tmp_path):
     patched(_alarm_in_the_first_look, 1, "cpu", tmp_path / "a.pt")
     assert torch.equal(torch.load(tmp_path / "a.pt"), OLD)
+
+
+def _folder_is_touched_by_a_write_in_place(device, root):
+    folder = Path(tempfile.mkdtemp(dir=root))
+    torch.save(OLD, folder / "a.pt")
+    os.link(folder / "a.pt", folder / "b.pt")
+    before = folder.stat().st_ctime_ns
+    time.sleep(0.05)  # File times are coarse.
+    torch.save(NEW, folder / "a.pt")
+    return folder.stat().st_ctime_ns != before
+
+
+def test_a_write_in_place_leaves_its_folder_alone(tmp_path):
+    ours, theirs = (launch(_folder_is_touched_by_a_write_in_place, 1, "cpu", tmp_path) for launch in (patched, stock))
+    assert ours == theirs == [False]

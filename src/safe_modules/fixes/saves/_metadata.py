@@ -54,7 +54,12 @@ def keeping_the_folders_time(file: str) -> Iterator[None]:
         yield
     finally:
         with no_way_back(), signals.ignoring(OSError):
-            if before is not None and neighbours is not None and _neighbours(file) == neighbours:
+            if (
+                before is not None
+                and neighbours is not None
+                and os.stat(folder).st_mtime_ns != before.st_mtime_ns  # Setting it would advance the `ctime`.
+                and _neighbours(file) == neighbours
+            ):
                 os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
                 if _neighbours(file) != neighbours:
                     os.utime(folder)

@@ -105,8 +105,10 @@ class _Watch:
     def _say_bad_weights(self, calls: RollCall) -> None:
         if _finite.unsaid:
             weights = _finite.unsaid[0]
-            if (answers := calls.ask("onset")) is not None and _is_first_to_tell(calls, answers):
-                onsets = {rank: each and _finite.Onset(*each) for rank, each in answers.items()}
+            if (answers := calls.ask("onset")) is None:
+                return
+            onsets = {rank: each and _finite.Onset(*each) for rank, each in answers.items()}
+            if _is_first_to_tell(calls, onsets):
                 calls.say(self._watchers.finite, _finite.explain(weights, onsets, calls.size))
 
     def _alone(self) -> None:
@@ -123,13 +125,13 @@ def _answer_for_finite(_: object) -> _finite.Onset | None:
     return _finite.onset()
 
 
-def _is_first_to_tell(calls: RollCall, answers: dict[int, Any]) -> bool:
+def _is_first_to_tell(calls: RollCall, onsets: dict[int, _finite.Onset | None]) -> bool:
     """Ranks may find their weights bad at different steps, for one and the same cause, so its onset stands for it.
 
     The later onsets are claimed too, since the rank with the earliest may not answer the next call in time.
     """
-    onsets = sorted({_finite.Onset(*each).backward_of_the_job for each in answers.values() if each}) or [0]
-    is_first, *_ = (calls.board.claim(f"said/finite/{backward}") for backward in onsets)
+    backwards = sorted({each.backward_of_the_job for each in onsets.values() if each}) or [0]
+    is_first, *_ = (calls.board.claim(f"said/finite/{backward}") for backward in backwards)
     return is_first
 
 
