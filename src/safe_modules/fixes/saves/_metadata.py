@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 
 from safe_modules._runtime import signals
@@ -15,6 +15,7 @@ from safe_modules.fixes.saves import _disk
 
 _ACL = "system.posix_acl_access"
 _MOST_NEIGHBOURS = 100
+_attempt = functools.partial(signals.ignoring, OSError)
 
 
 def pass_down(old: str, new: str) -> None:
@@ -22,24 +23,31 @@ def pass_down(old: str, new: str) -> None:
     before, written = _disk.status_of(old), _disk.status_of(new)
     if before is None or written is None:
         return
-    attempt = functools.partial(signals.ignoring, OSError)
     if before.st_gid != written.st_gid:
-        with attempt():
+        with _attempt():
             os.chown(new, -1, before.st_gid)
-    if hasattr(os, "removexattr"):
-        with attempt():
-            os.removexattr(new, _ACL)  # The folder's default, which may let in more people than the old file did.
-    try:
-        shutil.copystat(old, new)
-    except OSError as error:  # It sets the times, the attributes and the mode, and stops at the first refusal.
-        signals.pass_on(error)
-        with attempt():
-            shutil.copymode(old, new)
-    with attempt():
-        os.utime(new, ns=(written.st_atime_ns, written.st_mtime_ns))
+    mode = stat.S_IMODE(before.st_mode)
+    if hasattr(os, "listxattr") and _ACL in _copy_attributes(old, new):
+        mode &= ~stat.S_IRWXG  # These bits were the list's mask, and would now let the whole group in.
+    with _attempt():
+        os.chmod(new, mode)
     if before.st_uid != written.st_uid:
-        with attempt():
+        with _attempt():
             os.chown(new, before.st_uid, -1)
+
+
+def _copy_attributes(old: str, new: str) -> set[str]:
+    """Returns the names that were refused. `shutil.copystat` would not say, and would also set the old times."""
+    with _attempt():
+        os.removexattr(new, _ACL)  # The folder's default, which may let in more people than the old file did.
+    left: set[str] = set()
+    with _attempt():
+        left.update(os.listxattr(old))
+    for name in sorted(left):
+        with _attempt():
+            os.setxattr(new, name, os.getxattr(old, name))
+            left.remove(name)
+    return left
 
 
 @contextlib.contextmanager
