@@ -82,7 +82,7 @@ test-latest:
 	$(MAKE) test-cpu STACK=latest
 
 test-upstream: $(READY)
-	$(BIN)/python tools/upstream_tests.py $(or $(ARGS),scripts accelerate torch)
+	$(BIN)/python tools/upstream_tests.py $(or $(ARGS),scripts accelerate $(if $(TRANSFORMERS),trainer) torch)
 	$(if $(ARGS),,$(MAKE) test-upstream STACK=oldest ARGS="fsdp2 checkpoint")
 
 lint: $(READY)

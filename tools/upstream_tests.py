@@ -1,7 +1,8 @@
-"""Runs the libraries' own tests, from their released packages, without and under `safe-modules run`.
+"""Runs the libraries' own tests, without and under `safe-modules run`.
 
-`python tools/upstream_tests.py SUITE...` exits with 1 if any test's result differs. The suites `fsdp2` and
-`checkpoint` need the oldest stack, whose torch has its test files in conda-forge's package. Later ones do not.
+`python tools/upstream_tests.py SUITE...` exits with 1 if a test's result differs, unless it asserts a fault.
+`fsdp2` and `checkpoint` need the oldest stack, whose torch has its tests in conda-forge's package. Later ones do not.
+transformers' packages hold no tests of Trainer, so the suite `trainer` takes them from the checkout in `TRANSFORMERS`.
 """
 
 import importlib.util
@@ -22,6 +23,10 @@ from staging.release import source_distribution
 
 # Its other files test the command line, trackers and big-model loading, which no fix touches, or need the hub or a GPU.
 ACCELERATE_FILES = ("accelerator", "data_loader", "state_checkpointing", "optimizer", "scheduler", "kwargs_handlers")
+# The others need several GPUs, optional packages or the hub, or test collators and arguments, which no fix touches.
+TRAINER_FILES = ("", "_accelerator", "_callback", "_checkpointing", "_data", "_evaluation")
+# These assert that SIGTERM saves inside a step, which is the fault that `transformers.sigterm-save` removes.
+ASSERT_A_FAULT = ("test_jit_checkpoint_callback_on_step_begin", "test_jit_checkpoint_callback_on_pre_optimizer_step")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}
 # torch's tests name their device. One that needs more than two ranks is still skipped.
 ON_THE_CPU = {
@@ -76,6 +81,14 @@ def accelerate(launcher):
     return run_pytest(launcher, [path for name in ACCELERATE_FILES for path in tests.glob(f"test_{name}.py")])
 
 
+def trainer(launcher):
+    if not os.environ.get("TRANSFORMERS"):
+        sys.exit("set TRANSFORMERS to a checkout of transformers, at the tag of the installed release")
+    checkout = Path(os.environ["TRANSFORMERS"]).expanduser().absolute()
+    files = [checkout / "tests" / "trainer" / f"test_trainer{name}.py" for name in TRAINER_FILES]
+    return run_pytest(launcher, ["--noconftest", f"--rootdir={checkout}", *files])
+
+
 def torch(launcher):
     arguments = [
         Path(__file__).with_name("torch_ddp_tests.py").absolute(),
@@ -114,7 +127,7 @@ def run_torch_files(launcher, patterns):
 
 
 def main(names):
-    suites = {suite.__name__: suite for suite in (scripts, accelerate, torch, fsdp2, checkpoint)}
+    suites = {suite.__name__: suite for suite in (scripts, accelerate, trainer, torch, fsdp2, checkpoint)}
     launchers, differences = ([], [sys.executable, "-m", "safe_modules", "run", "--"]), 0
     with ThreadPoolExecutor(2) as pool:
         for name in names:
@@ -127,8 +140,9 @@ def main(names):
                 sys.exit(f"none of the tests in {name} ran")
             for test in sorted(stock.keys() | patched.keys()):
                 if stock.get(test) != patched.get(test) or stock[test] not in ("passed", "skipped"):
-                    differences += stock.get(test) != patched.get(test)
-                    print(f"  {test}: unpatched {stock.get(test)}, patched {patched.get(test)}", flush=True)
+                    remark = " (it asserts a fault)" if test.endswith(ASSERT_A_FAULT) else ""
+                    differences += stock.get(test) != patched.get(test) and not remark
+                    print(f"  {test}: unpatched {stock.get(test)}, patched {patched.get(test)}{remark}", flush=True)
     return int(bool(differences))
 
 
