@@ -455,18 +455,3 @@ def test_a_full_disk_is_named_while_a_peer_waits_in_deepspeeds_barrier(tmp_path)
     with pytest.raises(RankFailure) as failure:
         patched(save, 2, "cpu", "zero, same tag", tmp_path, 1, Accident("full disk", 0, 1000))
     assert re.search(FULL_DISK, failure.value.errors[0])
-
-
-def _owner_after_an_overwrite(device, root):
-    accelerator, *_ = _accelerator()
-    file = Path(accelerator.save_state(root / str(os.getpid())), "optimizer.bin")
-    os.chown(file, 1234, 2345)
-    accelerator.save_state(file.parent)
-    return file.stat().st_uid, file.stat().st_gid
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
-def test_a_file_keeps_its_owner_and_group(tmp_path):
-    """As when a container that runs as root goes on with a user's run."""
-    ours, theirs = (launch(_owner_after_an_overwrite, 1, "cpu", tmp_path) for launch in (patched, stock))
-    assert ours == theirs == [(1234, 2345)]

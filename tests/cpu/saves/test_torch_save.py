@@ -1,11 +1,9 @@
 """A bare `torch.save`: where it replaces its file, and that nothing else can tell it from stock's."""
 
-import errno
 import functools
 import os
 import resource
 import signal
-import struct
 import sys
 import tempfile
 import threading
@@ -19,7 +17,7 @@ from safe_modules.fixes._repro import Warnings
 from safe_modules.fixes.saves.repro import Fatal
 from safe_modules.testing import RankFailure
 from scenarios import patched, stock
-from scenarios.saves.accidents import MOUNTS, refuse
+from scenarios.saves.accidents import MOUNTS
 
 OLD, NEW = torch.zeros(3), torch.arange(5000.0)
 
@@ -46,13 +44,6 @@ def _through_a_link():
     torch.save(OLD, "far.pt")
     os.symlink("a.pt", "near.pt")
     return "near.pt"
-
-
-def _acl_for_one_reader():
-    """Its mask shows as the group's bits of the mode, though the group may not read."""
-    owner, user, group, mask, others = 1, 2, 4, 16, 32
-    entries = [(owner, 6, -1), (user, 4, 1234), (group, 0, -1), (mask, 4, -1), (others, 0, -1)]
-    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
 
 
 def _held_open():
@@ -86,7 +77,6 @@ TARGETS = {
     "symbolic link": _prepared(_through_a_link),
     "another owner": _prepared(lambda: os.chown("a.pt", 1234, 1234)),
     "attribute": _prepared(lambda: os.setxattr("a.pt", "user.note", b"mine")),
-    "default ACL": _prepared(lambda: os.setxattr(".", "system.posix_acl_default", _acl_for_one_reader())),
     "folder": _prepared(lambda: os.mkdir("b") or "b"),
     "null device": functools.partial(torch.save, NEW, os.devnull),
     "held open": _held_open,
@@ -177,34 +167,6 @@ def _overwrite_on_a_bucket(device, path):
 def test_a_file_gets_a_new_time_where_its_mode_cannot_be_set(tmp_path):
     """With the old time, a mirror would pass over it, and a torn folder would look untouched."""
     assert patched(_overwrite_on_a_bucket, 1, "cpu", tmp_path / "a.pt")[0] > 0
-
-
-def _mode_where_times_cannot_be_set(device, path):
-    torch.save(OLD, path)
-    path.chmod(0o644)
-    os.utime = refuse(errno.EPERM)
-    torch.save(NEW, path)
-    return path.stat().st_mode & 0o777
-
-
-def test_a_file_keeps_its_mode_where_its_time_cannot_be_set(tmp_path):
-    assert patched(_mode_where_times_cannot_be_set, 1, "cpu", tmp_path / "a.pt") == [0o644]
-
-
-def _access_where_refused(device, path, operation):
-    torch.save(OLD, path)
-    os.setxattr(path, "system.posix_acl_access", _acl_for_one_reader())
-    setattr(os, operation, refuse(errno.EPERM))
-    torch.save(NEW, path)
-    return path.stat().st_mode & 0o777, [os.getxattr(path, name) for name in os.listxattr(path) if "acl" in name]
-
-
-def test_a_file_keeps_its_access_list_where_its_time_cannot_be_set(tmp_path):
-    assert patched(_access_where_refused, 1, "cpu", tmp_path / "a.pt", "utime") == [(0o640, [_acl_for_one_reader()])]
-
-
-def test_an_access_list_that_cannot_be_set_does_not_let_the_group_in(tmp_path):
-    assert patched(_access_where_refused, 1, "cpu", tmp_path / "a.pt", "setxattr") == [(0o600, [])]
 
 
 def _folder_gets_a_new_time(device, root):

@@ -38,8 +38,8 @@ def read_manifest(path: Path) -> tuple[Manifest | None, list[Finding]]:
         return _manifest.read(path), []
     except _manifest.Unreadable as error:
         return None, [Finding(path.name, str(error))]
-    except _manifest.TooNew:
-        return None, [Finding(path.name, "is from a later safe_modules, so nothing is checked", is_damage=False)]
+    except _manifest.Unusable as error:
+        return None, [Finding(path.name, f"{error}, so nothing is checked", is_damage=False)]
 
 
 def main_manifest(folder: Path) -> tuple[Manifest | None, list[Finding]]:

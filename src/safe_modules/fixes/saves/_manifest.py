@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safe_modules._runtime import signals
-from safe_modules.fixes.saves import _checksums, _disk
+from safe_modules.fixes.saves import _access, _checksums, _disk
 
 FORMAT = 2
 NAME = f"{_disk.OUR_PREFIX}manifest.json"
@@ -27,8 +27,8 @@ class Unreadable(Exception):
     """The manifest itself is damaged."""
 
 
-class TooNew(Exception):
-    """A later release wrote the manifest, in a format that this one does not know."""
+class Unusable(Exception):
+    """The manifest may be sound, but is in a later release's format or is private to another user."""
 
 
 class Manifest(NamedTuple):
@@ -99,10 +99,11 @@ def new(save_id: str, saver: str, rank: int, world_size: int, fixes: list[str], 
 
 
 def write(manifest: Manifest, path: Path) -> None:
-    content = {"format": FORMAT, **manifest._asdict()}
+    content, access = {"format": FORMAT, **manifest._asdict()}, _access.of(path)
     _disk.write_anew(path, json.dumps({**content, "crc32": _own_checksum(content)}).encode())
     with signals.ignoring(OSError):  # A manifest that still has this time has not been copied.
         os.utime(path, ns=(manifest.last_modified(),) * 2)
+    _access.give(access, path)
 
 
 def replace(manifest: Manifest, path: Path) -> None:
@@ -110,6 +111,7 @@ def replace(manifest: Manifest, path: Path) -> None:
     scratch = Path(_disk.scratch_name(path.parent))
     try:
         write(manifest, scratch)
+        _access.give(_access.of(path), scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -134,12 +136,16 @@ def read(path: Path) -> Manifest | None:
         if not isinstance(content, dict) or content.pop("crc32", None) != _own_checksum(content):
             raise ValueError("its own checksum differs")
         if content.pop("format") > FORMAT:
-            raise TooNew(f"{path} is from a later safe_modules")
+            raise Unusable("is from a later safe_modules")
         manifest = Manifest(**content)
         _check_shape(manifest)
         return manifest
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except PermissionError:
+        if not _disk.exists(path):  # The whole folder is closed to us.
+            raise
+        raise Unusable("may not be read by this user") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Unreadable(f"is not a valid manifest: {error}") from None
 
@@ -161,7 +167,7 @@ def _check_shape(manifest: Manifest) -> None:
 def read_if_sound(path: Path) -> Manifest | None:
     try:
         return read(path)
-    except (Unreadable, TooNew):
+    except (Unreadable, Unusable):
         return None
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -16,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from safe_modules._runtime import signals
-from safe_modules.fixes.saves import _disk, _manifest, _marker, _names
+from safe_modules.fixes.saves import _access, _disk, _manifest, _marker, _names
 from safe_modules.fixes.saves._folder import PREVIOUS, is_uncommitted, previous_in
 
 # The folder may also hold a run's logs and samples. Of what no save is known to have written, only so much is kept.
@@ -70,7 +71,8 @@ class _Plan:
         """By name, whether to "link" it, "copy" it or "point" at it."""
         self.size = 0
         """The room that the next version and our copies will take."""
-        self._records, self._shards_are_replaced = records, shards_are_replaced
+        self._folder, self._records, self._shards_are_replaced = folder, records, shards_are_replaced
+        self._can_be_given = functools.cache(functools.partial(_access.can_be_given, folder))
         self._began = records[0].began if records else None
         self._ended = max((record.last_modified() for record in records), default=0)
         self._entries_left, self._bytes_left = _OTHER_ENTRIES, _OTHER_BYTES_COPIED
@@ -89,7 +91,7 @@ class _Plan:
     def _add_saved(self, name: str, size: int) -> None:
         # Format 1 also lists what hooks wrote by other means than the writers that we watch.
         is_replaced = not _names.is_text(name) and (self._began is not None or _names.kind_of(name))
-        self.ways[name] = "link" if is_replaced else "copy"
+        self.ways[name] = "link" if is_replaced and self._can_be_given(_access.of(self._folder / name)) else "copy"
         self.size += size
 
     def _add_if_a_part(self, entry: os.DirEntry[str]) -> bool:
@@ -176,7 +178,8 @@ def _keep(source: str, target: str, way_back: str, how: str) -> None:
 
 
 def _copy(source: str, target: str) -> None:
-    _disk.sync([shutil.copy2(source, target)])
+    _access.give(_access.of(source), shutil.copy2(source, target))
+    _disk.sync([target])
 
 
 def _works(operation: Callable[[str, str], object], source: str, target: str) -> bool:

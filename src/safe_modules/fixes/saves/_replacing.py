@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from safe_modules._runtime import signals
 from safe_modules._runtime.events import Reporter, no_way_back
-from safe_modules.fixes.saves import _disk, _metadata
+from safe_modules.fixes.saves import _access, _disk, _folder_time
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ def write_at_once(
     target = os.path.realpath(path) if _disk.is_link(path) else path
     # With `despite_links` the folder gets a manifest too.
     is_a_bare_overwrite = not despite_links and _disk.size_of(target)
-    with _metadata.keeping_the_folders_time(target) if is_a_bare_overwrite else contextlib.nullcontext():
+    with _folder_time.kept(target) if is_a_bare_overwrite else contextlib.nullcontext():
         return _write(path, target, write, reporter, switch, despite_links, least_size)
 
 
@@ -131,9 +131,7 @@ def _prepare(target: str, temporary: str, reporter: Reporter, despite_links: boo
     os.mkdir(scratch := os.path.dirname(temporary))
     if old is None and os.access(scratch, os.W_OK | os.X_OK):
         return True
-    os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))  # The old file may be private.
-    new = os.stat(temporary)
-    if old is None or despite_links or (old.st_uid, old.st_gid) == (new.st_uid, new.st_gid):
+    if _access.create(temporary, _access.of(target)):  # If not, the previous checkpoint has a copy and no link.
         return True
     _disk.remove_tree(scratch)
     return False
@@ -171,7 +169,7 @@ def _try_a_rename(parent: str) -> bool:
 
 
 def _rename(temporary: str, target: str) -> bool:
-    _metadata.pass_down(target, temporary)
+    _access.pass_down(target, temporary)  # Again, as safetensors renames a file of its own over ours.
     _disk.sync([temporary])
     try:
         os.replace(temporary, target)

@@ -228,7 +228,10 @@ class _Book:
             elif must_keep and not _previous.set_aside(folder, shards_are_replaced=_DCP_FIX in self.save.fixes):
                 _disk.tell_of_no_room(Reporter(self.save.fix), folder)
         with self.carrying_on():
-            self._old = _manifest.read_if_sound(folder / _manifest.NAME)
+            self._old = _manifest.read_if_sound(manifest := folder / _manifest.NAME)
+            if self._old is None and _disk.exists(manifest) and not os.access(manifest, os.R_OK):
+                with signals.ignoring(OSError):  # The marker cannot name it, so its owner would take it for our commit.
+                    manifest.unlink()
             self._was_whole = keep is not None and not keep.is_previous and bool(keep.id)
             self._began = _marker.write(folder, save_id, self.save.ends_with, self._old)
 
