@@ -1,30 +1,17 @@
 """Whoever could use a checkpoint before an overwrite still can, and nobody else."""
 
-import contextlib
 import errno
 import os
-import struct
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from accelerate import Accelerator
+import torch.distributed.checkpoint as dcp
 
-from safe_modules.fixes._repro import Warnings
 from scenarios import patched, stock
 from scenarios.saves.accidents import refuse
-
-OWNER, TEAMMATE = 1234, 2345
-ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
-
-
-def _acl_for_the_teammate():
-    """Its mask shows as the group's bits of the mode, though the group may not read."""
-    owner, user, group, mask, others = 1, 2, 4, 16, 32
-    entries = [(owner, 7, -1), (user, 7, TEAMMATE), (group, 0, -1), (mask, 7, -1), (others, 0, -1)]
-    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+from scenarios.saves.users import ACL, DEFAULT_ACL, OWNER, TEAMMATE, acl_for_the_teammate, needs_root, small_job
 
 
 def _access(path):
@@ -34,8 +21,8 @@ def _access(path):
 
 ARRANGEMENTS = {
     "mode": lambda file: file.chmod(0o604),
-    "own list": lambda file: os.setxattr(file, ACL, _acl_for_the_teammate()),
-    "later default list": lambda file: os.setxattr(file.parent, DEFAULT_ACL, _acl_for_the_teammate()),
+    "own list": lambda file: os.setxattr(file, ACL, acl_for_the_teammate()),
+    "later default list": lambda file: os.setxattr(file.parent, DEFAULT_ACL, acl_for_the_teammate()),
 }
 
 
@@ -59,7 +46,7 @@ def test_a_file_keeps_its_access_whatever_the_mount_refuses(tmp_path):
 
 
 def _overwrite_in_a_rootless_container(device, folder):
-    os.setxattr(folder, DEFAULT_ACL, _acl_for_the_teammate())
+    os.setxattr(folder, DEFAULT_ACL, acl_for_the_teammate())
     torch.save(1, file := folder / "a.pt")
     before, inode = _access(file), file.stat().st_ino
     os.setxattr = refuse(errno.EINVAL)  # The list names a user whom the container does not map.
@@ -71,15 +58,8 @@ def test_a_file_with_its_folders_list_is_replaced_where_no_list_can_be_set(tmp_p
     assert patched(_overwrite_in_a_rootless_container, 1, "cpu", tmp_path) == [(True, True)]
 
 
-def _job():
-    accelerator = Accelerator(cpu=True)
-    model = torch.nn.Linear(4, 1)
-    accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
-    return accelerator, model
-
-
 def _modes_after_a_private_job_saves(device, folder):
-    accelerator, _ = _job()
+    accelerator, _ = small_job()
     accelerator.save_state(folder, safe_serialization=False)
     for file in folder.iterdir():
         file.chmod(0o640)
@@ -93,7 +73,7 @@ def test_a_checkpoint_that_was_shared_stays_so_with_its_manifest(tmp_path):
 
 
 def _owner_after_an_overwrite(device, root):
-    accelerator, _ = _job()
+    accelerator, _ = small_job()
     file = Path(accelerator.save_state(root / str(os.getpid())), "optimizer.bin")
     os.chown(file, OWNER, TEAMMATE)
     accelerator.save_state(file.parent)
@@ -107,65 +87,50 @@ def test_a_file_keeps_its_owner_and_group(tmp_path):
     assert ours == theirs == [(OWNER, TEAMMATE)]
 
 
-@contextlib.contextmanager
-def _acting_as(user):
-    os.setresgid(user, user, 0)
-    os.setresuid(user, user, 0)
-    try:
-        yield
-    finally:
-        os.setresuid(0, 0, 0)
-        os.setresgid(0, 0, 0)
+def _modes_of_shards(device, root):
+    folder = root / str(os.getpid())
+    dcp.save({"weight": torch.zeros(3)}, checkpoint_id=folder)
+    for shard in folder.glob("*.distcp"):
+        shard.chmod(0o600)
+    for _ in range(2):
+        dcp.save({"weight": torch.ones(3)}, checkpoint_id=folder)
+    return [shard.stat().st_mode & 0o777 for shard in folder.glob("*.distcp")]
 
 
-class _Counter:
-    """accelerate saves it after the weights."""
-
-    fails = False
-
-    def state_dict(self):
-        if self.fails:
-            raise InterruptedError
-        return {}
-
-    def load_state_dict(self, state):
-        pass
+def test_private_shards_stay_private_under_their_new_names(tmp_path):
+    assert patched(_modes_of_shards, 1, "cpu", tmp_path) == stock(_modes_of_shards, 1, "cpu", tmp_path) == [[0o600]]
 
 
-def _take_turns(device, turns):
-    """Each turn saves its number as the bias. Returns the bias that is then loaded, and the warnings."""
-    accelerator, model = _job()
-    accelerator.register_for_checkpointing(counter := _Counter())
-    with tempfile.TemporaryDirectory() as root:  # Other users cannot enter pytest's folders.
-        os.chmod(root, 0o755)
-        for _ in range(2):  # Nor, perhaps, those of the modules that a save and a load import.
-            accelerator.load_state(accelerator.save_state(f"{root}/first", safe_serialization=False))
-        (folder := Path(root, "shared")).mkdir()
-        os.chown(folder, OWNER, OWNER)
-        for name in (ACL, DEFAULT_ACL):
-            os.setxattr(folder, name, _acl_for_the_teammate())
-        warnings = Warnings()
-        for number, (user, counter.fails) in enumerate(turns):
-            torch.nn.init.constant_(model.bias, number)
-            with _acting_as(user), pytest.raises(InterruptedError) if counter.fails else contextlib.nullcontext():
-                accelerator.save_state(folder, safe_serialization=False)
-        torch.nn.init.constant_(model.bias, -1)
-        with _acting_as(TEAMMATE if counter.fails else OWNER):
-            accelerator.load_state(folder)
-    return model.bias.item(), warnings.text
+def _modes_of_a_subfolder_during_a_save(device, folder):
+    accelerator, _ = small_job()
+    accelerator.save_state(folder)
+    (folder / "samples").mkdir(0o700)
+    (folder / "samples" / "first.txt").write_text("private")
+    modes = []
+    accelerator.register_save_state_pre_hook(
+        lambda *_: modes.extend(each.stat().st_mode & 0o777 for each in folder.rglob("samples"))
+    )
+    accelerator.save_state(folder)
+    return modes
+
+
+def test_a_private_subfolder_is_as_private_in_the_previous_checkpoint(tmp_path):
+    assert patched(_modes_of_a_subfolder_during_a_save, 1, "cpu", tmp_path) == [[0o700, 0o700]]
+
+
+def _owners_during_a_save(device, folder):
+    owners = []
+
+    class Witness:
+        def __reduce__(self):
+            owners.extend(entry.stat().st_uid for entry in folder.iterdir())
+            return int, ()
+
+    os.chown(folder, OWNER, OWNER)
+    torch.save(Witness(), folder / "a.pt")
+    return owners
 
 
 @needs_root
-@pytest.mark.parametrize("users", [(OWNER, TEAMMATE), (OWNER, TEAMMATE, OWNER)])
-def test_a_teammates_save_does_not_lock_the_owner_out(users):
-    for launch in (stock, patched):
-        ((loaded, _),) = launch(_take_turns, 1, "cpu", [(user, False) for user in users])
-        assert loaded == len(users) - 1
-
-
-@needs_root
-@pytest.mark.parametrize("users", [(OWNER, TEAMMATE), (OWNER, TEAMMATE, OWNER)])
-def test_a_save_that_is_interrupted_among_teammates_leaves_the_one_before(users):
-    *finished, last = users
-    ((loaded, log),) = patched(_take_turns, 1, "cpu", [*((user, False) for user in finished), (last, True)])
-    assert loaded == len(finished) - 1 and "did not finish" in log
+def test_the_hidden_folder_that_a_killed_root_would_leave_is_the_users_to_delete(tmp_path):
+    assert patched(_owners_during_a_save, 1, "cpu", tmp_path) == [[OWNER]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import stat
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from safe_modules._runtime import signals
 from safe_modules.fixes.saves import _disk
 
 _ACL = "system.posix_acl_access"
+_ENTRY, _HEADER_BYTES, _OWNER, _NAMED_USER = struct.Struct("<HHI"), 4, 1, 2  # Linux's encoding of such a list.
 _attempt = functools.partial(signals.ignoring, OSError)  # A mount may refuse any of these operations.
 
 
@@ -25,7 +27,8 @@ class Access(NamedTuple):
 def of(path: str | Path) -> Access | None:
     if (status := _disk.status_of(path)) is None:
         return None
-    return Access(status.st_uid, status.st_gid, _acl_of(path), status.st_mode & 0o777)
+    mode = stat.S_IMODE(status.st_mode) if stat.S_ISDIR(status.st_mode) else status.st_mode & 0o777
+    return Access(status.st_uid, status.st_gid, _acl_of(path), mode)
 
 
 def _acl_of(path: str | Path) -> bytes:
@@ -52,9 +55,20 @@ def give(wanted: Access | None, path: str | Path) -> bool:
             os.chown(path, wanted.owner, -1)
     given = of(path) or wanted
     if given.acl != wanted.acl or (given.group != wanted.group and not wanted.acl):
+        with _attempt():  # The group's bits now stand for other people, who get no more than everyone had.
+            os.chmod(path, wanted.mode & (~stat.S_IRWXG | (wanted.mode & stat.S_IRWXO) << 3))
+    elif given.owner != wanted.owner and wanted.acl:
         with _attempt():
-            os.chmod(path, wanted.mode & ~stat.S_IRWXG)  # These bits would let in other people than they did.
+            os.setxattr(path, _ACL, _naming_its_owner(wanted))
     return given._replace(mode=wanted.mode) == wanted
+
+
+def _naming_its_owner(access: Access) -> bytes:
+    """The list, with an entry that keeps the owner's rights once the file is somebody else's."""
+    rights = {(tag, user): bits for tag, bits, user in _ENTRY.iter_unpack(access.acl[_HEADER_BYTES:])}
+    rights[_NAMED_USER, access.owner] = next(bits for (tag, _), bits in rights.items() if tag == _OWNER)
+    entries = (_ENTRY.pack(tag, bits, user) for (tag, user), bits in sorted(rights.items()))
+    return access.acl[:_HEADER_BYTES] + b"".join(entries)
 
 
 def create(path: str, wanted: Access | None) -> bool:
@@ -63,14 +77,11 @@ def create(path: str, wanted: Access | None) -> bool:
     return give(wanted, path)
 
 
-def can_be_given(folder: Path, wanted: Access | None) -> bool:
-    """To a new file in this folder. Only a trial tells, as mounts and containers map ids in their own ways."""
-    trial = _disk.scratch_name(folder)
-    try:
-        return create(trial, wanted)
-    finally:
-        with _attempt():
-            os.unlink(trial)
+def make_folder(path: str, like: str | Path) -> None:
+    """Whoever may read or empty `like` may do so here, should a kill leave this folder behind."""
+    os.mkdir(path)
+    if wanted := of(like):
+        give(wanted._replace(mode=wanted.mode | stat.S_IRWXU), path)
 
 
 def pass_down(old: str, new: str) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 from safe_modules._runtime import signals
 from safe_modules._runtime.events import Reporter
 from safe_modules._runtime.state import shadowed
-from safe_modules.fixes.saves import _checksums, _disk, _formats, _integrity, _manifest
+from safe_modules.fixes.saves import _access, _checksums, _disk, _formats, _integrity, _manifest
 from safe_modules.fixes.saves._integrity import Finding
 from safe_modules.fixes.saves._manifest import Manifest
 
@@ -68,6 +68,11 @@ def has_shards(folder: Path, prefix: str) -> bool:
     return bool(_SHARD.fullmatch(f"{prefix}0.distcp")) and any(_is_taken(folder, prefix + tag) for tag in _TAGS)
 
 
+def access_of_shards(folder: Path, prefix: str) -> _access.Access | None:
+    """Unpatched, this rank's shards would be written in place, and keep it."""
+    return next(filter(None, (_access.of(folder / f"{prefix}{tag}0.distcp") for tag in _TAGS)), None)
+
+
 def unused_prefix(folder: Path, prefix: str) -> str:
     """For this rank's shards. Two names take turns, so that a mirror from which nothing is deleted does not grow.
 
@@ -93,8 +98,8 @@ def is_renamed(shard: str) -> bool:
 
 
 @contextlib.contextmanager
-def hashing_writes(writer: Any) -> Iterator[dict[Path, _checksums.InPassing]]:
-    """Gives the checksums of the files that the writer streams inside the block."""
+def watching_writes(writer: Any, access: _access.Access | None) -> Iterator[dict[Path, _checksums.InPassing]]:
+    """Gives the checksums of the files that the writer streams inside the block. Each gets `access` as it is opened."""
     seen: dict[Path, _checksums.InPassing] = {}
     if not type(writer).__module__.startswith("torch."):  # A subclass may rewrite its files once they are closed.
         yield seen
@@ -104,6 +109,7 @@ def hashing_writes(writer: Any) -> Iterator[dict[Path, _checksums.InPassing]]:
     @contextlib.contextmanager
     def create_stream(path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
         with stock_files.create_stream(path, mode) as stream:
+            _access.give(access, Path(path))
             if type(stream) is not io.BufferedWriter:  # Another kind may change the bytes on their way to the disk.
                 yield stream
                 return

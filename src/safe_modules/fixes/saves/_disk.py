@@ -153,6 +153,15 @@ def scratch_name(parent: str | Path) -> str:
     return os.path.join(parent, f"{_SCRATCH}{_machine(os.getpid())}-{os.getpid()}-{os.urandom(4).hex()}")
 
 
+def make_scratch_folder(path: str) -> None:
+    """Nobody else needs it, but if root is killed in a user's folder, that user has to be able to delete it."""
+    os.mkdir(path)
+    if os.name == "posix" and os.geteuid() == 0:
+        with signals.ignoring(OSError):
+            if owner := os.stat(os.path.dirname(path) or os.curdir).st_uid:
+                os.chown(path, owner, -1)
+
+
 @functools.cache
 def _machine(process: int) -> str:
     """The same for processes that can see each other's ids. Containers may share a host name and nothing else."""
@@ -186,7 +195,7 @@ def _is_abandoned(scratch: os.DirEntry[str]) -> bool:
 def discard(folder: Path) -> None:
     """Moves it first, so that nobody finds it half deleted: two levels down, where Trainer looks for no adapters."""
     if folder.is_dir():
-        os.mkdir(trash := scratch_name(folder.parent))
+        make_scratch_folder(trash := scratch_name(folder.parent))
         with contextlib.suppress(FileNotFoundError):
             folder.rename(f"{trash}/old")
         remove_tree(trash)

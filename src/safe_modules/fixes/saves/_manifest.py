@@ -143,7 +143,7 @@ def read(path: Path) -> Manifest | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except PermissionError:
-        if not _disk.exists(path):  # The whole folder is closed to us.
+        if not _disk.exists(path) and not _disk.is_ours(path.parent.name):  # The checkpoint itself is closed to us.
             raise
         raise Unusable("may not be read by this user") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

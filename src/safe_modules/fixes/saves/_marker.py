@@ -20,6 +20,9 @@ _SIZE_LIMIT = 1 << 22
 def write(folder: Path, save_id: str, ends_with: Mapping[str, int], old: _manifest.Manifest | None) -> int:
     """Returns the time by the disk's clock. `ends_with` counts, by pattern, the files that the library writes last."""
     path = folder / NAME
+    if _disk.exists(path) and not os.access(path, os.W_OK):  # Another user's save has left it.
+        (own := Path(_disk.scratch_name(folder))).touch()
+        own.replace(path)
     with path.open("w") as file:  # In place, since a torn folder must not be without one for a moment.
         began = os.fstat(file.fileno()).st_mtime_ns
         content = {"format": _FORMAT, "id": save_id, "began": began, "ends_with": ends_with}

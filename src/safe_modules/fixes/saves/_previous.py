@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import os
 import re
@@ -27,7 +26,7 @@ _OTHER_ENTRIES, _OTHER_ENTRIES_OF_A_FOLDER, _OTHER_BYTES_COPIED = 200, 64, 32 <<
 def what_the_disk_lacks(folder: Path) -> str | None:
     """Folders come first: a bucket that cannot rename them may not let us delete a trial file either."""
     scratch, lacking = Path(_disk.scratch_name(folder)), "rename folders"
-    scratch.mkdir()
+    _disk.make_scratch_folder(str(scratch))
     try:
         scratch, lacking = scratch.rename(_disk.scratch_name(folder)), "make hard links"
         (scratch / "a").write_bytes(b"")
@@ -49,11 +48,12 @@ def set_aside(folder: Path, *, shards_are_replaced: bool) -> bool:
         return False
     is_deeper = any((folder / f"adapter_model.{suffix}").exists() for suffix in ("safetensors", "bin"))
     scratch = _disk.scratch_name(folder)
-    os.makedirs(building := f"{scratch}/{PREVIOUS}")
+    _access.make_folder(scratch, like=folder)
     try:
+        _access.make_folder(building := f"{scratch}/{PREVIOUS}", like=folder)
+        for below in sorted({each for name in plan.ways if "/" in name for each in Path(name).parents[:-1]}):
+            _access.make_folder(f"{building}/{below}", like=folder / below)
         for name, how in plan.ways.items():
-            if "/" in name:
-                os.makedirs(f"{building}/{os.path.dirname(name)}", exist_ok=True)
             _keep(f"{folder}/{name}", f"{building}/{name}", "../" * (name.count("/") + 1 + is_deeper) + name, how)
         _disk.sync([building])
         _disk.discard(folder / PREVIOUS)
@@ -71,8 +71,7 @@ class _Plan:
         """By name, whether to "link" it, "copy" it or "point" at it."""
         self.size = 0
         """The room that the next version and our copies will take."""
-        self._folder, self._records, self._shards_are_replaced = folder, records, shards_are_replaced
-        self._can_be_given = functools.cache(functools.partial(_access.can_be_given, folder))
+        self._records, self._shards_are_replaced = records, shards_are_replaced
         self._began = records[0].began if records else None
         self._ended = max((record.last_modified() for record in records), default=0)
         self._entries_left, self._bytes_left = _OTHER_ENTRIES, _OTHER_BYTES_COPIED
@@ -91,7 +90,7 @@ class _Plan:
     def _add_saved(self, name: str, size: int) -> None:
         # Format 1 also lists what hooks wrote by other means than the writers that we watch.
         is_replaced = not _names.is_text(name) and (self._began is not None or _names.kind_of(name))
-        self.ways[name] = "link" if is_replaced and self._can_be_given(_access.of(self._folder / name)) else "copy"
+        self.ways[name] = "link" if is_replaced else "copy"
         self.size += size
 
     def _add_if_a_part(self, entry: os.DirEntry[str]) -> bool:
@@ -192,12 +191,25 @@ def _works(operation: Callable[[str, str], object], source: str, target: str) ->
     return True
 
 
+def detach(folder: Path, name: str) -> None:
+    """Turn a link into a copy, as the file is about to be written in place. If that is refused, a load will tell."""
+    kept, scratch = previous_in(folder) / name, _disk.scratch_name(folder)
+    try:
+        with signals.ignoring(OSError):
+            if not kept.is_symlink() and kept.samefile(folder / name):
+                _copy(str(kept), scratch)
+                os.replace(scratch, kept)
+    finally:
+        with signals.ignoring(OSError):
+            os.unlink(scratch)
+
+
 def changed_since(folder: Path) -> list[str]:
     """The linked files that something wrote in place after all."""
     if not _marker.has_its_time(folder):
         return []
     previous = previous_in(folder)
-    then = previous.stat().st_mtime_ns
+    then = min(path.stat().st_mtime_ns for path in (previous, folder / _marker.NAME))  # `detach` advances the first.
     files = _disk.walk(previous, enter=lambda name: not (previous / name).is_symlink())
     return [
         name for name in files if not (previous / name).is_symlink() and (previous / name).stat().st_mtime_ns > then

@@ -128,10 +128,10 @@ def _prepare(target: str, temporary: str, reporter: Reporter, despite_links: boo
         return False
     if not despite_links:
         _sweep_once(os.path.abspath(parent))
-    os.mkdir(scratch := os.path.dirname(temporary))
+    _disk.make_scratch_folder(scratch := os.path.dirname(temporary))
     if old is None and os.access(scratch, os.W_OK | os.X_OK):
         return True
-    if _access.create(temporary, _access.of(target)):  # If not, the previous checkpoint has a copy and no link.
+    if _access.create(temporary, _access.of(target)):
         return True
     _disk.remove_tree(scratch)
     return False

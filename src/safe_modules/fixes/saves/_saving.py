@@ -64,12 +64,18 @@ class Writes:
 
     def write(self, path: str, write: Callable[[str], Result]) -> Result:
         """A file that exists may have a link in the previous checkpoint, so it must not be written in place."""
-        if self._left_to_main_rank(self.name_of(path) or ""):
+        if self._left_to_main_rank(name := self.name_of(path) or ""):
             return write(os.devnull)
         self.note(path)
         if not _disk.exists(path):
             return write(path)
-        return _replacing.write_at_once(path, write, Reporter(self._fix), self._fix, despite_links=True)
+
+        def write_to(chosen: str) -> Result:
+            if chosen == path:  # As for a teammate's file, which a new one could not stand in for.
+                _previous.detach(self._folder, name)
+            return write(chosen)
+
+        return _replacing.write_at_once(path, write_to, Reporter(self._fix), self._fix, despite_links=True)
 
     def record_if_rewritten(self, path: str | os.PathLike[str]) -> None:
         """Once the save is over."""

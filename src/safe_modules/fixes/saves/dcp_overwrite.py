@@ -76,10 +76,11 @@ def _write_data(
 
     if not (_can_commit(writer) and getattr(plan.storage_data, _COMMITS, False)):
         return original(writer, plan, planner, *args, **kwargs)
+    access = _dcp.access_of_shards(writer.path, plan.storage_data.prefix)
     _dcp.make_room_on_own_disk(writer.path, plan.storage_data.prefix, FIX)
     _is_overwrite.set(writer, _dcp.has_shards(writer.path, plan.storage_data.prefix))
     prefix = dataclasses.replace(plan.storage_data, prefix=_dcp.unused_prefix(writer.path, plan.storage_data.prefix))
-    with _dcp.hashing_writes(writer) as seen:
+    with _dcp.watching_writes(writer, access) as seen:
         future = original(writer, dataclasses.replace(plan, storage_data=prefix), planner, *args, **kwargs)
         results = future.wait()
     if len(results) < len(plan.items):  # Stock loses the error of a writer thread, and commits what is left.
