@@ -1,6 +1,8 @@
 """Several users take turns to save into one folder, and some of their saves are interrupted."""
 
 import contextlib
+import ctypes
+import errno
 import os
 import shutil
 import tempfile
@@ -9,13 +11,16 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from safe_modules.fixes._repro import Warnings
 from scenarios import patched, stock
+from scenarios.saves.accidents import refuse
 from scenarios.saves.users import ACL, DEFAULT_ACL, OWNER, TEAMMATE, acl_for_the_teammate, needs_root, small_job
 
 pytestmark = needs_root
-ROOT, TEAM = 0, 3456
+ROOT, TEAM, STRANGER = 0, 3456, 4567
+CAP_CHOWN, CAP_DAC_OVERRIDE = 0, 1
 
 
 class Turn(NamedTuple):
@@ -40,6 +45,15 @@ def _acting_as(user, umask=0o002):
         os.setresgid(0, 0, 0)
 
 
+def _drop(capability):
+    """As `docker run --cap-drop` does."""
+    libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, sets) == 0
+    for effective_or_permitted in (0, 1):
+        sets[effective_or_permitted] &= ~(1 << capability)
+    assert libc.capset(header, sets) == 0
+
+
 def _share_by_list(folder):
     """The list does not name the owner."""
     for name in (ACL, DEFAULT_ACL):
@@ -55,13 +69,13 @@ class _Job:
     """It saves a number as its bias, and in a hook's file if `hooks_bytes` is given."""
 
     def __init__(self, root, safe_serialization=False, hooks_bytes=0):
-        self._accelerator, self._model = small_job()
-        self._accelerator.register_for_checkpointing(self)
-        self._accelerator.register_save_state_pre_hook(self._before_the_files)
+        self.accelerator, self._model = small_job()
+        self.accelerator.register_for_checkpointing(self)
+        self.accelerator.register_save_state_pre_hook(self._before_the_files)
         self._safe_serialization, self._hooks_bytes, self._stops = safe_serialization, hooks_bytes, None
         os.chmod(root, 0o755)
         for _ in range(2):  # Other users may be unable to read the modules that a save and a load import.
-            self._accelerator.load_state(self._accelerator.save_state(f"{root}/first", safe_serialization))
+            self.accelerator.load_state(self.accelerator.save_state(f"{root}/first", safe_serialization))
         self.folder, self.warnings = Path(root, "shared"), Warnings()
         self.folder.mkdir()
         os.chown(self.folder, OWNER, OWNER)
@@ -85,12 +99,12 @@ class _Job:
         self._stops = turn.stops
         outcome = pytest.raises(InterruptedError) if turn.stops else contextlib.nullcontext()
         with _acting_as(turn.user, turn.umask), outcome:
-            self._accelerator.save_state(self.folder, self._safe_serialization)
+            self.accelerator.save_state(self.folder, self._safe_serialization)
 
     def load(self, user):
         torch.nn.init.constant_(self._model.bias, -1)
         with _acting_as(user):
-            self._accelerator.load_state(self.folder)
+            self.accelerator.load_state(self.folder)
         return self._model.bias.item()
 
 
@@ -207,3 +221,86 @@ def _save_beside_a_closed_previous_checkpoint(device):
 
 def test_a_previous_checkpoint_that_is_closed_to_the_owner_stops_no_save_or_load():
     assert patched(_save_beside_a_closed_previous_checkpoint, 1, "cpu") == [2]
+
+
+def _interrupt_a_teammate(device, accident):
+    with _job() as job:
+        _share_by_group(job.folder)
+        job.save(0, Turn(OWNER))
+        accident(job)
+        job.save(1, Turn(TEAMMATE, "late"))
+        return job.load(OWNER)
+
+
+def _mount_without_modes(job):
+    os.chmod = refuse(errno.EPERM)
+
+
+def _faster_rank(job):
+    """It copies the weights too, and begins to write them while this rank is still copying."""
+    copyfile, weights = shutil.copyfile, job.folder / "pytorch_model.bin"
+
+    def overtaken(source, target, **options):
+        if Path(source).samefile(weights):
+            os.replace(copyfile(source, f"{target}.faster"), source)
+            weights.write_bytes(b"")
+            source = weights
+        return copyfile(source, target, **options)
+
+    shutil.copyfile = overtaken
+
+
+@pytest.mark.parametrize("accident", [_mount_without_modes, _faster_rank])
+def test_the_copy_of_a_teammates_file_is_whole(accident):
+    assert patched(_interrupt_a_teammate, 1, "cpu", accident) == [0]
+
+
+def _owner_of_a_file_in_a_large_subfolder(device):
+    with _job() as job:
+        _share_by_group(job.folder)
+        job.save(0, Turn(OWNER))
+        with _acting_as(OWNER):
+            (samples := job.folder / "samples").mkdir()
+            for number in range(100):  # So many that the previous checkpoint only points at the subfolder.
+                torch.save(number, samples / f"{number}.pt")
+        job.accelerator.register_save_state_pre_hook(lambda *_: torch.save(-1, samples / "0.pt"))
+        job.save(1, Turn(TEAMMATE))
+        return (samples / "0.pt").stat().st_uid
+
+
+def test_a_file_that_was_not_set_aside_stays_its_owners():
+    assert patched(_owner_of_a_file_in_a_large_subfolder, 1, "cpu") == [OWNER]
+
+
+def _readers_of_shards(device, mode):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        dcp.save({"weight": torch.zeros(3)}, checkpoint_id=folder)
+        for shard in Path(folder).glob("*.distcp"):
+            os.chown(shard, OWNER, OWNER)
+            shard.chmod(mode)
+        _drop(CAP_CHOWN)
+        dcp.save({"weight": torch.ones(3)}, checkpoint_id=folder)
+        (shard,), readers = Path(folder).glob("*.distcp"), []
+        for user in (OWNER, STRANGER):
+            with _acting_as(user):
+                readers += [user] * os.access(shard, os.R_OK)
+        return readers
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640])
+def test_private_shards_that_cannot_be_given_back_stay_open_to_their_owner_alone(mode):
+    assert patched(_readers_of_shards, 1, "cpu", mode) == stock(_readers_of_shards, 1, "cpu", mode) == [[OWNER]]
+
+
+def _save_as_a_root_that_modes_bind(device):
+    with _job() as job:
+        job.folder.chmod(0o777)
+        _drop(CAP_DAC_OVERRIDE)
+        for number, stops in enumerate([None, None, "late"]):
+            job.save(number, Turn(ROOT, stops, 0o022))
+        return job.load(ROOT), "not crash-safe" in job.warnings.text
+
+
+def test_a_root_that_modes_bind_does_not_shut_itself_out():
+    assert patched(_save_as_a_root_that_modes_bind, 1, "cpu") == [(1, False)]

@@ -13,7 +13,9 @@ from safe_modules._runtime import signals
 from safe_modules.fixes.saves import _disk
 
 _ACL = "system.posix_acl_access"
-_ENTRY, _HEADER_BYTES, _OWNER, _NAMED_USER = struct.Struct("<HHI"), 4, 1, 2  # Linux's encoding of such a list.
+# Linux's encoding of such a list.
+_HEADER, _ENTRY, _NO_ID = struct.pack("<I", 2), struct.Struct("<HHI"), 0xFFFFFFFF
+_OWNER, _NAMED_USER, _GROUP, _MASK, _OTHERS = 1, 2, 4, 16, 32
 _attempt = functools.partial(signals.ignoring, OSError)  # A mount may refuse any of these operations.
 
 
@@ -57,18 +59,21 @@ def give(wanted: Access | None, path: str | Path) -> bool:
     if given.acl != wanted.acl or (given.group != wanted.group and not wanted.acl):
         with _attempt():  # The group's bits now stand for other people, who get no more than everyone had.
             os.chmod(path, wanted.mode & (~stat.S_IRWXG | (wanted.mode & stat.S_IRWXO) << 3))
-    elif given.owner != wanted.owner and wanted.acl:
+    may_shut_out_owner = given.owner != wanted.owner and (wanted.acl or not wanted.mode & stat.S_IROTH)
+    if may_shut_out_owner and given.acl == wanted.acl and hasattr(os, "setxattr"):
         with _attempt():
-            os.setxattr(path, _ACL, _naming_its_owner(wanted))
+            os.setxattr(path, _ACL, _list_naming(wanted.owner, of(path) or given))
     return given._replace(mode=wanted.mode) == wanted
 
 
-def _naming_its_owner(access: Access) -> bytes:
-    """The list, with an entry that keeps the owner's rights once the file is somebody else's."""
-    rights = {(tag, user): bits for tag, bits, user in _ENTRY.iter_unpack(access.acl[_HEADER_BYTES:])}
-    rights[_NAMED_USER, access.owner] = next(bits for (tag, _), bits in rights.items() if tag == _OWNER)
-    entries = (_ENTRY.pack(tag, bits, user) for (tag, user), bits in sorted(rights.items()))
-    return access.acl[:_HEADER_BYTES] + b"".join(entries)
+def _list_naming(former_owner: int, access: Access) -> bytes:
+    """The file's list, or what its mode says, with an entry by which that user keeps the owner's rights."""
+    owner, group, others = (access.mode >> shift & 7 for shift in (6, 3, 0))
+    from_mode = {_OWNER: owner, _GROUP: group, _MASK: owner | group, _OTHERS: others}
+    rights = {(tag, _NO_ID): bits for tag, bits in from_mode.items()}
+    rights |= {(tag, user): bits for tag, bits, user in _ENTRY.iter_unpack(access.acl[len(_HEADER) :])}
+    rights[_NAMED_USER, former_owner] = owner
+    return _HEADER + b"".join(_ENTRY.pack(tag, bits, user) for (tag, user), bits in sorted(rights.items()))
 
 
 def create(path: str, wanted: Access | None) -> bool:

@@ -160,6 +160,8 @@ def make_scratch_folder(path: str) -> None:
         with signals.ignoring(OSError):
             if owner := os.stat(os.path.dirname(path) or os.curdir).st_uid:
                 os.chown(path, owner, -1)
+                if not os.access(path, os.W_OK | os.X_OK):  # A container may have taken that right from root.
+                    os.chown(path, 0, -1)
 
 
 @functools.cache

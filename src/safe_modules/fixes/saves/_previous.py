@@ -177,7 +177,10 @@ def _keep(source: str, target: str, way_back: str, how: str) -> None:
 
 
 def _copy(source: str, target: str) -> None:
-    _access.give(_access.of(source), shutil.copy2(source, target))
+    shutil.copyfile(source, target)
+    with signals.ignoring(OSError):
+        shutil.copystat(source, target)
+    _access.give(_access.of(source), target)
     _disk.sync([target])
 
 
@@ -193,12 +196,13 @@ def _works(operation: Callable[[str, str], object], source: str, target: str) ->
 
 def detach(folder: Path, name: str) -> None:
     """Turn a link into a copy, as the file is about to be written in place. If that is refused, a load will tell."""
-    kept, scratch = previous_in(folder) / name, _disk.scratch_name(folder)
+    live, kept, scratch = folder / name, previous_in(folder) / name, _disk.scratch_name(folder)
     try:
         with signals.ignoring(OSError):
-            if not kept.is_symlink() and kept.samefile(folder / name):
+            if kept.samefile(live) and kept.resolve() != live.resolve():
                 _copy(str(kept), scratch)
-                os.replace(scratch, kept)
+                if kept.samefile(live):  # Or else another rank was faster, and has begun to write what we copied.
+                    os.replace(scratch, kept)
     finally:
         with signals.ignoring(OSError):
             os.unlink(scratch)
