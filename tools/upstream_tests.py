@@ -1,6 +1,6 @@
 """Runs the libraries' own tests, without and under `safe-modules run`.
 
-`python tools/upstream_tests.py SUITE...` exits with 1 if a test's result differs, unless it asserts a fault.
+`python tools/upstream_tests.py SUITE...` exits with 1 if a test's result differs.
 `fsdp2` and `checkpoint` need the oldest stack, whose torch has its tests in conda-forge's package. Later ones do not.
 transformers' packages hold no tests of Trainer, so the suite `trainer` takes them from the checkout in `TRANSFORMERS`.
 """
@@ -25,8 +25,6 @@ from staging.release import source_distribution
 ACCELERATE_FILES = ("accelerator", "data_loader", "state_checkpointing", "optimizer", "scheduler", "kwargs_handlers")
 # The others need several GPUs, optional packages or the hub, or test collators and arguments, which no fix touches.
 TRAINER_FILES = ("", "_accelerator", "_callback", "_checkpointing", "_data", "_evaluation")
-# These assert that SIGTERM saves inside a step, which is the fault that `transformers.sigterm-save` removes.
-ASSERT_A_FAULT = ("test_jit_checkpoint_callback_on_step_begin", "test_jit_checkpoint_callback_on_pre_optimizer_step")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}
 # torch's tests name their device. One that needs more than two ranks is still skipped.
 ON_THE_CPU = {
@@ -140,9 +138,8 @@ def main(names):
                 sys.exit(f"none of the tests in {name} ran")
             for test in sorted(stock.keys() | patched.keys()):
                 if stock.get(test) != patched.get(test) or stock[test] not in ("passed", "skipped"):
-                    remark = " (it asserts a fault)" if test.endswith(ASSERT_A_FAULT) else ""
-                    differences += stock.get(test) != patched.get(test) and not remark
-                    print(f"  {test}: unpatched {stock.get(test)}, patched {patched.get(test)}{remark}", flush=True)
+                    differences += stock.get(test) != patched.get(test)
+                    print(f"  {test}: unpatched {stock.get(test)}, patched {patched.get(test)}", flush=True)
     return int(bool(differences))
 
 

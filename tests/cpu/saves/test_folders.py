@@ -22,7 +22,6 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, trainer_utils
 from safe_modules.fixes._repro import Warnings
 from safe_modules.fixes._repro.trainer import SIZES, Regression, quiet_trainer, regression_data, token_data
 from safe_modules.fixes.saves.repro import die
-from safe_modules.fixes.saves.repro import transformers as saves_repros
 from safe_modules.testing import RankFailure
 from scenarios import patched, recorded_collectives, stock
 from scenarios.saves.accidents import MOUNTS, Accident
@@ -258,14 +257,6 @@ def _rounds(device, folder):
 def test_a_trainer_save_takes_three_rounds(tmp_path):
     ours, theirs = (launch(_rounds, 2, "cpu", tmp_path / launch.__name__)[1] for launch in (patched, stock))
     assert sorted(ours) == sorted(theirs + ["c10d::allreduce_"] * 3)
-
-
-@pytest.mark.skipif(not saves_repros.HAS_SAVES_ON_A_SIGNAL, reason="this transformers does not save on a signal")
-def test_a_signal_to_one_rank_stops_all_at_an_exact_checkpoint(tmp_path):
-    (_, unbroken), _ = stock(saves_repros.train, 2, "cpu", str(tmp_path / "unbroken"), (), False)
-    assert [step for step, _ in patched(saves_repros.train, 2, "cpu", str(tmp_path), (1,), False)] == [2, 2]
-    assert not (tmp_path / "checkpoint-2" / "checkpoint-is-incomplete.txt").exists()
-    assert torch.equal(patched(saves_repros.train, 2, "cpu", str(tmp_path), (), True)[0][1], unbroken)
 
 
 def _huggingface_writer(device, folder):

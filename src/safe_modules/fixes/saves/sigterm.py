@@ -27,17 +27,17 @@ FIX = Fix(
     relies_on=(
         *RANKS,
         Names(MODULE, "JITCheckpointCallback", "jit_manager", new_in=NEW_IN),
-        Names(MODULE, "CheckpointManager", "is_checkpoint_requested", new_in=NEW_IN),
+        Names(MODULE, "CheckpointManager", "is_checkpoint_requested trainer", new_in=NEW_IN),
     ),
     acts_together=True,
     only_where_targets_exist=True,
 )
 
 _saved_at: Slot[int] = Slot("saved_at")
+_has_seen_a_step_end: Slot[bool] = Slot("has_seen_a_step_end")
 
 
 @FIX.wraps(MODULE, "JITCheckpointCallback.on_epoch_end", "self", "args", "state", new_in=NEW_IN)
-@FIX.wraps(MODULE, "JITCheckpointCallback.on_step_end", "self", "args", "state", new_in=NEW_IN)
 def _between_steps(
     original: Callable[..., Any], callback: Any, /, args: Any, state: Any, *rest: Any, **kwargs: Any
 ) -> Any:
@@ -63,10 +63,25 @@ def _between_steps(
         ranks_save_together.reset(token)
 
 
+@FIX.wraps(MODULE, "JITCheckpointCallback.on_step_end", "self", "args", "state", new_in=NEW_IN)
+def _at_a_steps_end(original: Callable[..., Any], callback: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _has_seen_a_step_end.set(callback, True)
+    return _between_steps(original, callback, *args, **kwargs)
+
+
+def _will_see_the_step_end(callback: Any) -> bool:
+    """A script's own loop may never report it, and a save that waited for it would be lost."""
+    return bool(getattr(callback.jit_manager.trainer, "is_in_train", False) or _has_seen_a_step_end.get(callback))
+
+
 @FIX.wraps(MODULE, "JITCheckpointCallback.on_pre_optimizer_step", "self", "args", new_in=NEW_IN)
 @FIX.wraps(MODULE, "JITCheckpointCallback.on_step_begin", "self", "args", new_in=NEW_IN)
 def _inside_a_step(original: Callable[..., Any], callback: Any, /, args: Any, *rest: Any, **kwargs: Any) -> Any:
-    if not callback.jit_manager or ranks_of_trainer(args).is_known_to_lack(FIX.id):
+    if (
+        not callback.jit_manager
+        or not _will_see_the_step_end(callback)
+        or ranks_of_trainer(args).is_known_to_lack(FIX.id)
+    ):
         return original(callback, args, *rest, **kwargs)
     if callback.jit_manager.is_checkpoint_requested:
         FIX.repaired("the save on SIGTERM waits for the end of this step, where a resume is exact")
