@@ -293,6 +293,24 @@ def test_private_shards_that_cannot_be_given_back_stay_open_to_their_owner_alone
     assert patched(_readers_of_shards, 1, "cpu", mode) == stock(_readers_of_shards, 1, "cpu", mode) == [[OWNER]]
 
 
+def _save_over_private_metadata(device):
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):  # Other users may be unable to read the modules that a save and a load import.
+            dcp.save(state := {"weight": torch.zeros(3)}, checkpoint_id=folder)
+            dcp.load(state, checkpoint_id=folder)
+        for path in (Path(folder), *Path(folder).iterdir()):
+            path.chmod(0o777 if path.is_dir() else 0o600 if path.name == ".metadata" else 0o666)
+        with _acting_as(TEAMMATE):
+            dcp.save({"weight": torch.ones(3)}, checkpoint_id=folder)
+            dcp.load(state, checkpoint_id=folder)
+        return state["weight"].tolist(), len(list(Path(folder).glob("*.distcp")))
+
+
+@pytest.mark.parametrize("launch", [stock, patched])
+def test_dcp_replaces_metadata_that_it_may_not_read(launch):
+    assert launch(_save_over_private_metadata, 1, "cpu") == [([1.0] * 3, 1)]
+
+
 def _save_as_a_root_that_modes_bind(device):
     with _job() as job:
         job.folder.chmod(0o777)

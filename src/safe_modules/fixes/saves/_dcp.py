@@ -34,7 +34,10 @@ def begin(folder: Path, reporter: Reporter) -> None:
     """On the coordinator, before any rank writes."""
     if not (folder / METADATA).exists():
         return
-    manifest, findings = current_manifest(folder)
+    try:
+        manifest, findings = current_manifest(folder)
+    except PermissionError:  # Another user's `.metadata` may be replaced, even where it may not be read.
+        manifest, findings = None, []
     if manifest is not None and not findings:
         remove_shards(folder, keep=manifest.files)  # Those of saves that were killed.
         if _manifest.read_if_sound(folder / _NEXT_MANIFEST) == manifest:
