@@ -122,6 +122,43 @@ def test_a_regular_save_that_is_due_is_made(tmp_path, launch):
     assert launch(_keeping_the_best, 1, "cpu", tmp_path) == [([2, 4], "checkpoint-4")]
 
 
+def _uploads_when_stopping(device, folder):
+    uploaded = []
+
+    class Uploading(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_save = control.should_training_stop
+
+        def on_save(self, args, state, control, **kwargs):
+            uploaded.append(state.global_step)
+
+    _trainer(device, folder, signalled_in=3, callbacks=[Uploading()]).train()
+    return uploaded
+
+
+@pytest.mark.parametrize("launch", [stock, patched])
+def test_a_callback_sees_that_training_stops(tmp_path, launch):
+    assert launch(_uploads_when_stopping, 1, "cpu", tmp_path) == [[3]]
+
+
+def _raises_when_stopping(device, folder, step):
+    class Requeueing(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if control.should_training_stop and state.global_step == step:
+                raise InterruptedError
+
+    trainer = _trainer(device, folder, signalled_in=step, callbacks=[Requeueing()])
+    with pytest.raises(InterruptedError):
+        trainer.train()
+    dist.barrier()
+    return _saved(folder), trainer.train(resume_from_checkpoint=True).global_step
+
+
+@pytest.mark.parametrize("step", [3, 4])
+def test_a_callback_that_then_raises_leaves_a_checkpoint_and_a_trainer_that_resumes(tmp_path, step):
+    assert patched(_raises_when_stopping, 2, "cpu", tmp_path, step) == [([f"checkpoint-{step}"], 10)] * 2
+
+
 def _killed_in_an_evaluation(device, folder):
     class Killed(Trainer):
         def evaluate(self, *args, **kwargs):
@@ -173,7 +210,7 @@ def test_such_a_loop_may_call_the_callbacks_on_one_rank(tmp_path):
 
 
 @pytest.mark.parametrize("events", [["on_step_begin"], ["on_step_begin", "on_step_end"]])
-def test_an_inner_loop_that_never_finishes_a_step_saves_one_step_later(tmp_path, events):
+def test_an_inner_loop_that_leaves_out_the_steps_work_saves_all_the_same(tmp_path, events):
     assert patched(_own_loop, 1, "cpu", tmp_path, "_inner_training_loop", events) == [3]
     assert _saved(tmp_path) == ["checkpoint-3"]
 

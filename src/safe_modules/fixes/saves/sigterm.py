@@ -36,6 +36,8 @@ FIX = Fix(
 
 _EVENTS = ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end")
 _noticed_at: Slot[int] = Slot("noticed_at")
+_stops: Slot[Any] = Slot("stop")
+"""Each holds its Trainer, until `train` returns."""
 
 
 def _may_be_postponed(callback: Any) -> bool:
@@ -52,35 +54,34 @@ def _between_steps(
     /,
     args: Any,
     state: Any,
-    *rest: Any,
+    control: Any,
     **kwargs: Any,
 ) -> Any:
     """No rank can know alone that no other has had the signal, so this is one all-reduce in every step."""
     manager, ranks = callback.jit_manager, ranks_of_trainer(args)
     if not _may_be_postponed(callback) or not ranks.all_have(FIX.id, have_met=state.global_step > 0):
-        return original(callback, args, state, *rest, **kwargs)
-    was_signalled = manager.is_checkpoint_requested
-    if not ranks.meet(lambda: [was_signalled], 1)[0]:
-        return None
+        return original(callback, args, state, control, **kwargs)
+    if (stop := _stops.get(callback.trainer)) is None:
+        was_signalled = manager.is_checkpoint_requested
+        if not ranks.meet(lambda: [was_signalled], 1)[0]:
+            return None
+        if not was_signalled:
+            FIX.repaired(f"another rank has had SIGTERM, so this one saves step {state.global_step} and stops with it")
 
-    from safe_modules.fixes.saves import _stopping
+        from safe_modules.fixes.saves._stopping import Stop
 
-    if _stopping.has_stopped(state):
-        return None
-    if not was_signalled:
-        FIX.repaired(f"another rank has had SIGTERM, so this one saves step {state.global_step} and stops with it")
-    manager.is_checkpoint_requested = True
-    epochs_end_follows = not is_epochs_end and state.epoch is not None and state.epoch % 1 == 0
-    _stopping.after_the_steps_work(callback.trainer, manager, ranks.has_peers, stops=not epochs_end_follows)
+        stop = _stops.set(callback.trainer, Stop(callback.trainer, manager, ranks.has_peers))
+    control.should_training_stop = True
+    stop.save_after_the_work(more_follows=not is_epochs_end and state.epoch is not None and state.epoch % 1 == 0)
     return None
 
 
-@FIX.wraps(MODULE, "JITCheckpointCallback.on_step_end", "self", "args", "state", new_in=NEW_IN)
+@FIX.wraps(MODULE, "JITCheckpointCallback.on_step_end", "self", "args", "state", "control", new_in=NEW_IN)
 def _at_a_steps_end(*args: Any, **kwargs: Any) -> Any:
     return _between_steps(False, *args, **kwargs)
 
 
-@FIX.wraps(MODULE, "JITCheckpointCallback.on_epoch_end", "self", "args", "state", new_in=NEW_IN)
+@FIX.wraps(MODULE, "JITCheckpointCallback.on_epoch_end", "self", "args", "state", "control", new_in=NEW_IN)
 def _at_an_epochs_end(*args: Any, **kwargs: Any) -> Any:
     return _between_steps(True, *args, **kwargs)
 
@@ -95,10 +96,19 @@ def _inside_a_step(
     if not callback.jit_manager.is_checkpoint_requested:
         return None
     if _noticed_at.ensure(state, lambda: state.global_step) < state.global_step:
-        # A subclass's loop has passed a step's end without the save, and may never make it.
+        # A subclass's loop has passed a step's end without reporting it.
         return original(callback, args, state, *rest, **kwargs)
     FIX.repaired("the save on SIGTERM waits for the end of this step, where a resume is exact")
     return None
+
+
+@FIX.wraps("transformers.trainer", "Trainer.train", "self", new_in=NEW_IN, only_in_range=True)
+def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:
+        if (stop := _stops.pop(trainer)) is not None:
+            stop.close()
 
 
 @FIX.wraps(MODULE, "JITCheckpointCallback.set_trainer", "self", "trainer", new_in=NEW_IN)
