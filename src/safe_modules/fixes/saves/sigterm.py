@@ -55,12 +55,13 @@ def _between_steps(
     args: Any,
     state: Any,
     control: Any,
+    *rest: Any,
     **kwargs: Any,
 ) -> Any:
     """No rank can know alone that no other has had the signal, so this is one all-reduce in every step."""
     manager, ranks = callback.jit_manager, ranks_of_trainer(args)
     if not _may_be_postponed(callback) or not ranks.all_have(FIX.id, have_met=state.global_step > 0):
-        return original(callback, args, state, control, **kwargs)
+        return original(callback, args, state, control, *rest, **kwargs)
     if (stop := _stops.get(callback.trainer)) is None:
         was_signalled = manager.is_checkpoint_requested
         if not ranks.meet(lambda: [was_signalled], 1)[0]:
