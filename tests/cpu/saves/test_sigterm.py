@@ -159,6 +159,20 @@ def test_a_callback_that_then_raises_leaves_a_checkpoint_and_a_trainer_that_resu
     assert patched(_raises_when_stopping, 2, "cpu", tmp_path, step) == [([f"checkpoint-{step}"], 10)] * 2
 
 
+def _raises_on_one_rank(device, folder):
+    class Uploading(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if control.should_training_stop and args.process_index == 0:
+                raise InterruptedError("the upload failed")
+
+    _trainer(device, folder, signalled_in=3, callbacks=[Uploading()]).train()
+
+
+def test_a_rank_that_raises_alone_does_not_wait_in_the_save(tmp_path):
+    with pytest.raises(RankFailure, match="the upload failed"):
+        patched(_raises_on_one_rank, 2, "cpu", tmp_path)
+
+
 def _killed_in_an_evaluation(device, folder):
     class Killed(Trainer):
         def evaluate(self, *args, **kwargs):

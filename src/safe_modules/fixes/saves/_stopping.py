@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from safe_modules._runtime.state import shadowed
@@ -28,10 +29,12 @@ class Stop:
             finish = functools.partial(self._finish, more_follows)
             self._interception.enter_context(shadowed(self._trainer, "_maybe_log_save_evaluate", finish))
 
-    def close(self) -> None:
+    def close(self, all_are_here: Callable[[], bool]) -> None:
         """A callback may have raised, or a subclass's loop have ended, before the place of the save."""
         self._interception.close()
-        if self._is_owed and not self._has_a_checkpoint:
+        # Ranks that have not raised go on to the same save, unless they first gather the loss for the log.
+        may_be_alone = self._has_peers and self._trainer.control.should_log
+        if self._is_owed and not self._has_a_checkpoint and (not may_be_alone or all_are_here()):
             self._save()
         self._manager.is_checkpoint_requested = False
 

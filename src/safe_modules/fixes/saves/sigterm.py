@@ -35,6 +35,7 @@ FIX = Fix(
 )
 
 _EVENTS = ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end")
+_SECONDS_FOR_PEERS = 5
 _noticed_at: Slot[int] = Slot("noticed_at")
 _stops: Slot[Any] = Slot("stop")
 """Each holds its Trainer, until `train` returns."""
@@ -109,7 +110,8 @@ def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: 
         return original(trainer, *args, **kwargs)
     finally:
         if (stop := _stops.pop(trainer)) is not None:
-            stop.close()
+            ranks, topic = ranks_of_trainer(trainer.args), f"save of step {trainer.state.global_step}"
+            stop.close(lambda: ranks.all_vote_for(FIX.id, topic, True, _SECONDS_FOR_PEERS))
 
 
 @FIX.wraps(MODULE, "JITCheckpointCallback.set_trainer", "self", "trainer", new_in=NEW_IN)
